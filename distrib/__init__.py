@@ -1,0 +1,1 @@
+"""Recommenders that hold up when item popularity shifts."""

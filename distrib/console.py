@@ -1,0 +1,30 @@
+"""What a command prints. Only the first rank speaks."""
+
+import os
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_first_rank():
+        tqdm.write(text)
+
+
+def progress(description: str, total: int, unit: str, initial: int = 0) -> tqdm:
+    """A bar on a terminal; nothing in a log file."""
+    hidden = None if is_first_rank() else True
+    return tqdm(desc=description, total=total, initial=initial, unit=unit, leave=False, disable=hidden)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
+    lines = [header, *rows]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines
+    )

@@ -1,0 +1,1 @@
+"""Logs in, datasets out: reading, ids, splits, indexes, the stream and synthetic logs."""

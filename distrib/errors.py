@@ -1,0 +1,5 @@
+"""The one exception for mistakes that a user can fix."""
+
+
+class UserError(Exception):
+    """Its message names the cause and what to do. The command line prints it without a traceback."""

@@ -1,0 +1,1 @@
+"""Exact top-k, metrics and intervals."""

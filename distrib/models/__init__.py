@@ -1,0 +1,1 @@
+"""Tensor maths only: no I/O, no collectives, no TorchRec."""

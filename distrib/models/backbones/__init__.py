@@ -1,0 +1,1 @@
+"""How table rows become the vectors of users and items."""

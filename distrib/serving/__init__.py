@@ -1,0 +1,1 @@
+"""Lists and vectors from a finished run."""

@@ -1,0 +1,1 @@
+"""The loop, checkpoints, preemption and tracking."""
