@@ -1,0 +1,7 @@
+"""The largest input that is accepted."""
+
+MAX_ID_BYTES = 1024
+MAX_LINE_CHARACTERS = 1 << 20
+MAX_COLUMNS = 4096
+# Of users, and of items: codes are int32.
+MAX_IDS = 2**31 - 1

@@ -1,0 +1,63 @@
+"""The options of `popshift prepare`. `train` imports them too, so nothing heavy is imported here."""
+
+from dataclasses import dataclass, field
+
+from distrib.options import option
+
+SPLIT_RULES = ("temporal", "random", "none", "given", "windows", "longtail", "weekend")
+FORMATS = ("parquet", "jsonl", "delimited", "lists")
+
+
+@dataclass(kw_only=True)
+class Columns:
+    user: str | None = option("The user column: its name, or its number from 1. Found by itself if left out.", None)
+    item: str | None = option("The item column.", None)
+    time: str | None = option("The time column, or none to ignore times.", None)
+    rating: str | None = option("The rating column, or none to ignore ratings.", None)
+
+
+@dataclass(kw_only=True)
+class SplitOptions:
+    """How a log is read, filtered and split."""
+
+    split: str | None = option(
+        "How rows are held out. The default is given for a folder of train, val and test files, "
+        "temporal for a log with times, and random for one without.",
+        None,
+        choices=SPLIT_RULES,
+    )
+    ratios: list[float] = option("Sizes of train, valid and test, for temporal and random.", [8, 1, 1], above=0)
+    cuts: list[str] | None = option("The dates on which valid and test begin, for temporal, in place of ratios.", None)
+    columns: Columns = field(default_factory=Columns)
+    seed: int = option("Seeds the random splits and the shuffled copy.", 0, minimum=0)
+    min_count: int = option("Keep users and items that have this many distinct partners (the k-core).", 1, minimum=1)
+    min_rating: float | None = option(
+        "Rows rated lower are seen but not liked. The default is above half the rating scale for temporal, random "
+        "and none; the other splits like every row.",
+        None,
+    )
+    where: str | None = option("An SQL condition on the log's columns, such as \"event = 'purchase'\".", None)
+    since: str | None = option("Keep rows from this date or time on, such as 2024-01-31.", None)
+    until: str | None = option("Keep rows before this date or time.", None)
+    repeats: bool = option("Keep every row of a user and item, instead of the latest in each split.", False)
+    timezone: str = option("The zone of times that name none, and of weekends, such as Asia/Shanghai.", "UTC")
+    time_format: str | None = option(
+        "How times are written, where the log cannot settle it: s, ms, us, ns, spreadsheet (days since 1900), "
+        "day_first, month_first, or a strptime pattern.",
+        None,
+    )
+    format: str | None = option("The form of the files, where they cannot settle it.", None, choices=FORMATS)
+    encoding: str = option("The encoding of text files, such as utf-16 or cp1252.", "utf-8")
+
+
+@dataclass(kw_only=True)
+class PrepareOptions(SplitOptions):
+    """Turn a log of users, items, and optionally times and ratings, into a dataset to train on.
+
+    Example:
+      popshift prepare input=ratings.csv out=dataset
+    """
+
+    input: str = option("The log: a file, a folder or a glob, local or s3://.")
+    out: str = option("The folder to write the dataset to.")
+    overwrite: bool = option("Replace a dataset that is already there.", False)

@@ -1,0 +1,201 @@
+"""Times in any usual spelling, as exact nanoseconds since 1970.
+
+A staged row has its time in one of three columns: `instant` (nanoseconds already), `whole` (an integer in some unit)
+or `written` (any other text). The unit and the day-month order are settled once, over the whole log.
+"""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import duckdb
+
+from distrib.data.database import Database, first_line, literal
+from distrib.data.dataset import NANOSECONDS
+from distrib.errors import UserError
+
+UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+NAMED_FORMATS = (*UNITS, "spreadsheet", "day_first", "month_first")
+SPREADSHEET_DAY_OF_1970 = 25569
+# Epoch seconds that read as a date from 1990 to 2100, and spreadsheet days that do.
+LIKELY_SECONDS = (6.3e8, 4.1e9)
+LIKELY_SPREADSHEET_DAYS = (32874, 73051)
+
+DECIMAL = r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?"
+DAY_AND_MONTH = r"^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]([0-9]{2})"
+FRACTION = r"(:[0-9]{2}:[0-9]{2})[.,]([0-9]+)"
+ZONE = r"(:[0-9]{2}(?: ?[AaPp][Mm])?) ?(?:(?:UTC|GMT)?([-+][0-9]{2}(?::?[0-9]{2})?)(?: UTC)?|(Z|UTC|GMT|\w+/[\w/-]+))$"
+ISO = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([T ][0-9]{1,2}:[0-9]{2}(:[0-9]{2})?)?"
+CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
+# After `_tidy`, which leaves single spaces between the parts of a date. Two-digit years are tried first.
+WORDED_DATES = ("%d %b %y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y")
+WORDED_DATES += ("%A %d %B %Y", "%a %b %d %Y")
+
+
+def staged_columns(column: str, kind: str, time_format: str | None) -> str | None:
+    """SQL for `instant`, `whole` and `written`; None if a column of this type cannot hold times."""
+    instant = whole = written = "NULL"
+    if kind.startswith(("TIMESTAMP", "DATE")):
+        instant = f"TRY({_typed_instant(column, kind)})"
+        written = f"CASE WHEN {instant} IS NULL THEN {column}::VARCHAR END"
+    elif time_format and "%" in time_format:
+        written = f"nullif(trim({column}::VARCHAR), '')"
+    elif re.fullmatch(r"U?(TINYINT|SMALLINT|INTEGER)|BIGINT", kind):
+        whole = column
+    elif re.fullmatch(r"VARCHAR|DOUBLE|FLOAT|UBIGINT|U?HUGEINT|DECIMAL.*|ENUM.*|\"?NULL\"?", kind):
+        # A float goes through its shortest text, so that 0.94 is the same instant as in a CSV file.
+        text = f"trim({column}::VARCHAR)"
+        whole = f"CASE WHEN regexp_full_match({text}, '-?[0-9]+') THEN TRY_CAST({text} AS BIGINT) END"
+        written = f"CASE WHEN {whole} IS NULL THEN nullif({text}, '') END"
+    else:
+        return None
+    return f"({instant})::BIGINT AS instant, ({whole})::BIGINT AS whole, ({written})::VARCHAR AS written"
+
+
+def _typed_instant(column: str, kind: str) -> str:
+    if kind == "TIMESTAMP_NS":
+        seconds = f"make_timestamp(epoch_ns({column}) // {NANOSECONDS} * 1000000)"
+        return f"epoch_us({seconds}::TIMESTAMPTZ) * 1000 + epoch_ns({column}) % {NANOSECONDS}"
+    return f"epoch_ns({column})" if "ZONE" in kind or "TZ" in kind else f"epoch_us({column}::TIMESTAMPTZ) * 1000"
+
+
+def check_time_format(database: Database, time_format: str | None) -> None:
+    if time_format is None or time_format in NAMED_FORMATS:
+        return
+    if "%" not in time_format:
+        raise UserError(f"time_format={time_format} is not one of {', '.join(NAMED_FORMATS)}, or a strptime pattern")
+    try:
+        database.run(f"SELECT try_strptime('', {literal(time_format)})")
+    except duckdb.Error as error:
+        raise UserError(f"time_format={time_format}: {first_line(error)}") from error
+
+
+def with_times(database: Database, staged: str, time_format: str | None, name: str) -> str:
+    """A query for the rows of `staged` with `time` added. It is null where the time cannot be read."""
+    if time_format and "%" in time_format:
+        parsed = f"try_strptime(written, {literal(time_format)})"
+        kind = database.value(f"SELECT typeof({parsed}) FROM (SELECT '' AS written)")
+        return f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {staged}"
+    numbered = f"""(SELECT *, CASE
+        WHEN regexp_full_match(written, '{DECIMAL}') THEN replace(written, ',', '.')
+        WHEN regexp_full_match(written, '[0-9]{{1,3}}([,. ''\u00a0\u202f][0-9]{{3}}){{2,}}')
+            THEN regexp_replace(written, '[^0-9]', '', 'g') END AS digits FROM {staged})"""
+    numbers, dates = database.row(
+        f"SELECT count(whole) + count(digits), count(written) - count(digits) FROM {numbered} WHERE chosen"
+    )
+    readings, rows = ["instant"], numbered
+    if numbers:
+        reading = _read_numbers(database, numbered, time_format, name)
+        # Among dates, a stray 0 or -1 stands for "unknown", not for 1970.
+        likely = f"CASE WHEN {reading} > {LIKELY_SECONDS[0] * NANOSECONDS} THEN {reading} END"
+        readings.append(likely if dates > numbers else reading)
+    if dates:
+        rows = _with_dates(numbered, _day_month_order(database, staged, time_format, name))
+        readings.append("dated")
+    return f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}"
+
+
+def _read_numbers(database: Database, rows: str, time_format: str | None, name: str) -> str:
+    unit = time_format if time_format in (*UNITS, "spreadsheet") else _find_unit(database, rows, name)
+    if unit in UNITS:
+        exact = f"(digits::DECIMAL(38, 9) * {UNITS[unit]}::BIGINT)::BIGINT"
+        return f"coalesce(TRY(whole * {UNITS[unit]}), TRY({exact}))"
+    if unit == "spreadsheet":
+        seconds = f"round((coalesce(whole, digits::DOUBLE) - {SPREADSHEET_DAY_OF_1970}) * 86400)::BIGINT"
+        return f"TRY(epoch_us(make_timestamp({seconds} * 1000000)::TIMESTAMPTZ) * 1000)"
+    return f"TRY(epoch_us(strptime(whole::VARCHAR, '{unit}')::TIMESTAMPTZ) * 1000)"
+
+
+def _find_unit(database: Database, rows: str, name: str) -> str:
+    """The coarsest unit in which most of the numbers fit, or the pattern of dates written as 20240131."""
+
+    def count_between(low: float, high: float) -> str:
+        return f"count(*) FILTER (number BETWEEN {low} AND {high})"
+
+    compact = {"%Y%m%d": 1, "%Y%m%d%H%M%S": 10**6}
+    ranges = {"spreadsheet": LIKELY_SPREADSHEET_DAYS}
+    ranges |= {pattern: (19000101 * scale, 21000101 * scale) for pattern, scale in compact.items()}
+    tests = {key: count_between(*bounds) for key, bounds in ranges.items()}
+    for unit, size in UNITS.items():
+        tests[f"fits {unit}"] = count_between(-(2**63) / size, 2**63 / size)
+        tests[f"likely {unit}"] = count_between(*(seconds * NANOSECONDS / size for seconds in LIKELY_SECONDS))
+    numbers = f"(SELECT whole, coalesce(whole::DOUBLE, TRY_CAST(digits AS DOUBLE)) AS number FROM {rows} WHERE chosen)"
+    total, example, *found = database.row(
+        f"SELECT count(number), max(number), {', '.join(tests.values())} FROM {numbers}"
+    )
+    counts = dict(zip(tests, found, strict=True))
+    if counts["spreadsheet"] == total:
+        raise UserError(
+            f"{name}: a time such as {example:g} could be a spreadsheet's day or a count of seconds; "
+            "add time_format=spreadsheet or time_format=s"
+        )
+    for pattern in compact:
+        if counts[pattern] > 0.9 * total:
+            parsed = database.value(f"SELECT count(try_strptime(whole::VARCHAR, '{pattern}')) FROM {numbers}")
+            if parsed > 0.9 * total:
+                return pattern
+    likely = [unit for unit in UNITS if counts[f"likely {unit}"]]
+    if len(likely) > 1:
+        raise UserError(
+            f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}; "
+            f"write them in one unit, or add time_format={likely[1]} if they are"
+        )
+    fitting = next((unit for unit in UNITS if counts[f"fits {unit}"] > 0.9 * total), "ns")
+    return fitting
+
+
+def _day_month_order(database: Database, staged: str, time_format: str | None, name: str) -> str:
+    if time_format in ("day_first", "month_first"):
+        return "%d %m" if time_format == "day_first" else "%m %d"
+    parts = f"""SELECT written, TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 1) AS INTEGER) AS one,
+        TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 2) AS INTEGER) AS two FROM {staged}"""
+    day_first, month_first, either = database.row(
+        f"""SELECT min(written) FILTER (one BETWEEN 13 AND 31 AND two <= 12),
+            min(written) FILTER (two BETWEEN 13 AND 31 AND one <= 12),
+            min(written) FILTER (one <> two AND one <= 12 AND two <= 12) FROM ({parts})"""
+    )
+    advice = "add time_format=day_first or time_format=month_first"
+    if day_first and month_first:
+        raise UserError(f"{name}: {day_first!r} has the day first and {month_first!r} the month; fix one, or {advice}")
+    if either and not (day_first or month_first):
+        raise UserError(f"{name}: the day-month order of dates such as {either!r} cannot be told; {advice}")
+    return "%d %m" if day_first else "%m %d"
+
+
+def _with_dates(rows: str, day_month: str) -> str:
+    """Adds `dated`. The fraction and the zone are taken off first: DuckDB's casts would round or ignore them."""
+
+    def patterns(*dates: str) -> str:
+        return str([date + clock for date in dates for clock in CLOCKS])
+
+    whole_seconds = f"regexp_replace(written, '{FRACTION}', '\\1')"
+    parts = f"""SELECT *, rpad(regexp_extract(written, '{FRACTION}', 2), 9, '0')::BIGINT AS fraction,
+        regexp_extract({whole_seconds}, '{ZONE}', ['clock', 'hours', 'name']) AS zone,
+        regexp_replace({whole_seconds}, '{ZONE}', '\\1') AS wall FROM {rows}"""
+    local = f"""CASE WHEN regexp_full_match(wall, '{ISO}') THEN TRY_CAST(wall AS TIMESTAMP)
+        WHEN regexp_matches(wall, '^[0-9]{{4}}') THEN try_strptime({_tidy("wall")}, {patterns("%Y %m %d")})
+        WHEN regexp_matches(wall, '{DAY_AND_MONTH}')
+            THEN try_strptime({_tidy("wall")}, {patterns(f"{day_month} %y", f"{day_month} %Y")})
+        ELSE try_strptime({_tidy("wall")}, {patterns(*WORDED_DATES)}) END"""
+    zoned = """CASE WHEN zone.name IN ('Z', 'UTC', 'GMT') THEN epoch_us(local)
+        WHEN zone.hours <> '' THEN epoch_us((local::VARCHAR || zone.hours)::TIMESTAMPTZ)
+        WHEN zone.name <> '' THEN epoch_us((local::VARCHAR || ' ' || zone.name)::TIMESTAMPTZ)
+        ELSE epoch_us(local::TIMESTAMPTZ) END"""
+    return f"(SELECT *, TRY(({zoned}) * 1000 + fraction) AS dated FROM (SELECT *, {local} AS local FROM ({parts})))"
+
+
+def _tidy(text: str) -> str:
+    return f"regexp_replace({text}, '[-/., \u00a0\u202f]+', ' ', 'g')"
+
+
+def parse_date(database: Database, key: str, text: str) -> int:
+    """The instant of an option such as `since`."""
+    time = None
+    if re.match(r"[0-9]{4}-[0-9]{1,2}-[0-9]", text):
+        time = database.value(f"SELECT dated FROM {_with_dates(f'(SELECT {literal(text)} AS written)', '%m %d')}")
+    if time is None:
+        raise UserError(f"{key}={text} is not a date such as 2024-01-31 or 2024-01-31T18:00:00+01:00")
+    return time
+
+
+def spell_time(time: int) -> str:
+    return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=time // NANOSECONDS):%Y-%m-%d %H:%M}"
