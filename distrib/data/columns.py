@@ -13,8 +13,8 @@ SHOWN_ROWS = 3
 Rows = Sequence[Sequence[str | None]]
 
 _USERS = ("user", "customer", "client", "member", "visitor", "reviewer", "account", "buyer", "shopper")
-_ITEMS = ("item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app")
-_ITEMS += ("artist", "recipe", "news", "content", "venue", "film")
+_ITEMS = ["item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app"]
+_ITEMS += ["artist", "recipe", "news", "content", "venue", "film"]
 # For each role, its names from the surest to the least sure. Two columns in one rank cannot be told apart.
 USUAL_NAMES = {
     "user": [
@@ -38,6 +38,8 @@ USUAL_NAMES = {
 }
 NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{2,4}\b.*|[0-9-]{10}T.*|[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4}.*")
+ASIN = re.compile(r"[0-9]{9}[0-9X]|B0[0-9A-Z]{8}")
+AMAZON_REVIEWER = re.compile(r"A[0-9A-Z]{9,}")
 TIME_LIKE_NAME = re.compile(r"(?i:(^|[ _-])(time|date|timestamp|datetime)\b|_(at|ts)$)|[a-z](Time|Date|At)$")
 
 
@@ -104,7 +106,7 @@ def _by_name(
         matches = next(filter(None, ([name for name in free if plain(name) in rank] for rank in USUAL_NAMES[role])), [])
         if role == "time" and not matches:
             likely = [name for name in free if TIME_LIKE_NAME.search(name)]
-            matches = [name for name in likely if _mostly(_is_time, _cells(sample(), names.index(name)))]
+            matches = [name for name in likely if _mostly(is_time, _cells(sample(), names.index(name)))]
         if len(matches) > 1:
             choices = " or ".join(f"columns.{role}={name}" for name in matches)
             raise refuse(f"the {role} could be {' or '.join(map(repr, matches))}", choices)
@@ -126,7 +128,7 @@ def _by_content(
     )
     chosen = {}
     if len(free) > len(sides):
-        times = [name for name in free if _mostly(_is_time, cells[name])]
+        times = [name for name in free if _mostly(is_time, cells[name])]
         # Long numeric ids look like epoch times, so where dates or trailing columns compete, they win.
         times = [name for name in times if _mostly(DATE.fullmatch, cells[name])] or (
             [name for name in times if name not in free[: len(sides)]] or times
@@ -138,6 +140,8 @@ def _by_content(
             free.remove(times[0])
     chosen |= dict(zip(sides, free, strict=False))
     extra = free[len(sides) :]
+    if len(sides) == len(free[:2]) == 2 and _is_item_first(*(cells[name] for name in free[:2])):
+        raise unclear
     if sides and extra and _counts_rows(cells[free[0]]):
         raise unclear
     if "rating" in roles and len(extra) == 1 and _mostly(_is_rating, cells[extra[0]]):
@@ -159,13 +163,18 @@ def _number(cell: str) -> float:
     return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else float("nan")
 
 
-def _is_time(cell: str) -> bool:
+def is_time(cell: str) -> bool:
     """A date, or an epoch time between 1990 and 2100."""
     return bool(DATE.fullmatch(cell)) or any(6.3e8 < _number(cell) / unit < 4.1e9 for unit in (1, 1e3, 1e6, 1e9))
 
 
 def _is_rating(cell: str) -> bool:
     return -10 <= _number(cell) <= 10
+
+
+def _is_item_first(first: list[str], second: list[str]) -> bool:
+    """Some of Amazon's rating files begin with the item."""
+    return _mostly(ASIN.fullmatch, first) and _mostly(AMAZON_REVIEWER.fullmatch, second)
 
 
 def _counts_rows(cells: list[str]) -> bool:

@@ -11,6 +11,7 @@ from distrib.errors import UserError
 
 SEPARATORS = ("\t", "::", ";", "|", ",", "\x01", " ")
 MAX_TITLE_ROWS = 20
+MIN_LINES_FOR_A_PATTERN = 10
 # Stands in for a separator of two characters, which the csv module does not take.
 UNIT_SEPARATOR = "\x1f"
 
@@ -49,9 +50,14 @@ def find_layout(head: str, name: str, named: list[str]) -> Layout:
     return Layout(separator, _distinct(first), True, line)
 
 
+def is_spaced(head: str) -> bool:
+    """Whether only spaces and tabs separate the cells."""
+    return not any(separator in head for separator in SEPARATORS if not separator.isspace())
+
+
 def is_lists(head: str, named: list[str]) -> bool | None:
     """Whether the lines are `user item item …`. None if they could be that or a table."""
-    if any(separator in head for separator in SEPARATORS if separator != " ") or " " not in head:
+    if not is_spaced(head) or "\t" in head:
         return False
     records = [(0, cells) for line in head.split("\n") if (cells := line.split())]
     if not records or _header_place(records, named) is not None:
@@ -62,6 +68,24 @@ def is_lists(head: str, named: list[str]) -> bool | None:
         return None if one_line_a_user and max(widths) > 2 else False
     # A table with a few broken rows is not a file of lists.
     return one_line_a_user or max(widths.values()) < 0.75 * len(records)
+
+
+def is_cut_short(lines: list[str], unfinished: str) -> bool:
+    """Whether a last line with no line end stops inside the epoch time that ends every other line.
+
+    Such a line still parses, as a time decades earlier.
+    """
+
+    def last_number(line: str) -> str:
+        return line[len(line.rstrip("0123456789")) :]
+
+    numbers = [last_number(line) for line in lines if line]
+    lengths = {len(number) for number in numbers}
+    if len(numbers) < MIN_LINES_FOR_A_PATTERN or len(lengths) > 1 or not all(map(columns.is_time, numbers)):
+        return False
+    shortest = min(lengths)
+    # Epoch times gained a digit in September 2001.
+    return 0 < len(last := last_number(unfinished)) < shortest and not columns.is_time(last)
 
 
 def _records(head: str, separator: str) -> Records:

@@ -29,7 +29,7 @@ class Log:
     """Describes the view `log`: user_id and item_id as text, time, rating, and `part`, the place of a given split."""
 
     columns: dict[str, str]
-    has_header: bool
+    settled: dict[str, str]  # options that the log itself decided
     rows_read: int
     dropped: dict[str, int]
     files_read: int
@@ -67,7 +67,7 @@ class LogReader:
         self.files: list[str] = []
         self.files_skipped = 0
         self.columns: dict[str, str] = {}
-        self.has_header = True
+        self.settled: dict[str, str] = {}
 
     def add_files(self, parts: list[list[Source]]) -> None:
         wanted = [(part, source) for part, sources in enumerate(parts) for source in sources if self._is_due(source)]
@@ -78,6 +78,7 @@ class LogReader:
                     if relation:
                         self.add(str(source), _with_partition(self.database, relation, source), part)
                 bar.update()
+        self.settled |= {"format": "lists"} if self.reader.has_seen_lists else {}
 
     def add(self, file: str, relation: Relation, part: int = 0) -> None:
         database = self.database
@@ -88,7 +89,7 @@ class LogReader:
             return database.rows(f"SELECT COLUMNS(*)::VARCHAR FROM ({relation.query}) LIMIT {SAMPLE_ROWS}")
 
         columns = choose_columns(file, list(kinds), relation.has_header, self.options.columns, sample)
-        self._check_joins(file, columns, relation.has_header)
+        self._check_joins(file, columns)
         selected = [self._id(file, side, columns[side], kinds[columns[side]], relation) for side in ("user", "item")]
         selected.append(self._time(file, columns.get("time"), kinds))
         rating = identifier(columns["rating"]) if "rating" in columns else "NULL"
@@ -119,7 +120,8 @@ class LogReader:
         self._check_id_lengths(staged)
         timed = f"SELECT *, 0::BIGINT AS time FROM {staged}"
         if "time" in self.columns:
-            timed = times.with_times(database, staged, self.options.time_format, self.name)
+            timed, order = times.with_times(database, staged, self.options.time_format, self.name)
+            self.settled |= {"time_format": order} if order else {}
         judged = database.scratch / "judged.parquet"
         database.run(
             f"""COPY (SELECT user_id, item_id, time, coalesce(rating, 0)::FLOAT AS rating, part, file,
@@ -141,9 +143,9 @@ class LogReader:
         )
         return end * 1000 > self.bounds.get("since", -(2**63)) and start * 1000 < self.bounds.get("until", 2**63)
 
-    def _check_joins(self, file: str, columns: dict[str, str], has_header: bool) -> None:
+    def _check_joins(self, file: str, columns: dict[str, str]) -> None:
         if not self.files:
-            self.columns, self.has_header = columns, has_header
+            self.columns = columns
         for role in ("time", "rating"):
             if (role in columns) != (role in self.columns):
                 has, lacks = (file, self.files[0]) if role in columns else (self.files[0], file)
@@ -202,7 +204,7 @@ class LogReader:
         return f"CASE {' '.join(f'WHEN {test} THEN {literal(reason)}' for reason, test in tests.items())} END"
 
     def _account(self, rows: str) -> Log:
-        log = Log(self.columns, self.has_header, 0, {}, len(self.files), self.files_skipped)
+        log = Log(self.columns, self.settled, 0, {}, len(self.files), self.files_skipped)
         tally = self.database.rows(f"SELECT file, reason, count(*), min(example) FROM {rows} GROUP BY ALL ORDER BY ALL")
         wanted, faults = [0] * len(self.files), [0] * len(self.files)
         worst: dict[int, tuple[int, str, str]] = {}

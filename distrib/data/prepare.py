@@ -86,6 +86,7 @@ def log_entries(log: Log, options: SplitOptions) -> dict[str, Any]:
         "files_read": log.files_read,
         "files_skipped": log.files_skipped,
         "columns": log.columns,
+        "settled": log.settled,
         "options": {field.name: recorded[field.name] for field in dataclasses.fields(SplitOptions)},
     }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from distrib.options import option
 
 SPLIT_RULES = ("temporal", "random", "none", "given", "windows", "longtail", "weekend")
-FORMATS = ("parquet", "jsonl", "delimited", "lists")
+FORMATS = ("delimited", "lists")
 
 
 @dataclass(kw_only=True)
@@ -46,7 +46,7 @@ class SplitOptions:
         "day_first, month_first, or a strptime pattern.",
         None,
     )
-    format: str | None = option("The form of the files, where they cannot settle it.", None, choices=FORMATS)
+    format: str | None = option("What space-separated lines are, where a file cannot settle it.", None, choices=FORMATS)
     encoding: str = option("The encoding of text files, such as utf-16 or cp1252.", "utf-8")
 
 

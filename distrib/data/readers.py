@@ -10,17 +10,18 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
-from pyarrow import fs
 
 from distrib.data import columns, layout
 from distrib.data.database import Database, first_line, identifier, literal
-from distrib.data.limits import MAX_LINE_CHARACTERS
+from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.sources import COMPRESSIONS, Source
 from distrib.errors import UserError
 
 HEAD_LINES = 1000
+COPY_BYTES = 1 << 24
 MAX_LINE_BYTES = 4 * MAX_LINE_CHARACTERS
+BLANK_LINE = re.compile(r"\n[ \t]+(?=\n)")
 OTHER_FORMS = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xz", ".7z", ".pkl", ".npy", ".npz", ".orc", ".avro")
 
 
@@ -57,12 +58,7 @@ class Reader:
             raise UserError(f"{source}: cannot read {Path(name).suffix} files; unpack it, or save it as CSV or Parquet")
         local = self.database.scratch / "input"
         try:
-            with source.filesystem.open_input_stream(source.path) as stream:
-                is_parquet = stream.read(4) == b"PAR1" or name.endswith((".parquet", ".pq"))
-            if self.options.format == "parquet" or (self.options.format is None and is_parquet):
-                yield self._parquet(source, local)
-            else:
-                yield self._text(source, local)
+            yield self._parquet(source, local) if self._is_parquet(source) else self._text(source, local)
         except UnicodeError as error:
             advice = "add its encoding, such as encoding=cp1252 or encoding=utf-16"
             raise UserError(f"{source} is not {self.options.encoding} text; {advice}") from error
@@ -71,26 +67,40 @@ class Reader:
         finally:
             local.unlink(missing_ok=True)
 
+    def line_with(self, source: Source, cells: list[str]) -> int | None:
+        """The number of a text file's first line that has all these cells. DuckDB does not number lines."""
+        if self._is_parquet(source):
+            return None
+        patterns = [re.compile(rf"(?<!\w){re.escape(cell)}(?!\w)") for cell in cells]
+        with self._open_text(source) as text:
+            for number, line in enumerate(text, 1):
+                if cells[0] in line and all(pattern.search(line) for pattern in patterns):
+                    return number
+        return None
+
+    def _is_parquet(self, source: Source) -> bool:
+        with source.filesystem.open_input_stream(source.path, compression=None) as stream:
+            return stream.read(4) == b"PAR1" or source.path.lower().endswith((".parquet", ".pq"))
+
+    def _open_text(self, source: Source) -> io.TextIOWrapper:
+        return io.TextIOWrapper(source.filesystem.open_input_stream(source.path), encoding=self.encoding)
+
     def _parquet(self, source: Source, local: Path) -> Relation:
         if source.is_local:
             local.symlink_to(source.path)
         else:
-            fs.copy_files(
-                source.path,
-                str(local),
-                source_filesystem=source.filesystem,
-                destination_filesystem=fs.LocalFileSystem(),
-            )
+            with source.filesystem.open_input_stream(source.path, compression=None) as stream:
+                stream.download(str(local), COPY_BYTES)
         return Relation(f"FROM read_parquet({self.database.path(local)}, hive_partitioning = false)")
 
     def _text(self, source: Source, local: Path) -> Relation | None:
         head = self._copy_as_utf8(source, local)
         if not head.strip():
             return None
-        form, path = self.options.format or self._form_of(source, head), self.database.path(local)
+        form, path = self._form_of(source, head), self.database.path(local)
         common = f"{path}, hive_partitioning = false, compression = 'none'"
         if form == "jsonl":
-            return self._json_lines(common)
+            return self._json_lines(source, common)
         common += f", auto_detect = false, max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES}"
         if form == "lists":
             self.has_seen_lists = True
@@ -103,15 +113,17 @@ class Reader:
             f"read_csv({common}, sep = {literal(found.separator)}, quote = '\"', escape = '\"', new_line = '\\n', "
             f"header = {found.has_header}, skip = {found.skip_lines}, columns = {{{types}}})"
         )
-        filled = " OR ".join(f"{identifier(name)} IS NOT NULL" for name in found.names[:64])
+        filled = f"coalesce({', '.join(map(identifier, found.names))}) IS NOT NULL"
         return Relation(f"FROM {table} WHERE {filled}", found.has_header)
 
     def _form_of(self, source: Source, head: str) -> str:
-        if re.match(r'\s*\{\s*"', head):
-            return "jsonl"
         if re.match(r"\s*\[\s*\{", head):
             raise UserError(f"{source} is one JSON array; save it as JSON Lines, with one object a line")
+        if 2 * len(re.findall(r'^ *\{ *"', head, re.MULTILINE)) >= len(re.findall(r"^ *\S", head, re.MULTILINE)):
+            return "jsonl"
         lists = layout.is_lists(head, self.named)
+        if self.options.format and layout.is_spaced(head):
+            return self.options.format
         if lists is None and not self.has_seen_lists and self.options.columns.item is None:
             raise UserError(
                 f"{source} could be a table or `user item item …` lines; add format=delimited or format=lists. "
@@ -119,9 +131,11 @@ class Reader:
             )
         return "lists" if lists or (lists is None and self.has_seen_lists) else "delimited"
 
-    def _json_lines(self, arguments: str) -> Relation:
+    def _json_lines(self, source: Source, arguments: str) -> Relation:
         arguments += f", format = 'newline_delimited', maximum_object_size = {MAX_LINE_BYTES}"
         keys = self.database.rows(f"SELECT DISTINCT unnest(json_keys(json)) FROM read_json_objects({arguments})")
+        if len(keys) > MAX_COLUMNS:
+            raise UserError(f"{source} has {len(keys):,} different keys; the limit is {MAX_COLUMNS:,}")
         types = ", ".join(f"{literal(key)}: 'VARCHAR'" for (key,) in sorted(keys))
         return Relation(f"FROM read_json({arguments}, columns = {{{types}}})")
 
@@ -129,7 +143,7 @@ class Reader:
         """Unpacks the file with plain line ends, and returns its first lines."""
         head, lines_before, pending = "", 0, ""
         with (
-            io.TextIOWrapper(source.filesystem.open_input_stream(source.path), encoding=self.encoding) as text,
+            self._open_text(source) as text,
             open(local, "w", encoding="utf-8", newline="") as copy,
         ):
             while block := text.read(MAX_LINE_CHARACTERS):
@@ -140,10 +154,14 @@ class Reader:
                 if "\0" in block:
                     raise UnicodeError
                 whole, newline, pending = (pending + block).rpartition("\n")
-                copy.write(whole + newline)
+                copy.write(BLANK_LINE.sub("\n", f"\n{whole}{newline}")[1:])
                 head = head if head.strip() else head + whole + newline
                 lines_before += block.count("\n")
-            copy.write(pending + "\n")
+            copy.write(pending + "\n" if pending.strip() else "")
+        if layout.is_cut_short(head.split("\n")[1:HEAD_LINES], pending):
+            raise UserError(
+                f"{source}, line {lines_before + 1}: the file ends in the middle of a time; it is truncated"
+            )
         if lines_before <= HEAD_LINES and len(head) < MAX_LINE_CHARACTERS // 2:
             head += pending
         return "\n".join(head.split("\n")[:HEAD_LINES])

@@ -13,7 +13,7 @@ from distrib.data import locations
 from distrib.errors import UserError
 
 COMPRESSIONS = (".gz", ".zst", ".bz2")
-NOT_DATA = re.compile(r"^[._]|\.crc$|\.md$|_\$folder\$$|^(readme|licen[sc]e)(\.|$)", re.IGNORECASE)
+NOT_DATA = re.compile(r"^[._]|\.crc$|\.md$|_\$folder\$$|^manifest\.json$|^(readme|licen[sc]e)(\.|$)", re.IGNORECASE)
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 DATE_KEYS = ("dt", "ds", "date", "day", "event_date", "event_day")
 

@@ -14,7 +14,8 @@ from distrib.data.dataset import NANOSECONDS
 from distrib.errors import UserError
 
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-NAMED_FORMATS = (*UNITS, "spreadsheet", "day_first", "month_first")
+ORDERS = ("day_first", "month_first")
+NAMED_FORMATS = (*UNITS, "spreadsheet", *ORDERS)
 SPREADSHEET_DAY_OF_1970 = 25569
 # Epoch seconds that read as a date from 1990 to 2100, and spreadsheet days that do.
 LIKELY_SECONDS = (6.3e8, 4.1e9)
@@ -27,8 +28,8 @@ ZONE = r"(:[0-9]{2}(?: ?[AaPp][Mm])?) ?(?:(?:UTC|GMT)?([-+][0-9]{2}(?::?[0-9]{2}
 ISO = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([T ][0-9]{1,2}:[0-9]{2}(:[0-9]{2})?)?"
 CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
 # After `_tidy`, which leaves single spaces between the parts of a date. Two-digit years are tried first.
-WORDED_DATES = ("%d %b %y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y")
-WORDED_DATES += ("%A %d %B %Y", "%a %b %d %Y")
+WORDED_DATES = ["%d %b %y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y"]
+WORDED_DATES += ["%A %d %B %Y", "%a %b %d %Y"]
 
 
 def staged_columns(column: str, kind: str, time_format: str | None) -> str | None:
@@ -69,12 +70,12 @@ def check_time_format(database: Database, time_format: str | None) -> None:
         raise UserError(f"time_format={time_format}: {first_line(error)}") from error
 
 
-def with_times(database: Database, staged: str, time_format: str | None, name: str) -> str:
-    """A query for the rows of `staged` with `time` added. It is null where the time cannot be read."""
+def with_times(database: Database, staged: str, time_format: str | None, name: str) -> tuple[str, str | None]:
+    """A query for the rows of `staged` with `time` added, null where it cannot be read; and the day-month order."""
     if time_format and "%" in time_format:
         parsed = f"try_strptime(written, {literal(time_format)})"
         kind = database.value(f"SELECT typeof({parsed}) FROM (SELECT '' AS written)")
-        return f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {staged}"
+        return f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {staged}", None
     numbered = f"""(SELECT *, CASE
         WHEN regexp_full_match(written, '{DECIMAL}') THEN replace(written, ',', '.')
         WHEN regexp_full_match(written, '[0-9]{{1,3}}([,. ''\u00a0\u202f][0-9]{{3}}){{2,}}')
@@ -82,16 +83,17 @@ def with_times(database: Database, staged: str, time_format: str | None, name: s
     numbers, dates = database.row(
         f"SELECT count(whole) + count(digits), count(written) - count(digits) FROM {numbered} WHERE chosen"
     )
-    readings, rows = ["instant"], numbered
+    readings, rows, order = ["instant"], numbered, None
     if numbers:
         reading = _read_numbers(database, numbered, time_format, name)
         # Among dates, a stray 0 or -1 stands for "unknown", not for 1970.
         likely = f"CASE WHEN {reading} > {LIKELY_SECONDS[0] * NANOSECONDS} THEN {reading} END"
         readings.append(likely if dates > numbers else reading)
     if dates:
-        rows = _with_dates(numbered, _day_month_order(database, staged, time_format, name))
+        order = time_format if time_format in ORDERS else _day_month_order(database, staged, name)
+        rows = _with_dates(numbered, order)
         readings.append("dated")
-    return f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}"
+    return f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}", order
 
 
 def _read_numbers(database: Database, rows: str, time_format: str | None, name: str) -> str:
@@ -139,13 +141,12 @@ def _find_unit(database: Database, rows: str, name: str) -> str:
             f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}; "
             f"write them in one unit, or add time_format={likely[1]} if they are"
         )
-    fitting = next((unit for unit in UNITS if counts[f"fits {unit}"] > 0.9 * total), "ns")
-    return fitting
+    # A few absurd values, such as a year-9999 placeholder, must not change the unit of the rest.
+    most = counts["fits ns"] / 2
+    return next((unit for unit in UNITS if counts[f"fits {unit}"] > most), "ns")
 
 
-def _day_month_order(database: Database, staged: str, time_format: str | None, name: str) -> str:
-    if time_format in ("day_first", "month_first"):
-        return "%d %m" if time_format == "day_first" else "%m %d"
+def _day_month_order(database: Database, staged: str, name: str) -> str | None:
     parts = f"""SELECT written, TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 1) AS INTEGER) AS one,
         TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 2) AS INTEGER) AS two FROM {staged}"""
     day_first, month_first, either = database.row(
@@ -158,15 +159,16 @@ def _day_month_order(database: Database, staged: str, time_format: str | None, n
         raise UserError(f"{name}: {day_first!r} has the day first and {month_first!r} the month; fix one, or {advice}")
     if either and not (day_first or month_first):
         raise UserError(f"{name}: the day-month order of dates such as {either!r} cannot be told; {advice}")
-    return "%d %m" if day_first else "%m %d"
+    return "day_first" if day_first else "month_first" if month_first else None
 
 
-def _with_dates(rows: str, day_month: str) -> str:
+def _with_dates(rows: str, order: str | None = None) -> str:
     """Adds `dated`. The fraction and the zone are taken off first: DuckDB's casts would round or ignore them."""
 
     def patterns(*dates: str) -> str:
         return str([date + clock for date in dates for clock in CLOCKS])
 
+    day_month = "%d %m" if order == "day_first" else "%m %d"
     whole_seconds = f"regexp_replace(written, '{FRACTION}', '\\1')"
     parts = f"""SELECT *, rpad(regexp_extract(written, '{FRACTION}', 2), 9, '0')::BIGINT AS fraction,
         regexp_extract({whole_seconds}, '{ZONE}', ['clock', 'hours', 'name']) AS zone,
@@ -191,7 +193,7 @@ def parse_date(database: Database, key: str, text: str) -> int:
     """The instant of an option such as `since`."""
     time = None
     if re.match(r"[0-9]{4}-[0-9]{1,2}-[0-9]", text):
-        time = database.value(f"SELECT dated FROM {_with_dates(f'(SELECT {literal(text)} AS written)', '%m %d')}")
+        time = database.value(f"SELECT dated FROM {_with_dates(f'(SELECT {literal(text)} AS written)')}")
     if time is None:
         raise UserError(f"{key}={text} is not a date such as 2024-01-31 or 2024-01-31T18:00:00+01:00")
     return time

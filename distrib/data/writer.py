@@ -59,7 +59,8 @@ def write_dataset(database: Database, folder: Path, contents: Contents) -> dict[
             digest.update(_digest_ids(ids))
         database.replace(
             "events",
-            f"""SELECT users.final AS user_code, items.final AS item_code, time, rating, split, {contents.liked} AS liked
+            f"""SELECT users.final AS user_code, items.final AS item_code, time, rating, split,
+                {contents.liked} AS liked
             FROM events JOIN user_codes AS users ON user_code = users.code
                 JOIN item_codes AS items ON item_code = items.code""",
         )
@@ -200,7 +201,7 @@ def _write_index(
     pair_counts = np.zeros(sizes["user"], np.int64)
     liked_counts = {side: np.zeros(sizes[side], np.int64) for side in SIDES}
     has_item = np.zeros(sizes["item"], bool)
-    order = ", ".join(["user_code", "item_code", *(contents.time_column + contents.rating_column) * contents.repeats])
+    order = "user_code, item_code" + (", time, rating" if contents.repeats or contents.kept_codes else "")
     query = f"SELECT {_select(['user', *stored.values()])} FROM {rows} ORDER BY {order}"
     for batch, is_latest in _with_pair_ends(database.batches(query)):
         for side in SIDES:
