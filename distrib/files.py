@@ -73,6 +73,22 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def link_tree(source: Path, target: Path) -> None:
+    """A copy that outlives its source. Our files are never changed in place, so on one disk it can share them."""
+
+    def link(origin: str, destination: str) -> None:
+        try:
+            os.link(origin, destination)
+        except OSError:
+            shutil.copyfile(origin, destination)
+
+    for folder, _, names in os.walk(source, followlinks=True):
+        (target / os.path.relpath(folder, source)).mkdir(parents=True, exist_ok=True)
+        for name in names:
+            origin = os.path.join(folder, name)
+            link(os.path.realpath(origin), os.path.join(target, os.path.relpath(origin, source)))
+
+
 @contextmanager
 def locked(lock: Path, target: Path) -> Iterator[None]:
     """Keeps other writers away from `target`. The kernel drops the lock when its holder dies."""

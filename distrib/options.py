@@ -67,11 +67,11 @@ def build(schema: type[Schema], given: Mapping[str, Any], prefix: str = "") -> S
     return _instantiate(schema, given, prefix)
 
 
-def describe(schema: type, prefix: str = "") -> str:
-    """The option list of `--help`."""
+def describe(schema: type, values: Mapping[str, Any] | None = None) -> str:
+    """The option list of `--help`, with `values` in place of the defaults."""
     lines = []
-    for key, field in _leaves(schema, prefix):
-        default = _default(field)
+    for key, field in _leaves(schema, ""):
+        default = (values or {}).get(key, _default(field))
         shown = "(required)" if default is dataclasses.MISSING else _spell(default)
         choices = field.metadata["choices"]
         text = field.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else "")

@@ -1,0 +1,6 @@
+# @package _global_
+method:
+  name: bpr
+search:
+  method.rate: {low: 0.01, high: 0.3, log: true}
+  method.l2: {low: 0.0001, high: 0.05, log: true}

@@ -1,0 +1,113 @@
+"""Every choice that is made on the validation split. Nothing here reads a test row."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from distrib.data.history import History
+from distrib.evaluation import metrics
+from distrib.evaluation.ranker import FixedRanker, Ranker, blocks
+from distrib.evaluation.scoring import Ranks
+from distrib.evaluation.truth import Truth
+from distrib.options import option
+from distrib.parallel.world import World
+
+K = 20
+MOST_USERS = 10_000
+FEWEST_USERS = 200
+_DIAL_STEP, _DIAL_LIMIT = 0.25, 4.0
+# Candidate half-lives, as shares of the training period; None is the plain count.
+_HALF_LIVES = (None, *(2.0**-power for power in range(1, 10)))
+_DEFAULT_HALF_LIFE = 2.0**-5
+
+
+@dataclass(kw_only=True)
+class SelectOptions:
+    shift: str = option(
+        "On a validation split that is not cut by time, judge by the mean or the worst of several popularity shifts.",
+        "none",
+        choices=("none", "mean", "worst"),
+    )
+    flattening: list[float] = option(
+        "Those shifts: each weights a held-out item by its training count to the power of minus this.",
+        [0.0, 0.5, 1.0],
+        minimum=-2,
+        maximum=2,
+    )
+    dial: bool = option("Choose the popularity dial on the validation split and build it into the run.", False)
+    default_dial: float = option(
+        "The built-in dial where it is not chosen.", 0.0, minimum=-_DIAL_LIMIT, maximum=_DIAL_LIMIT
+    )
+
+
+class Verdict(NamedTuple):
+    score: float
+    dial: float
+
+
+class Validation:
+    """NDCG@20 on a fixed sample of validation users, reweighted to the shifts that the options ask for."""
+
+    def __init__(self, history: History, options: SelectOptions) -> None:
+        dataset = history.dataset
+        self._history, self._options = history, options
+        self._truth = Truth(dataset, "valid")
+        self.warm_users = self._truth.users(MOST_USERS, below=history.num_users)
+        cut_by_time = dataset.has_times and dataset.time_spans["valid"][0] >= history.end_time
+        self.is_reweighted = options.shift != "none" and not cut_by_time
+
+    @property
+    def is_informative(self) -> bool:
+        """With few users the choice of an epoch is noise. A research split follows its paper regardless."""
+        return len(self.warm_users) >= (FEWEST_USERS if self._history.dataset.is_everyday else 1)
+
+    def judge(self, ranker: Ranker, dial: float) -> Verdict:
+        """Where the dial is to be chosen, climbs from `dial` while the score rises."""
+        best = Verdict(self._score(ranker.dialed(dial)), dial)
+        for step in (_DIAL_STEP, -_DIAL_STEP) if self._options.dial else ():
+            while abs(best.dial + step) <= _DIAL_LIMIT:
+                score = self._score(ranker.dialed(best.dial + step))
+                if score <= best.score:
+                    break
+                best = Verdict(score, best.dial + step)
+            if best.dial != dial:
+                break
+        return best
+
+    def best_half_life(self, world: World) -> float | None:
+        users, history = self._truth.users(MOST_USERS), self._history
+        if not len(users) or not history.span_seconds:
+            return default_half_life(history)
+        candidates = [share and share * history.span_seconds for share in _HALF_LIVES]
+        scores = [self.scores(FixedRanker.popular(history, world, each), users, [0.0])[0] for each in candidates]
+        return candidates[int(np.argmax(scores))]
+
+    def scores(self, ranker: Ranks, users: np.ndarray, flattening: list[float]) -> np.ndarray:
+        return shifted_ndcg(ranker, self._truth, users, flattening)
+
+    def _score(self, ranker: Ranker) -> float:
+        scores = self.scores(ranker, self.warm_users, self._options.flattening if self.is_reweighted else [0.0])
+        return float(scores.min() if self._options.shift == "worst" else scores.mean())
+
+
+def shifted_ndcg(ranker: Ranks, truth: Truth, users: np.ndarray, flattening: list[float]) -> np.ndarray:
+    """NDCG@20 with each held-out item weighted by count^−f, for each f. With f = 0 it is the plain mean over users."""
+    counts, world = ranker.history.item_counts, ranker.world
+    sums = np.zeros((2, len(flattening)))
+    for block in blocks(len(users), K):
+        lists = ranker.top(users[block], K, truth.masked)
+        found = metrics.find(lists.items, truth.pairs(world.share(users[block])))
+        sizes = found.per_user()[found.pairs.rows]
+        # No model ranks an item without a training row, so it keeps the weight of a typical one.
+        known = found.pairs.items < len(counts)
+        popularity = np.where(known, counts[found.pairs.items * known], counts.mean())
+        weights = popularity ** -np.array(flattening)[:, None]
+        sums += (weights * found.gains(K) / metrics.ideal_gain(np.minimum(sizes, K))).sum(1), (weights / sizes).sum(1)
+    gains, masses = world.sum(sums)
+    # Rounding keeps the order in which ranks add from breaking a tie.
+    return (gains / masses).round(12)
+
+
+def default_half_life(history: History) -> float | None:
+    return _DEFAULT_HALF_LIFE * history.span_seconds or None

@@ -1,0 +1,159 @@
+"""What a method declares. The loop names no method, and a method never knows how its tables are placed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from distrib.data.dataset import SIDES, Side
+from distrib.data.history import History
+from distrib.data.stream import Rows
+from distrib.models import negatives
+from distrib.models.batch import Batch, Draw
+from distrib.models.table import Table
+from distrib.options import option
+
+Link = Literal["identity", "softplus", "elu_plus_one"]
+# Gives a table's vectors [n, dim] for the users or items at hand, after the backbone.
+Read = Callable[[str], Tensor]
+
+
+class ItemTerms(NamedTuple):
+    """An item's part in the score, scale · link(user · vector) + bias."""
+
+    vectors: Tensor  # [n, D]
+    scale: Tensor | None = None  # [n]
+    bias: Tensor | None = None  # [n]
+
+
+@dataclass(kw_only=True)
+class MethodOptions:
+    name: str = option("The method; method=NAME sets it.")
+
+
+@dataclass(kw_only=True)
+class EmbeddingOptions(MethodOptions):
+    dim: int = option("Length of a user's or item's vector.", 64, minimum=1, maximum=2048)
+    rate: float = option("Row-wise Adagrad's learning rate.", 0.02, above=0)
+    init_std: float = option("Standard deviation of the initial vectors.", 0.01, above=0)
+
+
+class Method(torch.nn.Module):
+    """Its parameters are trained as dense ones, at `options.dense_rate`; they and its buffers are checkpointed."""
+
+    Options: ClassVar[type[MethodOptions]] = MethodOptions
+    modes: ClassVar[tuple[str, ...]] = ("default",)  # the ways to rank; the first is the default
+    needs_times: ClassVar[bool] = False
+
+    def __init__(self, options: Any, history: History) -> None:
+        super().__init__()
+        self.options = options
+        self.history = history
+
+    @classmethod
+    def derive(cls, options: Any, history: History) -> dict[str, Any]:
+        """Values for options left open, taken from the data. The run records them and the refit reuses them."""
+        return {}
+
+    @property
+    def warm_up_epochs(self) -> int:
+        """Epochs that early stopping ignores."""
+        return 0
+
+    def tables(self) -> list[Table]:
+        return []
+
+    def draw(self, rows: Rows) -> Draw:
+        """The ids and arrays that the loss needs. It runs ahead on loader threads, so it reads no trained state."""
+        raise NotImplementedError
+
+    def loss(self, batch: Batch) -> Tensor:
+        """This rank's part of the batch's loss; the parts add up across ranks."""
+        raise NotImplementedError
+
+    def link(self, mode: str) -> Link:
+        return "identity"
+
+    def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
+        return read("user")
+
+    def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
+        return ItemTerms(read("item"))
+
+    def user_free_scores(self, read: Read, items: np.ndarray, mode: str) -> Tensor | None:
+        """[n] scores for users with no training row. With None they get `popular`'s ranking."""
+        return None
+
+    def item_traits(self, read: Read, items: np.ndarray) -> dict[str, Tensor]:
+        """Learned values [n] that are worth reporting, by name."""
+        return {}
+
+    def table(self, name: str, side: Side, **settings: Any) -> Table:
+        """A table with the options' `dim`, `rate` and `init_std`, unless `settings` has others."""
+        defaults = {key: getattr(self.options, key) for key in ("dim", "rate", "init_std")}
+        return Table(name, side, len(self.history.counts(side)), **defaults | settings)
+
+    def encoder(self, prefix: str = "", *, by_count: bool = False, **settings: Any) -> list[Table]:
+        """The tables `{prefix}user` and `{prefix}item` under the backbone, with a row for each id or each count."""
+        return [
+            self.table(
+                prefix + side,
+                side,
+                encoder=prefix,
+                categories=self.history.counts(side) if by_count else None,
+                **settings,
+            )
+            for side in SIDES
+        ]
+
+
+@dataclass(kw_only=True)
+class CosineOptions(EmbeddingOptions):
+    temperature: float = option("The softmax's τ.", 0.2, above=0)
+    negatives: int = option("Uniform negatives that a group shares.", 128, minimum=1, maximum=65536)
+    in_batch: bool = option("Take the group's other items as its negatives instead.", False)
+
+
+class CosineMethod(Method):
+    """Trains against shared negatives and ranks by cosine / τ."""
+
+    def tables(self) -> list[Table]:
+        return self.encoder()
+
+    def draw(self, rows: Rows) -> Draw:
+        if self.options.in_batch:
+            return negatives.shared(rows, self.history, rows.items)
+        drawn = negatives.uniform_shared(rows, self.history, self.options.negatives)
+        return negatives.shared(rows, self.history, drawn)
+
+    def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
+        return normalize(read("user")) / self.options.temperature
+
+    def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
+        return ItemTerms(normalize(read("item")))
+
+
+@dataclass(kw_only=True)
+class PairwiseOptions(EmbeddingOptions):
+    negatives: int = option("Uniform negatives for each row.", 1, minimum=1, maximum=1024)
+    l2: float = option("Weight of the squared norms of a row's vectors.", 0.001, minimum=0)
+
+
+class PairwiseMethod(Method):
+    """Trains against a few negatives a row and ranks by the dot product."""
+
+    def tables(self) -> list[Table]:
+        return self.encoder()
+
+    def draw(self, rows: Rows) -> Draw:
+        drawn = negatives.uniform_per_row(rows, self.history, self.options.negatives)
+        return negatives.per_row(rows, self.history, drawn)
+
+    def dots_and_penalty(self, batch: Batch, prefix: str = "") -> tuple[Tensor, Tensor]:
+        """s [G, g, 1 + K], and each row's L2 penalty [G, g]: l2 × the mean over its items of |u|² + |i|²."""
+        dots, squares = batch.dots(prefix + "user", "user", prefix + "item", "items")
+        return dots, self.options.l2 * squares.mean(-1)

@@ -1,0 +1,102 @@
+"""How `train` finds its run: a new one, or this command's own to resume. Only the first rank does this."""
+
+import hashlib
+import json
+import math
+import re
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from distrib import console, files
+from distrib.data.dataset import Dataset
+from distrib.data.history import History
+from distrib.errors import UserError
+from distrib.training import settings
+from distrib.training.options import TrainOptions
+from distrib.training.run import Run, write_new_manifest
+from distrib.training.source import Source
+
+# These leave the result alone, so they may differ when a run resumes. The data is compared by its content.
+_FREE = re.compile(
+    r"data|out|experiment|parallel|device|overwrite|checkpoint\..*|train\.(workers|log_every|timeout|profile)"
+)
+_LIMITS = ("train.epochs", "train.max_epochs", "train.default_epochs", "train.max_steps")
+
+
+def claim(options: TrainOptions, held: ExitStack) -> Path:
+    """The run's folder, locked until `held` closes."""
+    source = Source(options)
+    out = files.path_of(options.out or _default_out(options, source))
+    if files.kind_of(out) == "run":
+        held.enter_context(files.locked(out / ".lock", out))
+        run = Run(out)
+        if not options.overwrite:
+            _adopt(run, options, source)
+            return out
+        # A requeued job repeats its overwrite=true, and must not lose its work to it.
+        if not run.manifest["finished"]:
+            try:
+                _adopt(run, options, source)
+                return out
+            except UserError:
+                pass
+        if source.is_log_inside(out):
+            raise UserError(f"{options.data} is inside {out}, which overwrite=true would delete; choose another out=")
+    with files.staged_folder(out, "run", options.overwrite) as staging:
+        dataset = source.write(staging / "dataset")
+        derived = settings.derive(options, History(dataset, ["train"]))
+        write_new_manifest(staging, options, dataset, source=source.signature, derived=derived)
+    held.enter_context(files.locked(out / ".lock", out))
+    return out
+
+
+def _default_out(options: TrainOptions, source: Source) -> str:
+    """The same for the same command, so that it resumes."""
+    fixed = {key: value for key, value in options.flat().items() if not _FREE.fullmatch(key) and key not in _LIMITS}
+    digest = hashlib.sha256(json.dumps([source.signature, fixed], sort_keys=True).encode()).hexdigest()
+    return f"runs/{source.label}-{options.method.name}-{digest[:8]}"
+
+
+def _adopt(run: Run, options: TrainOptions, source: Source) -> None:
+    """Refuses what would change the result, and records longer limits."""
+    if "updated_from" in run.manifest:
+        raise UserError(f"{run.path} was made by update; choose another out= or add overwrite=true")
+    before = TrainOptions.from_flat(run.manifest["options"])
+    old, new = before.flat(), options.flat()
+    for key in ["method.name", *new]:
+        if new[key] != old[key] and not _FREE.fullmatch(key) and key not in _LIMITS:
+            _refuse(run, f"{key.removesuffix('.name')}={_shown(old[key])}, not {_shown(new[key])}")
+    if source.signature != run.manifest["source"] and _fingerprint(source, run) != run.manifest["fingerprint"]:
+        _refuse(run, f"other data: {options.data or 'the synthetic log'} has changed or is not the same log or dataset")
+    history = History(run.dataset, ["train"])
+    stops_early = settings.validation_for(history, options) is not None
+    limits = [
+        {"train.epochs": settings.epoch_limit(each, stops_early), "train.max_steps": each.train.max_steps or math.inf}
+        for each in (before, options)
+    ]
+    for key in limits[0]:
+        if limits[1][key] < limits[0][key]:
+            _refuse(run, f"{key}={_shown(old[key] or limits[0][key])}, which may grow but not shrink")
+    if limits[0] != limits[1] or not run.manifest["finished"]:
+        run.update_manifest({"options": new, "finished": False})
+
+
+def _fingerprint(source: Source, run: Run) -> str:
+    if source.dataset:
+        return source.dataset.fingerprint
+    console.say("The log's files have changed; checking whether its rows have.")
+    with tempfile.TemporaryDirectory(dir=run.path, prefix=".check") as scratch:
+        dataset: Dataset = source.write(Path(scratch) / "dataset")
+        return dataset.fingerprint
+
+
+def _shown(value: Any) -> str:
+    return "(unset)" if value is None or value == math.inf else str(value)
+
+
+def _refuse(run: Run, difference: str) -> None:
+    raise UserError(
+        f"{run.path} was trained with {difference}; choose another out=, or add overwrite=true to replace it"
+    )

@@ -1,0 +1,155 @@
+"""`popshift train`: the held-out fit, its scores, and the refit on the whole log."""
+
+import gc
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from distrib import console
+from distrib.data.history import History
+from distrib.data.stream import Stream, open_stream
+from distrib.evaluation import results, selection
+from distrib.evaluation.ranker import Ranker
+from distrib.evaluation.scorer import Scorer
+from distrib.evaluation.selection import Validation, Verdict
+from distrib.models.model import Model
+from distrib.parallel import world as ranks
+from distrib.parallel.placement import choose_placement
+from distrib.parallel.world import World
+from distrib.training import settings
+from distrib.training.claim import claim
+from distrib.training.learner import Learner
+from distrib.training.loop import Loop, Outcome, Phase
+from distrib.training.options import TrainOptions
+from distrib.training.run import Run, open_scorer
+from distrib.training.weights import StoredWeights
+
+# metrics.json covers a sample of a split with more users than this.
+MOST_SCORED_USERS = 100_000
+
+OnEpoch = Callable[[dict[str, Any]], None]
+
+
+def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
+    """`on_epoch` sees each point of the held-out fit's curve."""
+    with (
+        ranks.join(options.device, options.train.timeout, need_group=options.parallel == "sharded") as world,
+        ExitStack() as held,
+    ):
+        placement = choose_placement(options.parallel, world.size)
+        run = Run(world.on_first(lambda: claim(options, held), patient=True))
+        if run.manifest["finished"]:
+            console.say(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
+        else:
+            _Job(run, world, placement, on_epoch).complete()
+            run = Run(run.path)
+        console.say(results.describe(run.metrics, options.method.name, selection.K))
+        console.say(f"The run is in {run.path}")
+    return run
+
+
+class _Job:
+    def __init__(self, run: Run, world: World, placement: str, on_epoch: OnEpoch | None) -> None:
+        self._run, self._world, self._placement, self._on_epoch = run, world, placement, on_epoch
+        self._options, self._dataset = run.options, run.dataset
+
+    def complete(self) -> None:
+        options, world = self._options, self._world
+        model = self._model(["train"])
+        stream = self._stream(model)
+        self._announce(model, stream)
+        half_life = self._half_life(model.history)
+        fit = self._fit(model, stream, half_life)
+        dial = fit.verdict.dial if fit.verdict else options.select.default_dial
+        scorer = open_scorer(model, StoredWeights(fit.checkpoint, world), world, half_life)
+        metrics = results.score_model(scorer, dial, [selection.K], MOST_SCORED_USERS)
+        metrics["train"] = self._summary(fit, stream)
+        held_out = served = fit.checkpoint, model.history
+        del scorer, model
+        if options.refit and self._dataset.is_everyday and len(self._dataset.splits) > 1:
+            served = self._refit(fit.step / stream.steps_per_epoch)
+        world.on_first(
+            lambda: self._run.finish({"held_out": held_out, "served": served}, metrics, half_life=half_life, dial=dial),
+            patient=True,
+        )
+
+    def _model(self, splits: list[str]) -> Model:
+        return Model(self._options.method, self._options.backbone, History(self._dataset, splits), self._options.seed)
+
+    def _stream(self, model: Model) -> Stream:
+        options, layout = self._options, settings.layout_of(self._options)
+        groups = layout.share(self._world.rank, self._world.size)
+        return open_stream(model.history, options.train.order, layout, groups, options.seed, model.method.needs_times)
+
+    def _announce(self, model: Model, stream: Stream) -> None:
+        options, world, history, layout = self._options, self._world, model.history, stream.layout
+        console.say(
+            f"Training {options.method.name} on {options.backbone.name} with parallel={self._placement}, "
+            f"{world.size} rank{'s' * (world.size > 1)} on {world.device.type}: {history.num_users:,} users, "
+            f"{history.num_items:,} items, {history.num_rows:,} rows, {layout.batch_size:,} a step."
+        )
+        if layout.num_groups < world.size:
+            console.say(
+                f"{world.size - layout.num_groups} of the ranks get no rows; "
+                f"train.batch_size={world.size * layout.group_size} would use them all."
+            )
+
+    def _half_life(self, history: History) -> float | None:
+        if "valid" not in self._dataset.splits:
+            return selection.default_half_life(history)
+        return Validation(history, self._options.select).best_half_life(self._world)
+
+    def _fit(self, model: Model, stream: Stream, half_life: float | None) -> Outcome:
+        validation = settings.validation_for(model.history, self._options)
+        epochs = settings.epoch_limit(self._options, validation is not None)
+        if validation is None and model.specs:
+            console.say(
+                f"Fewer than {selection.FEWEST_USERS} validation users have a training row, "
+                f"too few to stop early on, so this runs {epochs} epochs."
+            )
+        phase = self._phase("fit", model, stream, epochs)
+        phase.on_epoch = self._on_epoch
+
+        def judge(dial: float) -> Verdict:
+            assert validation is not None
+            return validation.judge(Ranker(Scorer(model, phase.learner.tables, self._world, half_life)), dial)
+
+        phase.judge = judge if validation else None
+        return Loop(phase).run()
+
+    def _refit(self, epochs: float) -> tuple[Path, History]:
+        # The first fit's tables must go before the second's are made.
+        gc.collect()
+        model = self._model(list(self._dataset.splits))
+        console.say(f"Refitting on all {model.history.num_rows:,} rows for {epochs:.3g} epochs.")
+        return Loop(self._phase("refit", model, self._stream(model), epochs)).run().checkpoint, model.history
+
+    def _phase(self, name: str, model: Model, stream: Stream, epochs: float) -> Phase:
+        steps = min(math.ceil(epochs * stream.steps_per_epoch), self._options.train.max_steps or math.inf)
+        learner = Learner(model, self._placement, self._world)
+        return Phase(name, self._run.path, self._options, learner, stream, int(steps) if model.specs else 0)
+
+    def _summary(self, fit: Outcome, stream: Stream) -> dict[str, Any]:
+        progress = fit.progress
+        summary = {
+            "steps": progress.step,
+            "seconds": progress.seconds,
+            "rows_per_second": stream.rows_before(progress.step) / progress.seconds if progress.step else 0.0,
+            "epochs": progress.step / stream.steps_per_epoch,
+            "chosen_step": fit.step,
+            "chosen_epoch": fit.step / stream.steps_per_epoch,
+            "chosen_score": fit.verdict and fit.verdict.score,
+            "parallel": self._placement,
+            "ranks": self._world.size,
+            "device": self._world.device.type,
+            "curve": progress.curve,
+        }
+        if progress.step:
+            console.say(
+                f"Trained {progress.step:,} steps in {progress.seconds:,.1f} s "
+                f"({summary['rows_per_second']:,.0f} rows/s) "
+                f"and kept epoch {summary['chosen_epoch']:.3g} of {summary['epochs']:.3g}."
+            )
+        return summary

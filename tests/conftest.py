@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from support import small_log
+
+from distrib.data.prepare import PrepareOptions, prepare
+from distrib.parallel.placement import has_torchrec
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+# Tests run side by side, and their models are too small for threads to help.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("sharded") and not has_torchrec():
+        if os.environ.get("POPSHIFT_REQUIRE_SHARDED"):
+            pytest.fail("TorchRec is not installed, and POPSHIFT_REQUIRE_SHARDED forbids skipping")
+        pytest.skip("TorchRec is not installed, so only parallel=ddp is tested")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("POPSHIFT_DATA"):
+        pytest.skip("POPSHIFT_DATA does not name the folder of public data sets")
+    return Path(os.environ["POPSHIFT_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def log(tmp_path_factory):
+    """A Parquet log with planted tastes; see `support.small_log`."""
+    return small_log(tmp_path_factory.mktemp("log") / "log.parquet")
+
+
+@pytest.fixture(scope="session")
+def dataset(log, tmp_path_factory):
+    """`log` on the temporal split, with enough validation users to stop early."""
+    return prepare(PrepareOptions(input=str(log), out=str(tmp_path_factory.mktemp("dataset") / "dataset")))
