@@ -108,7 +108,7 @@ def locked(lock: Path, target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _workspace(out: Path) -> Iterator[Path]:
+def workspace_beside(out: Path) -> Iterator[Path]:
     """A hidden folder beside `out`, cleared of what a killed writer left."""
     out.parent.mkdir(parents=True, exist_ok=True)
     workspace = out.with_name(f".{out.name}.partial")
@@ -125,7 +125,7 @@ def _workspace(out: Path) -> Iterator[Path]:
 def staged_file(out: Path, overwrite: bool) -> Iterator[Path]:
     """Yields a path to write; it becomes `out` if the block ends well. Its folder is free for scratch files."""
     check_file_target(out, overwrite)
-    with _workspace(out) as workspace:
+    with workspace_beside(out) as workspace:
         staging = workspace / out.name
         yield staging
         flush(staging)
@@ -137,7 +137,7 @@ def staged_folder(out: Path, kind: str, overwrite: bool) -> Iterator[Path]:
     """Yields an empty folder; it becomes `out` if the block ends well. Its parent is free for scratch files."""
     check_folder_target(out, kind, overwrite)
     out = out.resolve()
-    with _workspace(out) as workspace:
+    with workspace_beside(out) as workspace:
         staging = workspace / "new"
         staging.mkdir()
         yield staging
