@@ -58,13 +58,16 @@ def is_header(cells: Sequence[str], named: Sequence[str]) -> bool:
 
 
 def stands_apart(first: Sequence[str], rest: Rows) -> bool:
-    """Whether a first row with no usual name is a header all the same: words above a column of numbers or dates."""
+    """Whether a first row is a header all the same: it has one usual name, or words above numbers or dates."""
 
     def is_value(cell: str) -> bool:
         return bool(NUMBER.fullmatch(cell.strip()) or DATE.fullmatch(cell.strip()))
 
     if any(map(is_value, first)):
         return False
+    sides = set().union(*USUAL_NAMES["user"], *USUAL_NAMES["item"])
+    if any(plain(cell) in sides and cell not in _cells(rest, place) for place, cell in enumerate(first)):
+        return True
     return any(cell and _mostly(is_value, _cells(rest, place)) for place, cell in enumerate(first))
 
 

@@ -1,6 +1,7 @@
 """The DuckDB session in which a dataset is built, and how text gets into its SQL."""
 
 import glob
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
+from duckdb.func import PythonUDFType
+from duckdb.sqltypes import BIGINT
 
 from distrib.errors import UserError
 
@@ -30,6 +33,22 @@ def identifier(name: str) -> str:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().splitlines()[0]
+
+
+def draw(seed: int, *columns: str) -> str:
+    """SQL for a random BIGINT, not negative, that depends on the seed and up to three integer columns alone."""
+    return f"draw({', '.join([str(seed), *columns, *['0'] * (3 - len(columns))])})"
+
+
+def _draw(seed: pa.Array, first: pa.Array, second: pa.Array, third: pa.Array) -> pa.Array:
+    """SplitMix64 over each value in turn. DuckDB's own `hash` may change between versions, and its MD5 is slow."""
+    state = np.zeros(len(seed), np.uint64)
+    for column in (seed, first, second, third):
+        state += column.to_numpy().view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> 31
+    return pa.array((state >> 1).view(np.int64))
 
 
 class Database:
@@ -70,10 +89,21 @@ class Database:
     def replace(self, name: str, query: str) -> None:
         self.run(f"CREATE OR REPLACE TABLE {name} AS {query}")
 
-    def user_slices(self, table: str) -> list[str]:
-        """Subqueries that share out `table`, each with all the rows of its users."""
+    def user_slices(self, table: str) -> Iterator[str]:
+        """Relations that share out `table`, each with all the rows of its users."""
         count = self.value(f"SELECT count(*) FROM {table}") // SLICE_ROWS + 1
-        return [f"(FROM {table} WHERE user_code % {count} = {place})" for place in range(count)]
+        if count == 1:
+            yield f"(FROM {table})"
+            return
+        # Filtering the table once for each slice would take quadratic time.
+        folder = self.scratch / "slices"
+        self.run(
+            f"""COPY (SELECT *, user_code % {count} AS slice FROM {table}) TO {literal(folder)}
+            (FORMAT parquet, PARTITION_BY slice)"""
+        )
+        for part in sorted(folder.iterdir()):
+            yield f"(FROM read_parquet({self.path(part, '/*.parquet')}, hive_partitioning = false))"
+        shutil.rmtree(folder)
 
 
 @contextmanager
@@ -87,6 +117,7 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
         "python_enable_replacements": False,
     }
     with duckdb.connect(config=settings) as connection:
+        connection.create_function("draw", _draw, [BIGINT] * 4, BIGINT, type=PythonUDFType.ARROW)
         database = Database(connection, scratch)
         threads = min(MAX_THREADS, database.value("SELECT current_setting('threads')"))
         database.run(f"SET threads = {threads}; SET enable_progress_bar = false")

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pyarrow as pa
 
-from distrib import files
+from distrib import console, files
 from distrib.data import events
 from distrib.data.database import Database, open_database
 from distrib.data.dataset import SIDES, Dataset, Side
@@ -47,6 +47,8 @@ def extend(dataset: Dataset, warm_users: int, warm_items: int, input: str, out: 
         reader = LogReader(database, input, options)
         reader.add_files([sources])
         log = reader.finish()
+        for note in log.notes:
+            console.say(f"Note: {note}")
         for role in dataset.manifest["columns"].keys() - log.columns.keys():
             raise UserError(f"{input} has no {role} column, and the log that it continues has one")
         _load_both(database, dataset)

@@ -4,6 +4,7 @@ import csv
 import io
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from distrib.data import columns
 from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
@@ -48,6 +49,25 @@ def find_layout(head: str, name: str, named: list[str]) -> Layout:
     if not has_header:
         return Layout(separator, [f"column{number + 1}" for number in range(len(first))], False, line)
     return Layout(separator, _distinct(first), True, line)
+
+
+def find_quoting(head: str, separator: str) -> tuple[str, str]:
+    """The quote and its escape. Spark escapes with a backslash, and many tab-separated files quote nothing."""
+
+    def parses(**dialect: Any) -> bool:
+        text = io.StringIO(head.replace(separator, UNIT_SEPARATOR))
+        try:
+            list(csv.reader(text, delimiter=UNIT_SEPARATOR, strict=True, **dialect))
+        except csv.Error as error:
+            # The head may end inside a quoted cell.
+            return "end of data" in str(error)
+        return True
+
+    if parses():
+        return '"', '"'
+    if '\\"' in head and parses(escapechar="\\"):
+        return '"', "\\"
+    return ("", "") if separator in ("\t", "::") else ('"', '"')
 
 
 def is_spaced(head: str) -> bool:

@@ -8,7 +8,7 @@ import duckdb
 
 from distrib import console
 from distrib.data import times
-from distrib.data.columns import Rows, choose_columns
+from distrib.data.columns import Rows, choose_columns, plain
 from distrib.data.database import Database, first_line, identifier, literal
 from distrib.data.limits import MAX_ID_BYTES
 from distrib.data.prepare_options import SplitOptions
@@ -18,7 +18,7 @@ from distrib.data.where import filter_condition, typed_columns
 from distrib.errors import UserError
 
 SAMPLE_ROWS = 1000
-REQUESTED_DROPS = ("where", "since", "until")
+HARMLESS_DROPS = ("where", "since", "until", "repeated_header")
 MISSING_VALUES = "('', 'na', 'n/a', 'nan', 'null', 'none', 'nat', '\\n')"
 # The largest whole number up to which a float type holds them all.
 EXACT_FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}
@@ -34,7 +34,7 @@ class Log:
     dropped: dict[str, int]
     files_read: int
     files_skipped: int
-    examples: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def has_times(self) -> bool:
@@ -64,7 +64,7 @@ class LogReader:
             raise UserError(f"since={options.since} is not before until={options.until}")
         self.staging = database.scratch / "staged"
         self.staging.mkdir()
-        self.files: list[str] = []
+        self.files: list[Source | str] = []
         self.files_skipped = 0
         self.columns: dict[str, str] = {}
         self.settled: dict[str, str] = {}
@@ -76,12 +76,12 @@ class LogReader:
             for part, source in wanted:
                 with self.reader.open(source) as relation:
                     if relation:
-                        self.add(str(source), _with_partition(self.database, relation, source), part)
+                        self.add(source, _with_partition(self.database, relation, source), part)
                 bar.update()
         self.settled |= {"format": "lists"} if self.reader.has_seen_lists else {}
 
-    def add(self, file: str, relation: Relation, part: int = 0) -> None:
-        database = self.database
+    def add(self, origin: Source | str, relation: Relation, part: int = 0) -> None:
+        database, file = self.database, str(origin)
         kinds = {name: kind for name, kind, *_ in database.rows(f"DESCRIBE {relation.query}")}
 
         @cache
@@ -107,7 +107,7 @@ class LogReader:
             f"""COPY (SELECT {", ".join(selected)}, {chosen} AS chosen, {part}::TINYINT AS part,
                 {len(self.files)} AS file FROM ({relation.query}) AS source) TO {literal(staged)}"""
         )
-        self.files.append(file)
+        self.files.append(origin)
 
     def finish(self) -> Log:
         database = self.database
@@ -146,6 +146,13 @@ class LogReader:
     def _check_joins(self, file: str, columns: dict[str, str]) -> None:
         if not self.files:
             self.columns = columns
+        for side in ("user", "item"):
+            names = {plain(name).removesuffix("id") for name in (columns[side], self.columns[side])}
+            if len(names) > 1 and not any(re.fullmatch(r"column\d+", name) for name in names):
+                raise UserError(
+                    f"{file} has {columns[side]!r} where {self.files[0]} has {self.columns[side]!r}, so their "
+                    f"{side}s may not be the same; give them one name"
+                )
         for role in ("time", "rating"):
             if (role in columns) != (role in self.columns):
                 has, lacks = (file, self.files[0]) if role in columns else (self.files[0], file)
@@ -162,7 +169,7 @@ class LogReader:
                     "save it as integers or text"
                 )
             column = f"TRY_CAST({column} AS BIGINT)"
-        elif re.search(r"\]$|^(STRUCT|MAP|UNION)", kind):
+        elif re.search(r"\]$|^(STRUCT|MAP|UNION|JSON)", kind):
             raise UserError(f"{file}: {name!r} holds lists or records, not ids; give the log one row for each pair")
         return f"{column}::VARCHAR AS {side}_id"
 
@@ -196,6 +203,10 @@ class LogReader:
         tests = {"where": "NOT chosen"}
         tests |= {key: f"time {'<' if key == 'since' else '>='} {bound}" for key, bound in self.bounds.items()}
         tests |= {f"missing_{side}": f"coalesce(trim({side}_id), '') = ''" for side in ("user", "item")}
+        # Files that were joined end to end repeat their header.
+        tests["repeated_header"] = " AND ".join(
+            f"{side}_id = {literal(self.columns[side])}" for side in ("user", "item")
+        )
         tests["missing_time"] = f"time IS NULL AND lower(coalesce(written, whole::VARCHAR, '')) IN {MISSING_VALUES}"
         tests["unreadable_time"] = "time IS NULL"
         if "rating" in self.columns:
@@ -203,21 +214,30 @@ class LogReader:
             tests["unreadable_rating"] = "rating IS NULL"
         return f"CASE {' '.join(f'WHEN {test} THEN {literal(reason)}' for reason, test in tests.items())} END"
 
+    def _place(self, file: int, cells: list[str]) -> str:
+        origin = self.files[file]
+        line = self.reader.line_with(origin, cells) if isinstance(origin, Source) else None
+        return f"{origin}, line {line}" if line else str(origin)
+
     def _account(self, rows: str) -> Log:
         log = Log(self.columns, self.settled, 0, {}, len(self.files), self.files_skipped)
-        tally = self.database.rows(f"SELECT file, reason, count(*), min(example) FROM {rows} GROUP BY ALL ORDER BY ALL")
+        tally = self.database.rows(
+            f"""SELECT file, reason, count(*), min([example, user_id, item_id]) FILTER (reason LIKE 'unreadable%')
+            FROM {rows} GROUP BY ALL ORDER BY ALL"""
+        )
         wanted, faults = [0] * len(self.files), [0] * len(self.files)
         worst: dict[int, tuple[int, str, str]] = {}
         for file, reason, count, example in tally:
             log.rows_read += count
-            wanted[file] += 0 if reason in REQUESTED_DROPS else count
+            wanted[file] += 0 if reason in HARMLESS_DROPS else count
             if reason is None:
                 continue
-            shown = f", such as {example[:60]!r}" if reason.startswith("unreadable") else ""
-            if shown and reason not in log.dropped:
-                log.examples.append(f"{self.files[file]} has an {reason.replace('_', ' ')}{shown}")
+            shown = f", such as {example[0][:60]!r}" if example else ""
+            if example and reason not in log.dropped:
+                problem = f"the {reason.removeprefix('unreadable_')} {example[0][:60]!r} cannot be read"
+                log.notes.append(f"{self._place(file, example)}: {problem}; such rows are dropped")
             log.dropped[reason] = log.dropped.get(reason, 0) + count
-            if reason not in REQUESTED_DROPS:
+            if reason not in HARMLESS_DROPS:
                 faults[file] += count
                 worst[file] = max(worst.get(file, (0, "", "")), (count, reason, shown))
         for file, (_, reason, shown) in sorted(worst.items(), key=lambda entry: -entry[1][0]):

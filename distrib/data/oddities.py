@@ -10,9 +10,10 @@ YEAR = 365 * 86_400 * NANOSECONDS
 
 def of_ids(database: Database) -> Iterator[str]:
     for side in SIDES:
-        padded, rounded = database.row(
+        padded, rounded, broken = database.row(
             f"""SELECT min(id) FILTER (id <> trim(id) OR regexp_full_match(id, '[0-9]+[.]0')),
-                min(id) FILTER (regexp_full_match(id, '[0-9][.,][0-9]+E[+][0-9]+'))
+                min(id) FILTER (regexp_full_match(id, '[0-9][.,][0-9]+E[+][0-9]+')),
+                min(id) FILTER (contains(id, chr(10)))
             FROM {side}_ids WHERE number IS NULL"""
         )
         if padded:
@@ -20,6 +21,8 @@ def of_ids(database: Database) -> Iterator[str]:
             yield f"ids stay as written, so the {side} {padded!r} is not the same as {tidy!r}"
         if rounded:
             yield f"the {side} {rounded!r} looks like a long number that a spreadsheet has rounded"
+        if broken:
+            yield f"the {side} {broken[:60]!r} has a line break; if a stray quote caused it, it has swallowed rows"
 
 
 def of_times(database: Database) -> Iterator[str]:

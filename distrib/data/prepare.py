@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrib import console, files
-from distrib.data import events, locations, splits
+from distrib.data import events, locations, oddities, splits
 from distrib.data.database import Database, open_database
 from distrib.data.dataset import EVERYDAY_SPLITS, Dataset
 from distrib.data.log import Log, LogReader
@@ -54,11 +54,11 @@ def build_dataset(
         rule = "given" if given else options.split or ("temporal" if "time" in reader.columns else "random")
         log = reader.finish()
         console.say("Columns: " + ", ".join(f"{role}={column}" for role, column in log.columns.items()))
-        for example in log.examples:
-            console.say(f"Note: {example}")
         _check_log(name, log, rule, options)
         with console.progress("Splitting", 3, "step") as bar:
             events.encode_ids(database)
+            for note in [*log.notes, *oddities.of_ids(database), *oddities.of_times(database)]:
+                console.say(f"Note: {note}")
             bar.update()
             if options.min_count > 1:
                 log.dropped["min_count"] = events.keep_core(database, options.min_count)

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,7 +90,7 @@ class Reader:
         if source.is_local:
             local.symlink_to(source.path)
         else:
-            with source.filesystem.open_input_stream(source.path, compression=None) as stream:
+            with source.filesystem.open_input_file(source.path) as stream:
                 stream.download(str(local), COPY_BYTES)
         return Relation(f"FROM read_parquet({self.database.path(local)}, hive_partitioning = false)")
 
@@ -108,10 +109,11 @@ class Reader:
             words = f"SELECT regexp_extract_all(line, '\\S+') AS words FROM {lines}"
             return Relation(f'SELECT words[1] AS "user", unnest(words[2:]) AS item FROM ({words})')
         found = layout.find_layout(head, str(source), self.named)
+        quote, escape = layout.find_quoting(head, found.separator)
         types = ", ".join(f"{literal(name)}: 'VARCHAR'" for name in found.names)
         table = (
-            f"read_csv({common}, sep = {literal(found.separator)}, quote = '\"', escape = '\"', new_line = '\\n', "
-            f"header = {found.has_header}, skip = {found.skip_lines}, columns = {{{types}}})"
+            f"read_csv({common}, sep = {literal(found.separator)}, quote = '{quote}', escape = '{escape}', "
+            f"new_line = '\\n', header = {found.has_header}, skip = {found.skip_lines}, columns = {{{types}}})"
         )
         filled = f"coalesce({', '.join(map(identifier, found.names))}) IS NOT NULL"
         return Relation(f"FROM {table} WHERE {filled}", found.has_header)
@@ -133,10 +135,18 @@ class Reader:
 
     def _json_lines(self, source: Source, arguments: str) -> Relation:
         arguments += f", format = 'newline_delimited', maximum_object_size = {MAX_LINE_BYTES}"
-        keys = self.database.rows(f"SELECT DISTINCT unnest(json_keys(json)) FROM read_json_objects({arguments})")
-        if len(keys) > MAX_COLUMNS:
-            raise UserError(f"{source} has {len(keys):,} different keys; the limit is {MAX_COLUMNS:,}")
-        types = ", ".join(f"{literal(key)}: 'VARCHAR'" for (key,) in sorted(keys))
+        objects = f"read_json_objects({arguments})"
+        found = self.database.rows(f"SELECT DISTINCT unnest(json_keys(json)) FROM {objects} ORDER BY ALL")
+        if len(found) > MAX_COLUMNS:
+            raise UserError(f"{source} has {len(found):,} different keys; the limit is {MAX_COLUMNS:,}")
+        keys = [key for (key,) in found if key]
+        if not keys or len({key.lower() for key in keys}) < len(keys):
+            raise UserError(f"{source} needs keys that differ in more than case, and has {keys[:12]}")
+        nested = self.database.rows(
+            f"""SELECT DISTINCT key FROM (SELECT json AS line FROM {objects} LIMIT {HEAD_LINES}), json_each(line)
+            WHERE type IN ('ARRAY', 'OBJECT')"""
+        )
+        types = ", ".join(f"{literal(key)}: '{'JSON' if (key,) in nested else 'VARCHAR'}'" for key in keys)
         return Relation(f"FROM read_json({arguments}, columns = {{{types}}})")
 
     def _copy_as_utf8(self, source: Source, local: Path) -> str:
@@ -167,6 +177,18 @@ class Reader:
         return "\n".join(head.split("\n")[:HEAD_LINES])
 
 
+def _first_line_without_an_object(path: Path) -> int | None:
+    """DuckDB's own line numbers for JSON are off by one."""
+    with open(path, "rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip() and not isinstance(json.loads(line), dict):
+                    return number
+            except (ValueError, RecursionError):
+                return number
+    return None
+
+
 def _explain(error: Exception, source: Source, local: Path) -> str:
     text = str(error).replace(str(local), source.relative)
     if line := re.search(r"CSV Error on Line: (\d+)", text):
@@ -174,6 +196,8 @@ def _explain(error: Exception, source: Source, local: Path) -> str:
         more = "more" if widths and int(widths[2]) > int(widths[1]) else widths and widths[2]
         problem = f"expected {widths[1]} columns, found {more}" if widths else "a quote is not closed, or is misplaced"
         return f"{source}, line {line[1]}: {problem}"
-    if line := re.search(r"Malformed JSON.* in line (\d+): (.*?)\.", text):
-        return f"{source}, line {line[1]}: malformed JSON ({line[2]})"
+    if re.search("(Malformed|transform).*JSON|JSON transform", text) and (
+        number := _first_line_without_an_object(local)
+    ):
+        return f"{source}, line {number}: malformed JSON; each line must hold one object"
     return f"{source} cannot be read; it may be truncated or damaged: {first_line(Exception(text))}"

@@ -61,6 +61,13 @@ class Source:
 
 def find_sources(input: str) -> list[Source]:
     """The data files of a file, folder or glob, sorted by path."""
+    try:
+        return _list(input)
+    except OSError as error:
+        raise UserError(f"cannot list {input}: {error}") from error
+
+
+def _list(input: str) -> list[Source]:
     filesystem, path = locations.locate(input)
     info = filesystem.get_file_info(path)
     if info.type == fs.FileType.File:

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.database import Database
+from distrib.data.database import Database, draw
 from distrib.data.events import build_by_slices, count_events
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.times import parse_date
@@ -21,11 +21,6 @@ WINDOWS = 10
 LONGTAIL_GROUPS = 50
 LONGTAIL_GAMMAS = (200, 10, 2)
 LONGTAIL_TEST_SHARE = 0.1
-
-
-def draw(seed: int, *columns: str) -> str:
-    """SQL for a random BIGINT that depends on these columns alone. Unlike `hash`, MD5 is the same in every DuckDB."""
-    return f"(md5_number_lower(concat_ws(' ', {seed}, {', '.join(columns)})) >> 1)::BIGINT"
 
 
 def split_temporal(database: Database, options: SplitOptions) -> list[str]:

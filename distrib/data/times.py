@@ -44,7 +44,7 @@ def staged_columns(column: str, kind: str, time_format: str | None) -> str | Non
         whole = column
     elif re.fullmatch(r"VARCHAR|DOUBLE|FLOAT|UBIGINT|U?HUGEINT|DECIMAL.*|ENUM.*|\"?NULL\"?", kind):
         # A float goes through its shortest text, so that 0.94 is the same instant as in a CSV file.
-        text = f"trim({column}::VARCHAR)"
+        text = f"trim({column}{'::DOUBLE' if kind == 'FLOAT' else ''}::VARCHAR)"
         whole = f"CASE WHEN regexp_full_match({text}, '-?[0-9]+') THEN TRY_CAST({text} AS BIGINT) END"
         written = f"CASE WHEN {whole} IS NULL THEN nullif({text}, '') END"
     else:
@@ -141,19 +141,26 @@ def _find_unit(database: Database, rows: str, name: str) -> str:
             f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}; "
             f"write them in one unit, or add time_format={likely[1]} if they are"
         )
-    # A few absurd values, such as a year-9999 placeholder, must not change the unit of the rest.
-    most = counts["fits ns"] / 2
-    return next((unit for unit in UNITS if counts[f"fits {unit}"] > most), "ns")
+    # Placeholders, such as 0 or the year 9999, must not change the unit of the real times.
+    fitting = next((unit for unit in UNITS if counts[f"fits {unit}"] > counts["fits ns"] / 2), "ns")
+    common = [unit for unit in likely if counts[f"likely {unit}"] > total / 100]
+    return min([fitting, *common], key=UNITS.__getitem__)
 
 
 def _day_month_order(database: Database, staged: str, name: str) -> str | None:
     parts = f"""SELECT written, TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 1) AS INTEGER) AS one,
-        TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 2) AS INTEGER) AS two FROM {staged}"""
-    day_first, month_first, either = database.row(
+        TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 2) AS INTEGER) AS two,
+        nullif(regexp_extract(written, '{DAY_AND_MONTH}\\b', 3), '') AS three FROM {staged} WHERE one IS NOT NULL"""
+    day_first, month_first, either, could_be_year_first = database.row(
         f"""SELECT min(written) FILTER (one BETWEEN 13 AND 31 AND two <= 12),
             min(written) FILTER (two BETWEEN 13 AND 31 AND one <= 12),
-            min(written) FILTER (one <> two AND one <= 12 AND two <= 12) FROM ({parts})"""
+            min(written) FILTER (one <> two AND one <= 12 AND two <= 12),
+            count(DISTINCT three) > count(DISTINCT one) AND max(three) <= '31' FROM ({parts})"""
     )
+    if day_first and could_be_year_first:
+        raise UserError(
+            f"{name}: {day_first!r} may begin with the year; add time_format=day_first, or a pattern such as %y-%m-%d"
+        )
     advice = "add time_format=day_first or time_format=month_first"
     if day_first and month_first:
         raise UserError(f"{name}: {day_first!r} has the day first and {month_first!r} the month; fix one, or {advice}")
@@ -195,7 +202,9 @@ def parse_date(database: Database, key: str, text: str) -> int:
     if re.match(r"[0-9]{4}-[0-9]{1,2}-[0-9]", text):
         time = database.value(f"SELECT dated FROM {_with_dates(f'(SELECT {literal(text)} AS written)')}")
     if time is None:
-        raise UserError(f"{key}={text} is not a date such as 2024-01-31 or 2024-01-31T18:00:00+01:00")
+        raise UserError(
+            f"{key}={text} is not a date from 1678 to 2261, such as 2024-01-31 or 2024-01-31T18:00:00+01:00"
+        )
     return time
 
 
