@@ -3,3 +3,7 @@
 
 class UserError(Exception):
     """Its message names the cause and what to do. The command line prints it without a traceback."""
+
+
+class Diverged(UserError):
+    """The loss or the weights are no longer finite. Tuning goes on to its next trial."""

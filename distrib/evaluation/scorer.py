@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.errors import UserError
+from distrib.errors import Diverged
 from distrib.evaluation.topk import Catalogue
 from distrib.models.method import Read
 from distrib.models.model import Model
@@ -40,7 +40,7 @@ class Scorer:
     def user_vectors(self, users: np.ndarray, mode: str) -> Tensor:
         vectors = self.method.user_vectors(self._reader(users), users, mode).float()
         if not vectors.isfinite().all():
-            raise UserError(NOT_FINITE)
+            raise Diverged(NOT_FINITE)
         return vectors
 
     def catalogue(self, items: np.ndarray, mode: str) -> Catalogue:
@@ -77,7 +77,7 @@ class Scorer:
 
     def _require(self, finite: bool) -> None:
         if not all(self.world.gather(finite)):
-            raise UserError(NOT_FINITE)
+            raise Diverged(NOT_FINITE)
 
 
 def _join(parts: list[Tensor | None]) -> np.ndarray | None:

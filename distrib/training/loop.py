@@ -15,7 +15,7 @@ import torch
 
 from distrib import console
 from distrib.data.stream import Stream
-from distrib.errors import UserError
+from distrib.errors import Diverged
 from distrib.evaluation.selection import Verdict
 from distrib.training import loader, preemption, profiling
 from distrib.training.checkpoints import Checkpoints
@@ -175,7 +175,7 @@ class Loop:
             return
         loss = float(self._world.sum(np.array([self._unread_loss.item()]))[0]) * stream.layout.batch_size
         if not math.isfinite(loss):
-            raise UserError(f"the loss stopped being finite by step {progress.step:,}; lower method.rate")
+            raise Diverged(f"the loss stopped being finite by step {progress.step:,}; lower method.rate")
         progress.epoch_loss += loss
         self._tracker.record(
             progress.step, loss=loss / (stream.rows_before(progress.step) - stream.rows_before(self._read_step))

@@ -50,6 +50,13 @@ def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
     return run
 
 
+def fit_only(options: TrainOptions, world: World, on_epoch: OnEpoch | None = None) -> Outcome:
+    """The held-out fit alone, for tuning: no test split is scored, nothing is refitted, and the run stays open."""
+    with ExitStack() as held:
+        run = Run(world.on_first(lambda: claim(options, held), patient=True))
+        return _Job(run, world, choose_placement(options.parallel, world.size), on_epoch).fit_only()
+
+
 class _Job:
     def __init__(self, run: Run, world: World, placement: str, on_epoch: OnEpoch | None) -> None:
         self._run, self._world, self._placement, self._on_epoch = run, world, placement, on_epoch
@@ -74,6 +81,10 @@ class _Job:
             lambda: self._run.finish({"held_out": held_out, "served": served}, metrics, half_life=half_life, dial=dial),
             patient=True,
         )
+
+    def fit_only(self) -> Outcome:
+        model = self._model(["train"])
+        return self._fit(model, self._stream(model), self._half_life(model.history))
 
     def _model(self, splits: list[str]) -> Model:
         return Model(self._options.method, self._options.backbone, History(self._dataset, splits), self._options.seed)
