@@ -1,0 +1,57 @@
+"""Bias-aware contrastive loss (Zhang et al. 2022): a pair that popularity does not explain must win by a wider angle.
+
+p_u and p_i embed the counts. They train with their own SM for the first epochs and are then frozen. With θ the angle
+between e_u and e_i:
+
+    M = 1 − σ(p_u·p_i)   with no gradient
+    L = SM(e_u, e_i) with cos(θ + M) for the positive's cosine  [+ SM(p_u, p_i)]
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distrib.data.dataset import SIDES
+from distrib.models.batch import Batch
+from distrib.models.losses import cosine_softmax, dot, inverse_norm
+from distrib.models.method import CosineMethod, CosineOptions
+from distrib.models.sampled_softmax import sampled_softmax
+from distrib.models.table import Table
+from distrib.options import option
+
+# The arc cosine's slope is infinite at ±1.
+_LARGEST_COSINE = 1 - 1e-6
+
+
+@dataclass(kw_only=True)
+class BCOptions(CosineOptions):
+    popularity_temperature: float = option("τ of the count embeddings' softmax.", 0.1, above=0)
+    popularity_epochs: int = option("Epochs before the count embeddings are frozen.", 5, minimum=1)
+
+
+class BC(CosineMethod):
+    Options = BCOptions
+
+    @property
+    def warm_up_epochs(self) -> int:
+        return self.options.popularity_epochs
+
+    def tables(self) -> list[Table]:
+        by_count = [self.table(f"popularity_{side}", side, categories=self.history.counts(side)) for side in SIDES]
+        return [*self.encoder(), *by_count]
+
+    def loss(self, batch: Batch) -> Tensor:
+        options, seen = self.options, batch["seen"]
+        e_u, p_u = batch.vectors("user", "user"), batch.vectors("popularity_user", "user")  # [G, g, D]
+        e_i, p_i = batch.vectors("item", "item"), batch.vectors("popularity_item", "item")
+        e_j = batch.vectors("item", "negative")  # [G, N, D]
+        margin = torch.sigmoid(-dot(p_u.detach(), p_i.detach()))
+        by_u, by_i, by_j = (inverse_norm(dot(vectors, vectors)) for vectors in (e_u, e_i, e_j))
+        angle = (dot(e_u, e_i) * by_u * by_i).clamp(-_LARGEST_COSINE, _LARGEST_COSINE).acos()
+        positives = (angle + margin).cos() / options.temperature
+        losses = sampled_softmax(positives, e_u @ e_j.mT, by_u / options.temperature, by_j, seen)
+        if batch.epoch < options.popularity_epochs:
+            p_j = batch.vectors("popularity_item", "negative")
+            losses = losses + cosine_softmax(p_u, p_i, p_j, seen, options.popularity_temperature)
+        return batch.mean(losses)

@@ -1,0 +1,92 @@
+"""DICE (Zheng et al. 2021): a click is interest plus conformity, each with its own half of the vector.
+
+With s = s_int + s_con, and m = 1 where the negative is the more popular item:
+
+    L = BPR(s) + α·[m·BPR(s_int) + m·BPR(−s_con) + (1 − m)·BPR(s_con)] + β·[dCor of users + dCor of items] + L2
+
+A negative is clearly more popular than the positive (n_j > n_i + margin) or clearly less (n_j < n_i / 2). α and the
+margin decay each epoch. Ranking is by s.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrib.data.dataset import SIDES
+from distrib.data.stream import Rows
+from distrib.models import dependence, negatives
+from distrib.models.batch import Batch, Draw, Ids
+from distrib.models.losses import bpr
+from distrib.models.method import ItemTerms, PairwiseMethod, PairwiseOptions, Read
+from distrib.models.table import Table
+from distrib.options import option
+
+_HALVES = ("interest_", "conformity_")
+
+
+@dataclass(kw_only=True)
+class DICEOptions(PairwiseOptions):
+    negatives: int = option("Negatives for each row, drawn by popularity.", 4, minimum=1, maximum=1024)
+    alpha: float = option("α, the first epoch's weight of each half's own loss.", 0.1, minimum=0)
+    beta: float = option("β, the weight of the distance correlation between the halves.", 0.01, minimum=0)
+    margin: float = option("In the first epoch, a more popular negative has over this many more rows.", 40, minimum=0)
+    pool: int = option("Negatives come from a side only if it has this many items.", 40, minimum=1)
+    decay: float = option("Multiplies α and the margin each epoch.", 0.9, above=0, maximum=1)
+
+
+class DICE(PairwiseMethod):
+    Options = DICEOptions
+
+    def tables(self) -> list[Table]:
+        return [table for half in _HALVES for table in self.encoder(half, dim=math.ceil(self.options.dim / 2))]
+
+    def draw(self, rows: Rows) -> Draw:
+        counts, drawn = self.history.item_counts, self._negatives(rows)
+        draw = negatives.per_row(rows, self.history, drawn) | dependence.probe(rows)
+        assert isinstance(probed := draw["probed"], np.ndarray)
+        for place, group in enumerate(probed):
+            draw[f"distinct_user_{place}"] = Ids("user", np.unique(rows.users[group])[None])
+            draw[f"distinct_item_{place}"] = Ids("item", np.unique(rows.items[group])[None])
+        return draw | {"more_popular": counts[drawn] > counts[rows.items, None]}
+
+    def loss(self, batch: Batch) -> Tensor:
+        options, unseen, more_popular = self.options, batch["unseen"], batch["more_popular"]  # [G, g, K]
+        (s_int, l2_int), (s_con, l2_con) = (self.dots_and_penalty(batch, half) for half in _HALVES)
+        above, below = unseen * more_popular, unseen * ~more_popular
+        halves = bpr(s_int, above) + bpr(-s_con, above) + bpr(s_con, below)
+        alpha = options.alpha * options.decay**batch.epoch
+        loss = batch.mean(bpr(s_int + s_con, unseen) + alpha * halves + l2_int + l2_con)
+        for place, weight in enumerate(batch["probe_weights"] if options.beta else ()):
+            for side in SIDES:
+                interest, conformity = (batch.vectors(half + side, f"distinct_{side}_{place}") for half in _HALVES)
+                loss = loss + options.beta * weight * dependence.distance_correlation(interest, conformity)[0]
+        return loss
+
+    def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
+        return torch.cat([read(half + "user") for half in _HALVES], dim=1)
+
+    def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
+        return ItemTerms(torch.cat([read(half + "item") for half in _HALVES], dim=1))
+
+    def _negatives(self, rows: Rows) -> np.ndarray:
+        """[G, g, K]. A side with too few items gives way to the other, and two such sides to all items."""
+        options, (ascending, ordered_counts) = self.options, self._by_count
+        counts = self.history.item_counts[rows.items, None]
+        margin = math.floor(options.margin * options.decay**rows.epoch)
+        commoner = len(ascending) - ordered_counts.searchsorted(counts + min(margin, ordered_counts[-1]), "right")
+        rarer = ordered_counts.searchsorted((counts + 1) // 2)
+        shape = rows.layout.group_size, options.negatives
+        upward = ((rows.uniform("side", *shape) < 0.5) | (rarer < options.pool)) & (commoner >= options.pool)
+        start = np.where(upward, len(ascending) - commoner, 0)
+        size = np.where(upward, commoner, np.where(rarer >= options.pool, rarer, len(ascending)))
+        return ascending[start + (rows.uniform("negatives", *shape) * size).astype(np.int64)]
+
+    @cached_property
+    def _by_count(self) -> tuple[np.ndarray, np.ndarray]:
+        """The items from rarest to commonest, and their counts."""
+        ascending = self.history.item_counts.argsort(kind="stable")
+        return ascending, self.history.item_counts[ascending]

@@ -1,0 +1,81 @@
+"""Popularity-bias deconfounding and adjusting (Zhang et al. 2021): popularity explains part of each click.
+
+The training period is cut into equal stages, the last being T. m_i^t is an item's count in stage t over the stage's
+largest, and g = elu + 1.
+
+    ŷ(u, i, t) = g(s_ui) · (m_i^t)^γ
+    L = BPR(ŷ(u, i, t), ŷ(u, j, t)) + L2
+
+The mode `pda` ranks by g(s)·m̃^γ, with the forecast m̃ = max(0, m^T + a·(m^T − m^(T−1))), and `pd` by g(s) alone.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import elu
+
+from distrib.data.stream import Rows
+from distrib.models.batch import Batch, Draw, Ids
+from distrib.models.losses import bpr
+from distrib.models.method import ItemTerms, Link, PairwiseMethod, PairwiseOptions, Read
+from distrib.options import option
+
+_CLICKS_AT_ONCE = 1 << 20
+
+
+@dataclass(kw_only=True)
+class PDAOptions(PairwiseOptions):
+    gamma: float = option("γ, the power of popularity in the score.", 0.14, minimum=0, maximum=10)
+    trend: float = option("a, how far the forecast carries on the last stage's change.", 0.2, minimum=0)
+    stages: int = option("Equal stages of the training period.", 9, minimum=2, maximum=100)
+
+
+class PDA(PairwiseMethod):
+    Options = PDAOptions
+    modes = ("pda", "pd")
+    needs_times = True
+
+    def draw(self, rows: Rows) -> Draw:
+        drawn = super().draw(rows)
+        assert isinstance(items := drawn["items"], Ids) and rows.times is not None
+        popularity = self._popularity[self._stage_of(rows.times)[..., None], items.codes]
+        return drawn | {"pull": popularity**self.options.gamma}
+
+    def loss(self, batch: Batch) -> Tensor:
+        dots, penalty = self.dots_and_penalty(batch)  # [G, g, 1 + K]
+        return batch.mean(bpr((elu(dots) + 1) * batch["pull"], batch["unseen"]) + penalty)
+
+    def link(self, mode: str) -> Link:
+        return "elu_plus_one"
+
+    def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
+        return ItemTerms(read("item"), scale=self._forecast(items) ** self.options.gamma if mode == "pda" else None)
+
+    def user_free_scores(self, read: Read, items: np.ndarray, mode: str) -> Tensor | None:
+        # Before the power, which keeps the order but would tie every item at γ = 0.
+        return self._forecast(items) if mode == "pda" else None
+
+    def _forecast(self, items: np.ndarray) -> Tensor:
+        previous, last = torch.from_numpy(self._popularity[-2:, items]).double()
+        return (last + self.options.trend * (last - previous)).clamp(min=0)
+
+    def _stage_of(self, times: np.ndarray) -> np.ndarray:
+        # In Python's integers, as the span times the stages can pass 64 bits.
+        start, stages = self.history.start_time, self.options.stages
+        span = self.history.end_time - start
+        return np.searchsorted([start - (-span * stage // stages) for stage in range(1, stages)], times, "right")
+
+    @cached_property
+    def _popularity(self) -> np.ndarray:
+        """m [stages, items]"""
+        counts = np.zeros((self.options.stages, self.history.num_items), np.int64)
+        for index in self.history.indexes:
+            assert index.times is not None
+            for start in range(0, len(index.times), _CLICKS_AT_ONCE):
+                times = index.times[start : start + _CLICKS_AT_ONCE]
+                items = index.item_offsets.searchsorted(np.arange(start, start + len(times)), "right") - 1
+                np.add.at(counts, (self._stage_of(times), items), 1)
+        return np.divide(counts, np.maximum(counts.max(1, keepdims=True), 1), dtype=np.float32)

@@ -1,0 +1,75 @@
+"""Sampling and regularisation (Boratto et al. 2021): an item's lead over a negative should not follow its count.
+
+Half of the negatives are less popular than the positive and half are more. With ρ the Pearson correlation between n_i
+and s_ui − s_uj over the whole batch:
+
+    L = (1 − λ)·BPR(s_ui, s_uj) + λ·ρ² + L2
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrib.data.stream import Rows
+from distrib.models import negatives
+from distrib.models.batch import Batch, Draw
+from distrib.models.losses import bpr
+from distrib.models.method import PairwiseMethod, PairwiseOptions
+from distrib.options import option
+
+# Added to the variances, so that ρ is 0 where the counts or the leads are all equal.
+_TINY_COUNT_VARIANCE, _TINY_LEAD_VARIANCE = 1e-9, 1e-18
+
+
+@dataclass(kw_only=True)
+class SamRegOptions(PairwiseOptions):
+    correlation_weight: float = option("λ, the share of the loss that is ρ².", 0.05, minimum=0, maximum=1)
+
+
+class SamReg(PairwiseMethod):
+    Options = SamRegOptions
+
+    def draw(self, rows: Rows) -> Draw:
+        ascending, num_rarer, num_commoner = self._by_count
+        shape = rows.layout.group_size, self.options.negatives
+        rarer, commoner = num_rarer[rows.items, None], num_commoner[rows.items, None]
+        # Rows and columns alternate between the sides. An empty side gives way to the other, and two to all items.
+        upward = ((np.indices(shape).sum(0) % 2 == 1) | (rarer == 0)) & (commoner > 0)
+        start = np.where(upward, len(ascending) - commoner, 0)
+        size = np.where(upward, commoner, np.where(rarer > 0, rarer, len(ascending)))
+        drawn = ascending[start + (rows.uniform("negatives", *shape) * size).astype(np.int64)]
+        return negatives.per_row(rows, self.history, drawn) | {"count": self.history.item_counts[rows.items]}
+
+    def loss(self, batch: Batch) -> Tensor:
+        dots, penalty = self.dots_and_penalty(batch)  # [G, g, 1 + K]
+        weight = self.options.correlation_weight
+        ranking = batch.mean((1 - weight) * bpr(dots, batch["unseen"]) + penalty)
+        return ranking + weight * _squared_correlation(batch, dots[..., :1] - dots[..., 1:])
+
+    @cached_property
+    def _by_count(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The items from rarest to commonest, and for each item how many are rarer and how many commoner."""
+        counts = self.history.item_counts
+        ascending = counts.argsort(kind="stable")
+        ordered = counts[ascending]
+        return ascending, ordered.searchsorted(counts), len(counts) - ordered.searchsorted(counts, "right")
+
+
+def _squared_correlation(batch: Batch, leads: Tensor) -> Tensor:
+    """This rank's part of ρ² between the counts and the leads [G, g, K] over unseen negatives."""
+    x, y = batch["count"].unsqueeze(2).double(), leads.double()
+    w = (batch.weights.unsqueeze(2) * batch["unseen"]).double()
+    wx, wy = w * x, w * y
+    own = torch.stack([w, wx, wy, wx * x, wy * y, wx * y]).sum((1, 2, 3))
+    # The whole batch's sums, with the gradient of this rank's part of them.
+    sums = batch.total(own) + (own - own.detach())
+    mass = sums[0].detach().clamp(min=1e-30)
+    mean_x, mean_y, mean_xx, mean_yy, mean_xy = sums[1:] / mass
+    variance_x = (mean_xx - mean_x**2).clamp(min=0) + _TINY_COUNT_VARIANCE
+    variance_y = (mean_yy - mean_y**2).clamp(min=0) + _TINY_LEAD_VARIANCE
+    squared = (mean_xy - mean_x * mean_y) ** 2 / (variance_x * variance_y)
+    # It weighs as much as the pairs that it covers. Each rank reports its own pairs' share of the value.
+    return ((squared * mass - squared.detach() * (mass - own[0].detach())) / leads.shape[2]).to(leads.dtype)
