@@ -60,6 +60,7 @@ class Model:
             for name, codes in ids.items():
                 drawn[name], places = places[: codes.size].reshape(codes.shape), places[codes.size :]
         reached, plan = self.backbone.reach(nodes, rows.key)
+        plan = self.backbone.pin(plan) if pin else plan
         lookups, shared_rows = {}, {}
         for spec in self.specs:
             lookups[spec.name] = spec.rows_of((reached if spec.encoder in self._encoders else nodes)[spec.side])

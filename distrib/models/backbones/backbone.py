@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distrib.data.dataset import Side
 from distrib.data.history import History
+from distrib.errors import UserError
 from distrib.options import option
 
 Nodes = Mapping[Side, np.ndarray]
@@ -18,7 +19,16 @@ VectorSource = Callable[[np.ndarray], Tensor]
 
 @dataclass(kw_only=True)
 class BackboneOptions:
-    name: str = option("The backbone; backbone=NAME sets it.", "mf", choices=("mf",))
+    name: str = option("The backbone; backbone=NAME sets it.", "mf", choices=("mf", "lightgcn"))
+    layers: int = option("LightGCN's layers.", 2, minimum=1, maximum=8)
+    form: str | None = option(
+        "How LightGCN trains: on the whole graph, or on sampled neighbours. By default, exact up to 500,000 rows.",
+        None,
+        choices=("exact", "scalable"),
+    )
+    neighbours: list[int] = option(
+        "How many neighbours the scalable form draws at each hop; further hops draw one.", [8, 2], minimum=1
+    )
 
 
 class Backbone:
@@ -33,6 +43,9 @@ class Backbone:
     @classmethod
     def derive(cls, options: BackboneOptions, history: History) -> dict[str, Any]:
         """Values for options left open, taken from the data."""
+        for name, default in vars(BackboneOptions(name=options.name)).items():
+            if getattr(options, name) != default:
+                raise UserError(f"backbone.{name} does nothing with backbone={options.name}; add backbone=lightgcn")
         return {}
 
     def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, Any]:
@@ -41,6 +54,10 @@ class Backbone:
         It runs on loader threads. `key` comes from (seed, step) and is the same on every rank.
         """
         return nodes, None
+
+    def pin(self, plan: Any) -> Any:
+        """The plan in pinned memory, so that copying it to a GPU does not wait."""
+        return plan
 
     def encode(self, rows: Mapping[Side, Tensor], plan: Any) -> Mapping[Side, Tensor]:
         """From a row for each reached node to a vector for each of the batch's nodes."""
