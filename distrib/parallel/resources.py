@@ -3,19 +3,25 @@
 import contextlib
 import os
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+# By cgroup version: the controller's name in /proc/self/cgroup, the file with the limit, and the key of what is in use.
+_CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
 
 def free_host_bytes(local_ranks: int) -> int:
     """The least of: this rank's share of the machine and of its cgroup, and its own `ulimit -d`."""
-    free = min([psutil.virtual_memory().available, *_cgroup_headroom()]) // local_ranks
-    limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
-    if limit != resource.RLIM_INFINITY:
-        usage = psutil.Process().memory_info()
-        free = min(free, limit - getattr(usage, "data", usage.rss))
-    return free
+    headroom = [limit - used for limit, used in _cgroup_limits()]
+    return _within_ulimit(min([psutil.virtual_memory().available, *headroom]) // local_ranks)
+
+
+def most_host_bytes(local_ranks: int) -> int:
+    """What `free_host_bytes` would be if everything else on the machine made way."""
+    machine = psutil.virtual_memory().total + psutil.swap_memory().total
+    return _within_ulimit(min([machine, *(limit for limit, _ in _cgroup_limits())]) // local_ranks)
 
 
 def cores_per_rank(local_ranks: int) -> int:
@@ -23,13 +29,22 @@ def cores_per_rank(local_ranks: int) -> int:
     return max(1, cores // local_ranks)
 
 
-def _cgroup_headroom() -> list[int]:
-    """Slurm and containers limit memory at some level of the process's cgroup (version 2)."""
-    headroom = []
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/"))
-        for group in (Path("/sys/fs/cgroup") / level for level in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):
-                usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                headroom.append(int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return headroom
+def _within_ulimit(size: int) -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if limit == resource.RLIM_INFINITY:
+        return size
+    usage = psutil.Process().memory_info()
+    return min(size, limit - getattr(usage, "data", usage.rss))
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """(limit, in use) for each level of the process's cgroup that has one, as Slurm and containers set them."""
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            own, (limit, used) = Path(path.lstrip("/")), _CGROUP_FILES[controller]
+            for group in (Path("/sys/fs/cgroup", controller, level) for level in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    usage = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
+                    yield int((group / limit).read_text()), int(usage[used])

@@ -1,8 +1,11 @@
 """The ranks of a job, and what they say to each other."""
 
+import atexit
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,12 +15,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrib.errors import UserError
+from distrib.parallel.meeting import fresh_store
 
 Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT_SECONDS = 600
-# Waiting for one rank's long job, such as preparing a dataset, is no sign of a stuck rank.
-_PATIENT = timedelta(days=1)
+_HEARTBEAT_SECONDS = 0.5
+
+
+class LostContact(SystemExit):
+    """Another rank died or is stuck. Only new processes can go on, so this one exits with the message."""
 
 
 class World:
@@ -27,7 +34,7 @@ class World:
         self.device = device
         self.rank, self.size, self.local_size = rank, size, local_size
         self._host: Any = None
-        self._patient: Any = None
+        self._heartbeats: Any = None
 
     @property
     def is_first(self) -> bool:
@@ -51,7 +58,10 @@ class World:
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
-        return self._gather(value, self._host)
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host)
+        return values
 
     def gather_padded(self, tensor: Tensor, longest: int) -> Tensor:
         """[ranks, longest] from each rank's flat tensor."""
@@ -70,15 +80,19 @@ class World:
         return received
 
     def on_all(self, work: Callable[[], Result], *, patient: bool = False) -> list[Result]:
-        """Every rank's result. If the work fails on any rank, all of them raise its error."""
+        """Every rank's result. If the work fails on any rank, all of them raise its error.
+
+        `patient` work, such as preparing a dataset, may outlast the timeout for as long as every rank is alive.
+        """
+        if self.size == 1:
+            return [work()]
         result, failure = None, None
-        try:
-            result = work()
-        except (UserError, OSError) as error:
-            if self.size == 1:
-                raise
-            failure = str(error)
-        outcomes = self._gather((result, failure), self._patient if patient else self._host)
+        with self._beating() if patient else nullcontext():
+            try:
+                result = work()
+            except (UserError, OSError) as error:
+                failure = str(error)
+        outcomes = self.gather((result, failure))
         for _, message in outcomes:
             if message is not None:
                 raise UserError(message)
@@ -88,11 +102,28 @@ class World:
         """The first rank does the work; all get its result or its error."""
         return self.on_all(lambda: work() if self.is_first else None, patient=patient)[0]  # type: ignore[return-value]
 
-    def _gather(self, value: Any, group: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=group)
-        return values
+    @contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Ends when the block has ended on every rank. Until then a thread on each keeps answering the others."""
+        ended, abandoned = threading.Event(), threading.Event()
+
+        def beat() -> None:
+            busy = torch.ones(1)
+            while busy.item():
+                busy.fill_(not ended.wait(_HEARTBEAT_SECONDS))
+                if abandoned.is_set():
+                    return
+                dist.all_reduce(busy, group=self._heartbeats)
+
+        with ThreadPoolExecutor(1, "heartbeat") as thread:
+            beats = thread.submit(beat)
+            try:
+                yield
+                ended.set()
+                beats.result()
+            finally:
+                abandoned.set()
+                ended.set()
 
     def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
         if self.size == 1:
@@ -126,17 +157,44 @@ def join(device: str = "auto", timeout: float = DEFAULT_TIMEOUT_SECONDS, need_gr
     backend = "nccl" if world.device.type == "cuda" else "gloo"
     # A program that calls us may have made its own group, and then keeps it.
     borrowed = dist.is_initialized()
-    if not borrowed and size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=limit)
-    elif not borrowed:
-        dist.init_process_group(backend, timeout=limit)
-    if size > 1:
-        world._host = dist.new_group(backend="gloo", timeout=limit)
-        world._patient = dist.new_group(backend="gloo", timeout=_PATIENT)
-    try:
-        yield world
-        # A rank that leaves while another still reads from it aborts that one.
-        world.gather(None)
-    finally:
-        for group in filter(None, [world._host, world._patient]) if borrowed else [None]:
+    with _naming_lost_contact(world.rank):
+        if not borrowed:
+            store = dist.HashStore() if size == 1 else fresh_store(limit)
+            dist.init_process_group(backend, store=store, rank=world.rank, world_size=size, timeout=limit)
+        if size > 1:
+            world._host = dist.new_group(backend="gloo", timeout=limit)
+            world._heartbeats = dist.new_group(backend="gloo", timeout=limit)
+        try:
+            yield world
+            # A rank that leaves while another still reads from it aborts that one.
+            world.gather(None)
+        except BaseException:
+            if size > 1 and not borrowed:
+                # Leaving now would fail the others, and torchrun would stop this rank before it has said why.
+                atexit.register(_leave, world, borrowed)
+            else:
+                _leave(world, borrowed)
+            raise
+        _leave(world, borrowed)
+
+
+def _leave(world: World, borrowed: bool) -> None:
+    if dist.is_initialized():
+        for group in filter(None, [world._host, world._heartbeats]) if borrowed else [None]:
             dist.destroy_process_group(group)
+    world._host = world._heartbeats = None
+
+
+@contextmanager
+def _naming_lost_contact(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo's errors have no type of their own.
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        cause = str(error).partition("\n")[0].split("] ", 1)[-1].partition(". ")[0]
+        raise LostContact(
+            f"popshift (rank {rank}): another rank has died, is stuck or cannot be reached ({cause}); "
+            "the same command resumes"
+        ) from error

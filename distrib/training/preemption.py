@@ -2,16 +2,18 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+
+from distrib import console
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Preempted(SystemExit):
-    """Every rank raises it once the checkpoint is published. The exit status is the shell's, 128 + the signal."""
+    """Raised once no trained step is unsaved. The exit status is the shell's, 128 + the signal."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -30,10 +32,45 @@ def listening() -> Iterator[StopRequest]:
     def remember(number: int, frame: FrameType | None) -> None:
         request.signal_number = number
 
-    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, remember) for number in numbers}
-    try:
+    with _handling(SIGNALS, remember):
         yield request
+    # It came after the ranks' last agreement, when everything was saved.
+    if request.signal_number:
+        signal.raise_signal(request.signal_number)
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For the time outside `listening`, when there is no step to save. Unwinding removes locks and partial outputs.
+
+    Ctrl-C already unwinds, as KeyboardInterrupt.
+    """
+    request = StopRequest()
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        if not request.signal_number:
+            request.signal_number = number
+            raise Preempted(number)
+
+    with _handling((signal.SIGTERM, signal.SIGUSR1), stop):
+        try:
+            yield
+        except BaseException:
+            # DuckDB and numba turn a handler's exception into one of their own.
+            if not request.signal_number:
+                raise
+    if request.signal_number:
+        name = signal.Signals(request.signal_number).name
+        console.say(f"{name}: stopped with no step unsaved. The same command resumes.")
+        raise Preempted(request.signal_number) from None
+
+
+@contextmanager
+def _handling(numbers: tuple[int, ...], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
