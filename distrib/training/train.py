@@ -10,7 +10,7 @@ from typing import Any
 from distrib import console
 from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
-from distrib.evaluation import results, selection
+from distrib.evaluation import results, selection, traits
 from distrib.evaluation.ranker import Ranker
 from distrib.evaluation.scorer import Scorer
 from distrib.evaluation.selection import Validation, Verdict
@@ -72,6 +72,7 @@ class _Job:
         dial = fit.verdict.dial if fit.verdict else options.select.default_dial
         scorer = open_scorer(model, StoredWeights(fit.checkpoint, world), world, half_life)
         metrics = results.score_model(scorer, dial, [selection.K], MOST_SCORED_USERS)
+        metrics |= traits.score_traits(scorer)
         metrics["train"] = self._summary(fit, stream)
         held_out = served = fit.checkpoint, model.history
         del scorer, model
