@@ -22,8 +22,10 @@ class Command(NamedTuple):
 COMMANDS = {
     "prepare": Command("distrib.data.prepare", "prepare", "Turn a log into a dataset"),
     "train": Command("distrib.training.train", "train", "Train a model, score it and refit it on the whole log"),
+    "tune": Command("distrib.tuning.tune", "tune", "Search a method's options on the validation split"),
     "evaluate": Command("distrib.evaluation.evaluate", "evaluate", "Score a run on its held-out rows"),
     "recommend": Command("distrib.serving.recommend", "recommend", "Write each user's top items"),
+    "update": Command("distrib.training.update", "update", "Continue a run on more log"),
     "splits": Command("distrib.data.split_files", "write_splits", "Write a dataset's splits with the log's own ids"),
     "download": Command("distrib.data.download", "download", "Fetch one of the papers' data sets"),
     "synth": Command("distrib.data.synth", "synth", "Write a synthetic log with planted effects"),

@@ -1,0 +1,1 @@
+"""Searching a method's options on the validation split."""

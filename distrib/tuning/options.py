@@ -1,0 +1,80 @@
+"""The options of `popshift tune`: its own, and all of `train`'s."""
+
+import dataclasses
+import inspect
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distrib import options
+from distrib.errors import UserError
+from distrib.options import option
+from distrib.training.options import TrainOptions
+from distrib.tuning.space import Space, search_space
+
+_SEARCH = "search."
+
+
+@dataclass(kw_only=True)
+class Budget:
+    trials: int = option("How many trials the study ends with. Raise it to go on.", 20, minimum=1, maximum=10_000)
+    seconds: float | None = option("Start no further trial after this long.", None, above=0)
+    prune: bool = option("Stop a trial that is below the median of earlier ones at the same epoch.", True)
+
+
+@dataclass(kw_only=True)
+class TuneOptions:
+    """Search a method's options on the validation split, and print the best `popshift train` command.
+
+    It takes every option of `popshift train`; one that you set is not searched. out= is the study's folder, and the
+    same command again resumes. search.KEY= adds or changes a range.
+
+    Examples:
+      popshift tune data=ratings.csv method=invcf trials=30 out=studies/invcf
+      popshift tune data=dataset method=bpr method.l2=0.01 'search.method.dim={choices:[32,64,128]}'
+    """
+
+    budget: Budget
+    train: TrainOptions
+    space: Space
+    given: dict[str, Any]  # train's options, as the user wrote them
+
+    @classmethod
+    def compose(cls, given: Mapping[str, Any]) -> "TuneOptions":
+        names = {field.name for field in dataclasses.fields(Budget)}
+        budget = options.build(Budget, {key: value for key, value in given.items() if key in names})
+        added = {key.removeprefix(_SEARCH): value for key, value in given.items() if key.startswith(_SEARCH)}
+        rest = {key: value for key, value in given.items() if key not in names and not key.startswith(_SEARCH)}
+        train = TrainOptions.compose(rest)
+        return cls(budget=budget, train=train, space=search_space(train, rest, added), given=rest)
+
+    @classmethod
+    def help_text(cls, given: Mapping[str, Any]) -> str:
+        tune = cls.compose(given)
+        ranges = [f"  {_SEARCH}{key}={spell(entry)}" for key, entry in tune.space.items()]
+        return "\n".join(
+            [
+                f"{inspect.getdoc(cls)}\n\nOptions:\n{options.describe(Budget)}\n",
+                f"The search space of method={tune.train.method.name}:",
+                *(ranges or ["  (empty)"]),
+            ]
+        )
+
+    def check_space(self) -> None:
+        if not self.space:
+            raise UserError(f"method={self.train.method.name} has no open option to tune; search.KEY= adds one")
+
+    def train_command(self, values: Mapping[str, Any]) -> str:
+        kept = {key: value for key, value in self.given.items() if key not in ("out", "overwrite")}
+        chosen = {"method": self.train.method.name} | kept | dict(values)
+        return shlex.join(["popshift", "train", *(f"{key}={spell(value)}" for key, value in chosen.items())])
+
+
+def spell(value: Any) -> str:
+    """As it is written on the command line."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spell(element)}" for key, element in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(spell, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,75 @@
+"""The options that a search may change, and the values that each may take."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, get_args, get_type_hints
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from distrib.errors import UserError
+from distrib.options import Typed
+from distrib.training.options import TrainOptions, read_config
+
+# By dotted key, `{low, high, log}` or `{choices}`.
+Space = dict[str, dict[str, Any]]
+
+_GROUPS = ("method", "backbone", "train", "select")
+# Trials that differed in these would not be scored alike, or would not be the same model.
+_NEVER = ("method.name", "backbone.name", "select.shift", "select.flattening")
+_FORMS = "{low:X,high:Y}, {low:X,high:Y,log:true} or {choices:[X,Y]}"
+
+
+def search_space(options: TrainOptions, fixed: Mapping[str, Any], added: Mapping[str, Any] | None = None) -> Space:
+    """The config's space without the `fixed` options, and with the user's own ranges."""
+    config = read_config(None if options.experiment else options.method.name, options.experiment)
+    space = {key: entry for key, entry in (config.get("search") or {}).items() if key not in fixed}
+    for key, entry in (added or {}).items():
+        if key in fixed:
+            raise UserError(f"{key}= fixes the option that search.{key}= would tune; drop one of them")
+        space[key] = _parse(key, entry)
+    flat = options.flat()
+    for key, entry in space.items():
+        if key not in flat or key.partition(".")[0] not in _GROUPS or key in _NEVER:
+            raise UserError(f"search.{key}: {key} is not an option of method={options.method.name} that can be tuned")
+        distribution = distribution_of(options, key, entry)
+        # A value that the option refuses should fail now, not some hours into the search.
+        for value in entry.get("choices") or (distribution.low, distribution.high):  # type: ignore[attr-defined]
+            TrainOptions.from_flat(flat | {key: value})
+    return json.loads(json.dumps(space, sort_keys=True))
+
+
+def distribution_of(options: TrainOptions, key: str, entry: Any) -> BaseDistribution:
+    group, _, name = key.partition(".")
+    annotation = get_type_hints(type(getattr(options, group)))[name]
+    try:
+        if set(entry) == {"choices"} and isinstance(entry["choices"], list):
+            return CategoricalDistribution(entry["choices"])
+        if set(entry) - {"log"} == {"low", "high"}:
+            is_whole = int in (annotation, *get_args(annotation))
+            kind: Any = IntDistribution if is_whole else FloatDistribution
+            return kind(entry["low"], entry["high"], log=entry.get("log", False))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UserError(f"search.{key} must be {_FORMS}: {error}") from error
+    raise UserError(f"search.{key} must be {_FORMS}")
+
+
+def holds(distribution: Any, value: Any) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return value in distribution.choices
+    return value is not None and distribution.low <= value <= distribution.high
+
+
+def shortened(distribution: BaseDistribution, value: Any) -> Any:
+    """Three digits are enough, and a trial trains with exactly what the best command then shows."""
+    if isinstance(distribution, FloatDistribution):
+        return min(max(float(f"{value:.3g}"), distribution.low), distribution.high)
+    return value
+
+
+def _parse(key: str, entry: Any) -> Any:
+    try:
+        return OverridesParser.create().parse_override(f"x={entry}").value() if isinstance(entry, Typed) else entry
+    except HydraException as error:
+        raise UserError(f"search.{key} must be {_FORMS}, in quotes for the shell") from error
