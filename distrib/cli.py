@@ -26,6 +26,8 @@ COMMANDS = {
     "evaluate": Command("distrib.evaluation.evaluate", "evaluate", "Score a run on its held-out rows"),
     "recommend": Command("distrib.serving.recommend", "recommend", "Write each user's top items"),
     "update": Command("distrib.training.update", "update", "Continue a run on more log"),
+    "plan": Command("distrib.training.plan", "plan", "Show what training would need on a cluster"),
+    "report": Command("distrib.report.report", "report", "Compare runs in one HTML page that says which to ship"),
     "splits": Command("distrib.data.split_files", "write_splits", "Write a dataset's splits with the log's own ids"),
     "download": Command("distrib.data.download", "download", "Fetch one of the papers' data sets"),
     "synth": Command("distrib.data.synth", "synth", "Write a synthetic log with planted effects"),

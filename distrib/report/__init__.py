@@ -1,0 +1,1 @@
+"""Plots, paired tests and the HTML page."""

@@ -1,0 +1,91 @@
+"""Means over users that remember each user's part, so that two of them can be compared in pairs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+ALPHA = 0.05
+
+
+class Mean(NamedTuple):
+    value: float
+    reach: float | None  # half the width of its interval; there is none for a single user
+
+
+class Comparison(NamedTuple):
+    """The p-value and the interval are both corrected for the number of comparisons (Bonferroni)."""
+
+    difference: Mean
+    p: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p < ALPHA
+
+
+@dataclass(frozen=True)
+class Estimate:
+    users: np.ndarray  # ascending
+    parts: np.ndarray  # they add up to the mean
+    errors: np.ndarray  # each user's first-order effect on the mean; they add up to 0
+
+    @classmethod
+    def of(cls, users: np.ndarray, values: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
+        """Σ values / Σ weights. Without weights its interval is Student's, and its test the paired t-test."""
+        weights = np.ones(len(users)) if weights is None else weights
+        parts = values / weights.sum()
+        return cls(users, parts, parts - parts.sum() * weights / weights.sum())
+
+    @classmethod
+    def average(cls, estimates: Sequence["Estimate"]) -> "Estimate":
+        """The mean of several splits' means. A user who is in more than one is still one observation."""
+        users, places = np.unique(np.concatenate([each.users for each in estimates]), return_inverse=True)
+        parts = np.bincount(places, np.concatenate([each.parts for each in estimates]))
+        errors = np.bincount(places, np.concatenate([each.errors for each in estimates]))
+        return cls(users, parts / len(estimates), errors / len(estimates))
+
+    @property
+    def value(self) -> float:
+        return float(self.parts.sum())
+
+    def mean(self, alpha: float = ALPHA) -> Mean:
+        if len(self.users) < 2:
+            return Mean(self.value, None)
+        return Mean(self.value, float(stdtrit(len(self.users) - 1, 1 - alpha / 2)) * self._standard_error)
+
+    def against(self, other: "Estimate", comparisons: int) -> Comparison:
+        assert np.array_equal(self.users, other.users)
+        gap = Estimate(self.users, self.parts - other.parts, self.errors - other.errors)
+        # When few users differ the t-test flatters them: no exact test of d differences can go below 2^(1 − d).
+        p = 2.0 ** (1 - int(np.count_nonzero(gap.parts)))
+        if len(self.users) > 1 and gap._standard_error:
+            p = max(p, 2 * float(stdtr(len(self.users) - 1, -abs(gap.value) / gap._standard_error)))
+        return Comparison(gap.mean(ALPHA / comparisons), min(1.0, p * comparisons))
+
+    @property
+    def _standard_error(self) -> float:
+        count = len(self.users)
+        return math.sqrt(np.square(self.errors).sum() * count / (count - 1))
+
+
+class Standings:
+    """Candidates from best to worst, each tested against the best.
+
+    The best is picked after seeing the figures, so every pair counts as a comparison, in each of `contests` contests.
+    """
+
+    def __init__(self, estimates: dict[str, Estimate], contests: int = 1) -> None:
+        self.estimates = estimates
+        self.order = sorted(estimates, key=lambda name: -round(estimates[name].value, 12))
+        self.leader, *others = self.order
+        self.comparisons = max(1, math.comb(len(estimates), 2) * contests)
+        self.gaps = {name: estimates[name].against(estimates[self.leader], self.comparisons) for name in others}
+
+    @property
+    def contenders(self) -> list[str]:
+        """The leader, and those that the data cannot tell from it."""
+        return [self.leader, *(name for name, gap in self.gaps.items() if not gap.is_clear)]

@@ -1,0 +1,165 @@
+"""Scores each candidate, one at a time, on the same users. All ranks call these functions together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from distrib.data.dataset import Dataset
+from distrib.data.history import History
+from distrib.errors import UserError
+from distrib.evaluation import intervals, metrics, outside, scoring, selection
+from distrib.evaluation.ranker import Ranker, blocks
+from distrib.evaluation.scoring import Ranks
+from distrib.evaluation.truth import Truth
+from distrib.parallel.world import World
+from distrib.report.candidates import Candidate
+from distrib.report.estimates import Estimate, Mean
+from distrib.training.run import Run
+
+FLATTENING = (0.0, 0.25, 0.5, 0.75, 1.0)
+LORENZ_POINTS = np.linspace(0, 1, 101) ** 2
+
+
+class Plan:
+    """Which splits and users are scored."""
+
+    def __init__(self, dataset: Dataset, split: str, k: int, max_users: int) -> None:
+        held_out = dataset.splits[1:]
+        if split not in (*held_out, "test"):
+            raise UserError(f"split={split} is not one of {', '.join(dict.fromkeys([*held_out, 'test']))}")
+        self.dataset, self.history, self.k, self.max_users = dataset, History(dataset, ["train"]), k, max_users
+        truths = {name: Truth(dataset, name) for name in (["valid"] if split == "valid" else held_out)}
+        self.truths = {name: truth for name, truth in truths.items() if len(truth.users())}
+        self.users = {name: truth.users(max_users) for name, truth in self.truths.items()}
+        # The verdict rests on these; what needs a single split takes the first.
+        self.deciding = [name for name in self.truths if split in (name, name.partition("_")[0])]
+        if not self.deciding:
+            raise UserError(f"no user has a liked, unseen item in split={split}, so there is nothing to compare on")
+        self.main = self.deciding[0]
+        # People choose a dial from its plot, so that reads no test row if it can.
+        self.dial_split = "valid" if "valid" in self.truths else self.main
+        self.dial_users = self.truths[self.dial_split].users(min(max_users, selection.MOST_USERS))
+
+    def weights(self, items: np.ndarray, flattening: float) -> np.ndarray:
+        """As in `selection.shifted_ndcg`, an item with no training row weighs as a typical one."""
+        counts = self.history.item_counts
+        return np.where(items < len(counts), counts[items.clip(max=len(counts) - 1)], counts.mean()) ** -flattening
+
+
+class SplitScores(NamedTuple):
+    ndcg: dict[float, Estimate]  # by flattening; 0 is the split as it is
+    means: dict[str, Mean]  # by the keys of metrics.json, and `warm_ndcg`
+    coverage: float
+    gini: float
+    places_by_third: np.ndarray  # shares of the lists' places
+    lorenz: np.ndarray  # the share of places that the most recommended LORENZ_POINTS of the items take
+
+
+class DialPoint(NamedTuple):
+    dial: float  # on top of the run's own
+    logged: Mean
+    flattened: Mean
+    coverage: float
+    popularity: float
+
+
+@dataclass
+class Measured:
+    candidate: Candidate
+    splits: dict[str, SplitScores] = field(default_factory=dict)
+    dial: list[DialPoint] = field(default_factory=list)
+    traits: dict[str, np.ndarray] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)  # of a file of lists
+
+    @property
+    def name(self) -> str:
+        return self.candidate.name
+
+
+def measure(candidate: Candidate, plan: Plan, dials: Sequence[float], world: World) -> Measured:
+    measured = Measured(candidate)
+    if candidate.run:
+        scorer = candidate.run.scorer("held_out", world)
+        ranker = Ranker(scorer)
+        measured.splits = _every_split(ranker.dialed(candidate.run.dial), plan, list(plan.truths))
+        if not candidate.is_popular:
+            measured.dial = _turn_dial(ranker, candidate.run, plan, dials)
+            measured.traits = {name: values.astype(np.float32) for name, values in scorer.item_traits().items()}
+    elif file := candidate.file:
+        measured.splits, measured.faults = world.on_first(lambda: _score_file(file, plan), patient=True)
+    else:
+        measured.splits = _every_split(outside.popular_ranker(plan.history, world), plan, list(plan.truths))
+    return measured
+
+
+def measure_dial(candidate: Candidate, plan: Plan, dials: Sequence[float], world: World) -> Measured:
+    assert candidate.run
+    ranker = Ranker(candidate.run.scorer("held_out", world))
+    return Measured(candidate, dial=_turn_dial(ranker, candidate.run, plan, dials))
+
+
+def _score_file(file: str, plan: Plan) -> tuple[dict[str, SplitScores], list[str]]:
+    # Lists that were made for a test set leave out the validation items, and would score 0 there.
+    splits = [name for name in plan.truths if name != "valid" or name == plan.main]
+    with outside.open_lists(file, plan.dataset) as lists:
+        faults = [
+            outside.describe_shortfalls(name, lists.shortfalls(plan.truths[name], plan.users[name], plan.k), plan.k)
+            for name in splits
+        ]
+        return _every_split(lists, plan, splits), [outside.describe_file(lists.entries.counts), *faults]
+
+
+def _every_split(ranker: Ranks, plan: Plan, splits: list[str]) -> dict[str, SplitScores]:
+    return {
+        name: _score(ranker, plan, name, plan.users[name], FLATTENING if name == plan.main else [0.0])
+        for name in splits
+    }
+
+
+def _turn_dial(ranker: Ranker, run: Run, plan: Plan, dials: Sequence[float]) -> list[DialPoint]:
+    points = []
+    for dial in sorted({0.0, *dials}):
+        scores = _score(ranker.dialed(run.dial + dial), plan, plan.dial_split, plan.dial_users, [0.0, 1.0])
+        popularity = scores.means.get(f"mean_popularity@{plan.k}", Mean(0.0, None)).value
+        points.append(DialPoint(dial, scores.ndcg[0].mean(), scores.ndcg[1].mean(), scores.coverage, popularity))
+    return points
+
+
+def _score(ranker: Ranks, plan: Plan, split: str, users: np.ndarray, flattening: Sequence[float]) -> SplitScores:
+    truth, world, k = plan.truths[split], ranker.world, plan.k
+    moments: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    exposure, terms = np.zeros(plan.history.num_items, np.int64), []
+    for block, (lists, values) in zip(blocks(len(users), k), scoring.per_user(ranker, truth, users, [k]), strict=True):
+        for name, column in (values | {"warm_ndcg": values[f"ndcg@{k}"][~lists.fallback]}).items():
+            moments[name] += intervals.moments(column)
+        np.add.at(exposure, lists.items[(lists.items >= 0) & (lists.items < len(exposure))], 1)
+        found = metrics.find(lists.items, truth.pairs(world.share(users[block])))
+        terms += world.gather(np.array([_weighted_ndcg(found, plan, each) for each in flattening]))
+    by_flattening = zip(flattening, np.concatenate(terms, axis=-1), strict=True)
+    totals = zip(moments, world.sum(np.stack(list(moments.values()))), strict=True)
+    exposure = world.sum(exposure)
+    places = max(exposure.sum(), 1)
+    running = np.append(0, np.sort(exposure)[::-1].cumsum()) / places
+    return SplitScores(
+        ndcg={each: Estimate.of(users, gains, weights) for each, (gains, weights) in by_flattening},
+        means={name: mean_of(sums) for name, sums in totals if sums[0]},
+        coverage=np.count_nonzero(exposure) / len(exposure),
+        gini=metrics.gini(exposure),
+        places_by_third=np.bincount(plan.history.thirds("item"), exposure, minlength=3) / places,
+        lorenz=np.interp(LORENZ_POINTS, np.linspace(0, 1, len(running)), running),
+    )
+
+
+def _weighted_ndcg(found: metrics.Found, plan: Plan, flattening: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each user's terms in the numerator and the denominator of `selection.shifted_ndcg`."""
+    weights, sizes = plan.weights(found.pairs.items, flattening), found.per_user()
+    gains = found.per_user(weights * found.gains(plan.k)) / metrics.ideal_gain(np.minimum(sizes, plan.k))
+    return gains, found.per_user(weights) / sizes
+
+
+def mean_of(moments: np.ndarray) -> Mean:
+    value, interval = intervals.mean_and_interval(moments)
+    return Mean(value, interval[1] - value if interval else None)

@@ -1,0 +1,273 @@
+"""The sections about the candidates: shift, the dial, reach and training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distrib.data.writer import popularity_shift
+from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
+from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
+from distrib.report.estimates import Estimate, Mean, Standings
+from distrib.report.measure import FLATTENING, LORENZ_POINTS, DialPoint, Measured
+from distrib.report.parts import Cell, Evidence, Figure, Section, Table, counted, mean_cell, p_value, signed
+from distrib.report.popularity import item_counts
+
+_MOST_CURVE_POINTS = 200
+
+# By candidate. One that was not scored there is absent.
+Contest = dict[str, Estimate]
+
+
+def shift(evidence: Evidence) -> Section:
+    plan, dataset = evidence.plan, evidence.plan.dataset
+    train, main = item_counts(dataset, "train"), item_counts(dataset, plan.main)
+    sizes = {split: popularity_shift(train, item_counts(dataset, split)) for split in plan.truths}
+    own = {
+        f"{split.removeprefix('test_')}\nKL {sizes[split]:.2f}": {
+            each.name: each.splits[split].ndcg[0] for each in evidence.measured if split in each.splits
+        }
+        for split in sorted(sizes, key=sizes.__getitem__)
+    }
+    reweighted = {}
+    for flattening in FLATTENING:
+        counts = main * plan.weights(np.arange(len(main)), flattening)
+        size = popularity_shift(train, counts * main.sum() / counts.sum())
+        reweighted[f"f = {flattening:g}\nKL {size:.2f}"] = {
+            each.name: each.splits[plan.main].ndcg[flattening] for each in evidence.measured
+        }
+    return Section(
+        "shift",
+        "Accuracy under shift",
+        "KL measures how far a split's item counts are from the training split's. A small split has some KL from "
+        "sampling alone. Whiskers are 95% intervals over users.",
+        [
+            Figure(
+                "On the dataset's own splits",
+                _contests_chart(evidence, own, "Split, in order of shift"),
+                "Runs stop early on valid, which flatters them there. Outside lists are scored on it only with "
+                "split=valid.",
+            ),
+            Figure(
+                f"On {plan.main}, as popularity flattens",
+                _contests_chart(evidence, reweighted, "Flattening"),
+                "Each held-out item is weighted by its training count to the power −f. At 0 the split is as logged; "
+                "at 1 popularity in training brings no advantage.",
+            ),
+            _contests_table(evidence, own, "Paired tests on the dataset's own splits"),
+            _contests_table(evidence, reweighted, f"Paired tests on {plan.main}, as popularity flattens"),
+        ],
+    )
+
+
+def _contests_chart(evidence: Evidence, contests: dict[str, Contest], title: str) -> Chart:
+    series = [
+        Series(name, pen, [Point(x, each[name].mean()) for x, each in enumerate(contests.values()) if name in each])
+        for name, pen in evidence.pens.items()
+    ]
+    # The blank ticks keep the first and last label inside the chart.
+    ticks = {-0.25: "", **dict(enumerate(contests)), len(contests) - 0.75: ""}
+    return Chart(Axis(title, ticks=ticks), Axis(evidence.metric, from_zero=True), series, dodge=True)
+
+
+def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str) -> Table:
+    columns = [Standings(contest, len(contests)) for contest in contests.values()]
+
+    def cell(name: str, standings: Standings) -> Cell:
+        if name not in standings.estimates:
+            return Cell("–")
+        mean, gap = mean_cell(standings.estimates[name].mean()), standings.gaps.get(name)
+        note = "\n".join([mean.note, p_value(gap) if gap else "highest"])
+        return Cell(mean.text, note, strong=name in standings.contenders)
+
+    return Table(
+        title,
+        ["", *contests],
+        [[evidence.label(name), *(cell(name, standings) for standings in columns)] for name in evidence.pens],
+        f"{evidence.metric}. Bold marks the highest in a column and those that cannot be told from it. p is against "
+        "the highest, corrected for every pair in every column.",
+    )
+
+
+def dial_charts(evidence: Evidence) -> list[Chart]:
+    accuracy, reach = [], []
+    for each in (each for each in evidence.measured if each.dial):
+        pen, dials = evidence.pens[each.name], [point.dial for point in each.dial]
+        accuracy += [
+            Series(f"{each.name}, as logged", pen, points_of(dials, [point.logged for point in each.dial])),
+            Series(
+                f"{each.name}, flattened",
+                pen._replace(dashed=True),
+                points_of(dials, [point.flattened for point in each.dial]),
+            ),
+        ]
+        points = [
+            Point(point.coverage, Mean(point.logged.value, None), signed(point.dial, "g"), ringed=not point.dial)
+            for point in each.dial
+        ]
+        reach.append(Series(each.name, pen, points))
+    dial_axis = Axis("← niche    popularity=    popular →", lambda dial: signed(dial, "g"))
+    return [
+        Chart(dial_axis, Axis(evidence.metric, from_zero=True), accuracy, dodge=len(reach) > 1),
+        Chart(
+            Axis("Coverage: the share of items in any list", percent, from_zero=True),
+            Axis(f"{evidence.metric}, as logged", from_zero=True),
+            reach,
+        ),
+    ]
+
+
+def dial_basis(evidence: Evidence) -> str:
+    plan = evidence.plan
+    total = len(plan.truths[plan.dial_split].users())
+    sample = f"a fixed sample of {len(plan.dial_users):,} of " * (len(plan.dial_users) < total)
+    return (
+        f"Measured on {plan.dial_split}, over {sample}its {counted(total, 'user')}. "
+        "Flattened weights each held-out item by one over its training count."
+    )
+
+
+def dial(evidence: Evidence) -> Section | None:
+    turned = [each for each in evidence.measured if each.dial]
+    if not turned:
+        return None
+
+    def best(each: Measured, score: Callable[[DialPoint], float]) -> Cell:
+        point = max(each.dial, key=lambda point: (score(point), -abs(point.dial)))
+        return Cell(signed(point.dial, "g"), f"{score(point):.4f}")
+
+    rows = [
+        [
+            evidence.label(each.name),
+            Cell(signed(each.candidate.run.dial, "g")),
+            best(each, lambda point: point.logged.value),
+            best(each, lambda point: point.flattened.value),
+        ]
+        for each in turned
+        if each.candidate.run
+    ]
+    accuracy, reach = dial_charts(evidence)
+    return Section(
+        "dial",
+        "The popularity dial",
+        "popularity=X in evaluate and recommend moves a run between niche and popular items, with no retraining. "
+        + dial_basis(evidence),
+        [
+            Figure("Accuracy now, against accuracy after a shift", accuracy, "0 is the run as it is served."),
+            Figure("Accuracy against coverage", reach, "Labels are the dial. The ring is the run as it is served."),
+            Table(
+                f"The best popularity= among those tried, and its {evidence.metric}",
+                ["", "Built in", "As logged", "Flattened"],
+                rows,
+                "popularity= adds to the dial that is built into the run.",
+            ),
+        ],
+    )
+
+
+def reach(evidence: Evidence) -> Section:
+    plan, k = evidence.plan, evidence.plan.k
+    scores = {each.name: each.splits[plan.main] for each in evidence.measured}
+    recalls, exposure = [], []
+    for name, each in scores.items():
+        means = [each.means.get(f"{third}_recall@{k}") for third in THIRDS]
+        recalls.append(Series(name, evidence.pens[name], [Point(x, mean) for x, mean in enumerate(means) if mean]))
+        exposure.append(Series(name, evidence.pens[name], points_of(LORENZ_POINTS, each.lorenz), markers=False))
+    accuracy = {f"ndcg@{k}": evidence.metric, "warm_ndcg": "Warm users'\nNDCG", f"recall@{k}": f"Recall@{k}"}
+    accuracy |= {f"{third}_recall@{k}": f"{third.capitalize()}\nrecall" for third in THIRDS}
+    if any(f"preference_precision@{PREFERENCE_K}" in each.means for each in scores.values()):
+        accuracy[f"preference_precision@{PREFERENCE_K}"] = f"Preference\nP@{PREFERENCE_K}"
+    thirds = {-0.3: "", **dict(enumerate(THIRDS)), 2.3: ""}
+    return Section(
+        "reach",
+        "Head, tail and coverage",
+        f"On {plan.main}. The {counted(plan.history.num_items, 'item')} with a training row are cut into equal "
+        "thirds by their count.",
+        [
+            Figure(
+                "Recall by popularity",
+                Chart(Axis("Held-out items", ticks=thirds), Axis(f"Recall@{k}", from_zero=True), recalls, dodge=True),
+                "Items with no training row count as tail; no run can rank them.",
+            ),
+            Figure(
+                "How far the lists spread",
+                Chart(Axis("Items, most recommended first", percent), Axis("Share of all places", percent), exposure),
+                "The nearer the diagonal, the more evenly items are shown. A line reaches 100% at its coverage.",
+            ),
+            Table(
+                "Accuracy",
+                ["", *accuracy.values()],
+                [
+                    [evidence.label(name), *(mean_cell(each.means.get(key)) for key in accuracy)]
+                    for name, each in scores.items()
+                ],
+            ),
+            Table(
+                "What the lists hold",
+                [
+                    "",
+                    "Coverage",
+                    "Gini",
+                    "Mean training\ncount",
+                    *(f"{third.capitalize()}\nplaces" for third in THIRDS),
+                ],
+                [
+                    [
+                        evidence.label(name),
+                        Cell(f"{each.coverage:.1%}"),
+                        Cell(f"{each.gini:.3f}"),
+                        mean_cell(each.means.get(f"mean_popularity@{k}"), 1),
+                        *(Cell(f"{share:.1%}") for share in each.places_by_third),
+                    ]
+                    for name, each in scores.items()
+                ],
+                f"Over the lists of {counted(len(plan.users[plan.main]), 'user')}; coverage grows with that number.",
+            ),
+        ],
+    )
+
+
+def training(evidence: Evidence) -> Section | None:
+    summaries = {each.name: each.candidate.run.metrics.get("train") for each in evidence.measured if each.candidate.run}
+    trained = {name: summary for name, summary in summaries.items() if summary and summary["steps"]}
+    if not trained:
+        return None
+    blocks: list[Figure | Table] = []
+    for key, title, axis, caption in [
+        (
+            "valid",
+            "Validation score",
+            "NDCG@20, as each run judged it",
+            "Runs differ in how they reweight and dial it.",
+        ),
+        ("loss", "Training loss", "Loss a row", "Each method has its own loss, so compare shapes, not heights."),
+    ]:
+        curves = {name: _curve(summary, key) for name, summary in trained.items()}
+        if series := [
+            Series(name, evidence.pens[name], curve, markers=False) for name, curve in curves.items() if curve
+        ]:
+            chart = Chart(Axis("Epoch", whole=True), Axis(axis), series)
+            blocks.append(Figure(title, chart, f"The ring is the epoch that was kept. {caption}"))
+    rows = [
+        [
+            evidence.label(name, f"{counted(summary['ranks'], 'rank')} on {summary['device']}"),
+            Cell(f"{summary['seconds'] / summary['epochs']:,.2f}"),
+            Cell(f"{summary['chosen_epoch']:.4g}", f"of {summary['epochs']:.4g}"),
+            Cell(f"{summary['seconds']:,.1f}"),
+            Cell(f"{summary['rows_per_second']:,.0f}"),
+        ]
+        for name, summary in trained.items()
+    ]
+    header = ["", "Seconds\nan epoch", "Epoch\nkept", "Seconds\nin all", "Rows a\nsecond"]
+    blocks.append(Table("Cost", header, rows, "Without start-up, evaluation and saving, on each run's own machine."))
+    return Section("training", "Learning curves", "Of each run's held-out fit.", blocks)
+
+
+def _curve(summary: dict[str, Any], key: str) -> list[Point]:
+    points = [
+        Point(point["epoch"], Mean(point[key], None), ringed=point["step"] == summary["chosen_step"])
+        for point in summary["curve"]
+        if key in point
+    ]
+    stride = len(points) // _MOST_CURVE_POINTS + 1
+    return [point for at, point in enumerate(points) if at % stride == 0 or point.ringed or point is points[-1]]

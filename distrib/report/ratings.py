@@ -1,0 +1,77 @@
+"""TIDE's analyses of how ratings go with popularity, on the training rows, liked or not."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from distrib import randomness
+from distrib.data.dataset import NANOSECONDS
+from distrib.data.history import History
+from distrib.evaluation import intervals
+from distrib.report.estimates import Mean
+from distrib.report.measure import mean_of
+from distrib.report.popularity import stream_rows
+
+BINS = 30
+FEWEST_RATINGS = 10
+MOST_ROWS = 2_000_000
+_HALF_YEAR_SECONDS = 182.5 * 86400
+
+
+class Correlations(NamedTuple):
+    values: np.ndarray  # one for each item whose ratings and clicks both vary
+    window_seconds: float
+    sampled_from: int | None
+
+
+class Ratings:
+    def __init__(self, history: History) -> None:
+        self._history, dataset = history, history.dataset
+        # Counting liked rows alone would tie popularity to the rating by construction.
+        self.counts, totals = np.zeros(dataset.num_items, np.int64), np.zeros(dataset.num_items)
+        for rows in stream_rows(dataset, ["train"], ["item", "rating"]):
+            np.add.at(self.counts, rows["item"], 1)
+            np.add.at(totals, rows["item"], rows["rating"].astype(np.float64))
+        self.means = totals / self.counts.clip(min=1)
+
+    def by_bin(self, values: np.ndarray) -> list[Mean]:
+        """Items' mean rating in equal bins of `values`, which covers the first items. Ties fall in random order."""
+        items = np.flatnonzero(self.counts[: len(values)])
+        items = items[np.lexsort((_draws(items), values[items]))]
+        return [mean_of(intervals.moments(self.means[part])) for part in np.array_split(items, min(BINS, len(items)))]
+
+    def kendall(self, values: np.ndarray) -> float:
+        """Kendall's τ-b with the mean rating, over the items that a model learns. NaN if either is constant."""
+        count = self._history.num_items
+        return float(stats.kendalltau(values[:count], self.means[:count]).statistic) if count > 1 else np.nan
+
+    def correlations(self) -> Correlations:
+        """Pearson's, for each item, of a rating with the item's clicks in the window before it."""
+        history = self._history
+        window = min(_HALF_YEAR_SECONDS, history.span_seconds / 4)
+        eligible = np.flatnonzero((self.counts >= FEWEST_RATINGS) & (self.counts <= MOST_ROWS))
+        eligible = eligible[_draws(eligible).argsort()]
+        chosen = np.zeros(len(self.counts), bool)
+        chosen[eligible[self.counts[eligible].cumsum() <= MOST_ROWS]] = True
+        parts = [
+            [rows[name][chosen[rows["item"]]] for name in ("item", "time", "rating")]
+            for rows in stream_rows(history.dataset, ["train"], ["item", "time", "rating"])
+        ]
+        items, times, ratings = (np.concatenate(column) for column in zip(*parts, strict=True))
+        # Rows are in time order, so a row's number stands for its time, and fits in one key beside its item.
+        prefixes = items.astype(np.int64) << 32
+        keys = np.sort(prefixes | np.arange(len(items)))
+        until, since = (
+            keys.searchsorted(prefixes | times.searchsorted(edge))
+            for edge in (times, times - int(window * NANOSECONDS))
+        )
+        groups = np.unique(items, return_inverse=True)[1]
+        x, y = (each - (np.bincount(groups, each) / np.bincount(groups))[groups] for each in (until - since, ratings))
+        spread = np.sqrt(np.bincount(groups, x * x) * np.bincount(groups, y * y))
+        values = np.bincount(groups, x * y)[spread > 0] / spread[spread > 0]
+        return Correlations(values.clip(-1, 1), window, len(eligible) if chosen.sum() < len(eligible) else None)
+
+
+def _draws(items: np.ndarray) -> np.ndarray:
+    return randomness.uniform(randomness.key_of("report"), items, 1)[:, 0]
