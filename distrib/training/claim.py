@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
+import os
 import re
-import tempfile
+import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -23,30 +25,29 @@ _FREE = re.compile(
     r"data|out|experiment|parallel|device|overwrite|checkpoint\..*|train\.(workers|log_every|timeout|profile)"
 )
 _LIMITS = ("train.epochs", "train.max_epochs", "train.default_epochs", "train.max_steps")
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+# Sees the options with their derived values, and the dataset. It may refuse them.
+Check = Callable[[TrainOptions, Dataset], None]
 
 
-def claim(options: TrainOptions, held: ExitStack) -> Path:
-    """The run's folder, locked until `held` closes."""
+def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options, dataset: None) -> Path:
+    """The run's folder, locked until `held` closes. A new run that `check` refuses is never made."""
     source = Source(options)
     out = files.path_of(options.out or _default_out(options, source))
     if files.kind_of(out) == "run":
         held.enter_context(files.locked(out / ".lock", out))
         run = Run(out)
-        if not options.overwrite:
-            _adopt(run, options, source)
+        if _resumes(run, options, source):
+            if not run.manifest["finished"]:
+                check(run.options, run.dataset)
             return out
-        # A requeued job repeats its overwrite=true, and must not lose its work to it.
-        if not run.manifest["finished"]:
-            try:
-                _adopt(run, options, source)
-                return out
-            except UserError:
-                pass
         if source.is_log_inside(out):
             raise UserError(f"{options.data} is inside {out}, which overwrite=true would delete; choose another out=")
     with files.staged_folder(out, "run", options.overwrite) as staging:
         dataset = source.write(staging / "dataset")
         derived = settings.derive(options, History(dataset, ["train"]))
+        check(TrainOptions.from_flat(options.flat() | derived), dataset)
         write_new_manifest(staging, options, dataset, source=source.signature, derived=derived)
     held.enter_context(files.locked(out / ".lock", out))
     return out
@@ -57,6 +58,20 @@ def _default_out(options: TrainOptions, source: Source) -> str:
     fixed = {key: value for key, value in options.flat().items() if not _FREE.fullmatch(key) and key not in _LIMITS}
     digest = hashlib.sha256(json.dumps([source.signature, fixed], sort_keys=True).encode()).hexdigest()
     return f"runs/{source.label}-{options.method.name}-{digest[:8]}"
+
+
+def _resumes(run: Run, options: TrainOptions, source: Source) -> bool:
+    """Otherwise it is to be replaced. A restarted job repeats its overwrite=true, and must not lose its work to it."""
+    restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
+    if options.overwrite and run.manifest["finished"] and not restarted:
+        return False
+    try:
+        _adopt(run, options, source)
+    except UserError:
+        if not options.overwrite:
+            raise
+        return False
+    return True
 
 
 def _adopt(run: Run, options: TrainOptions, source: Source) -> None:
@@ -87,9 +102,14 @@ def _fingerprint(source: Source, run: Run) -> str:
     if source.dataset:
         return source.dataset.fingerprint
     console.say("The log's files have changed; checking whether its rows have.")
-    with tempfile.TemporaryDirectory(dir=run.path, prefix=".check") as scratch:
-        dataset: Dataset = source.write(Path(scratch) / "dataset")
-        return dataset.fingerprint
+    scratch = run.path / ".check"
+    # A killed job may have left one.
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        return source.write(scratch / "dataset").fingerprint
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _shown(value: Any) -> str:

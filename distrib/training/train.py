@@ -18,7 +18,7 @@ from distrib.models.model import Model
 from distrib.parallel import world as ranks
 from distrib.parallel.placement import choose_placement
 from distrib.parallel.world import World
-from distrib.training import settings
+from distrib.training import footprint, preemption, settings
 from distrib.training.claim import claim
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Outcome, Phase
@@ -36,10 +36,12 @@ def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
     """`on_epoch` sees each point of the held-out fit's curve."""
     with (
         ranks.join(options.device, options.train.timeout, need_group=options.parallel == "sharded") as world,
+        preemption.stopping_at_once(),
         ExitStack() as held,
     ):
         placement = choose_placement(options.parallel, world.size)
-        run = Run(world.on_first(lambda: claim(options, held), patient=True))
+        check = footprint.fit_check(placement, world)
+        run = Run(world.on_first(lambda: claim(options, held, check), patient=True))
         if run.manifest["finished"]:
             console.say(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
         else:
@@ -70,6 +72,8 @@ class _Job:
         half_life = self._half_life(model.history)
         fit = self._fit(model, stream, half_life)
         dial = fit.verdict.dial if fit.verdict else options.select.default_dial
+        # The fit's tables must go before its checkpoint is scored.
+        gc.collect()
         scorer = open_scorer(model, StoredWeights(fit.checkpoint, world), world, half_life)
         metrics = results.score_model(scorer, dial, [selection.K], MOST_SCORED_USERS)
         metrics |= traits.score_traits(scorer)
@@ -132,7 +136,7 @@ class _Job:
         return Loop(phase).run()
 
     def _refit(self, epochs: float) -> tuple[Path, History]:
-        # The first fit's tables must go before the second's are made.
+        # What scored the first fit must go before the second's tables are made.
         gc.collect()
         model = self._model(list(self._dataset.splits))
         console.say(f"Refitting on all {model.history.num_rows:,} rows for {epochs:.3g} epochs.")
