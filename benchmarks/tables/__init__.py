@@ -1,0 +1,1 @@
+"""The papers' results tables: `python -m benchmarks.tables --help`."""

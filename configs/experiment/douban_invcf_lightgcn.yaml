@@ -1,0 +1,15 @@
+# @package _global_
+# Untried on the paper's data: these are the settings of InvCF's Table 8. Its learning rate is for Adam, so it is left out.
+defaults:
+  - override /method: invcf
+method:
+  alpha: 0.0001
+  lambda1: 0.01
+  lambda2: 0.01
+  temperature: 0.13
+  negatives: 128
+backbone:
+  name: lightgcn
+  layers: 2
+train:
+  batch_size: 1024
