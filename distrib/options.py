@@ -121,6 +121,8 @@ def _convert(key: str, value: Any, annotation: Any) -> Any:
     kind = get_args(annotation)[0] if optional else annotation
     if value is None and optional:
         return None
+    if kind in (int, float, bool) and type(value) is kind:
+        return value
     # Text never meets Hydra's grammar, which rejects `ratings (1).csv` and turns `2026_12_31` into a number.
     if kind is str:
         if value is None or value == "":

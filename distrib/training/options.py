@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -126,10 +127,17 @@ def read_config(method: str | None, experiment: str | None = None) -> dict[str, 
         return OmegaConf.to_container(hydra.compose("train", overrides))  # type: ignore[return-value]
 
 
+@cache
+def _built_in_config(method: str | None) -> dict[str, Any]:
+    """Composing takes longer than a small run, and a program may start many."""
+    return read_config(method)
+
+
 def _composed(given: Mapping[str, Any]) -> dict[str, Any]:
     given = {f"{key}.name" if key in ("method", "backbone") else _home_of(key): value for key, value in given.items()}
     method, experiment = given.get("method.name"), given.get("experiment")
-    config = read_config(None if experiment is not None else method, experiment)
+    is_fixed = experiment is None and method not in registry.outside_methods()
+    config = dict(_built_in_config(method)) if is_fixed else read_config(None if experiment else method, experiment)
     if method not in (None, config["method"]["name"]):
         raise UserError(f"experiment={experiment} is for method={config['method']['name']}, not method={method}")
     config.pop("search", None)
