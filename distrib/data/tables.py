@@ -16,6 +16,16 @@ from distrib.errors import UserError
 NAME = "the table"
 
 
+def arrow_of(table: Any) -> pa.Table:
+    try:
+        arrow = pa.table(table)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise UserError(f"cannot read a {type(table).__name__} as a table: {first_line(error)}") from error
+    if not arrow.num_rows:
+        raise UserError(f"{NAME} has no rows")
+    return arrow
+
+
 def prepare_table(
     table: Any, out: str | os.PathLike[str], options: SplitOptions | None = None, overwrite: bool = False
 ) -> Dataset:
@@ -23,12 +33,7 @@ def prepare_table(
     options = options or SplitOptions()
     if options.split == "given":
         raise UserError("split=given needs a folder of train*, val* and test* files, not a table")
-    try:
-        arrow = pa.table(table)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise UserError(f"cannot read a {type(table).__name__} as a table: {first_line(error)}") from error
-    if not arrow.num_rows:
-        raise UserError(f"{NAME} has no rows")
+    arrow = arrow_of(table)
 
     def read(reader: LogReader) -> None:
         reader.database.connection.register("in_memory", arrow)
