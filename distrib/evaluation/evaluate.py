@@ -70,5 +70,7 @@ def _score_lists(location: str, data: str, ks: list[int], world: World) -> resul
     console.say("\n\n".join(results.describe(scores, "the file", k) for k in ks))
     console.say(outside.describe_file(scores["recommendations"]))
     for split in dataset.splits[1:]:
-        console.say(outside.describe_shortfalls(split, scores[split], max(ks)))
+        has_hits = scores[split].get(f"recall@{max(ks)}") != 0
+        if note := outside.describe_split(split, scores[split], max(ks), has_hits):
+            console.say(note)
     return scores

@@ -82,19 +82,32 @@ def score_lists(location: str, dataset: Dataset, ks: Sequence[int]) -> Results:
 
 
 def describe_file(counts: dict[str, int]) -> str:
-    return (
-        f"The file has {counts['rows']:,} rows. Unknown users, ignored: {counts['unknown_users']:,}. "
-        f"Unknown items: {counts['unknown_items']:,}; repeated items: {counts['repeated_items']:,}; "
-        "each holds its place as a miss."
-    )
+    faults = {
+        "unknown_users": "unknown users (ignored)",
+        "unknown_items": "unknown items (misses)",
+        "repeated_items": "repeated items (misses)",
+    }
+    return f"The file has {counts['rows']:,} rows; {_tally(counts, faults) or 'no unknown id and no repeat'}."
 
 
-def describe_shortfalls(split: str, counts: dict[str, int], k: int) -> str:
-    return (
-        f"{split}: missing users, scored 0: {counts['missing_users']:,}; lists with under {k} usable items: "
-        f"{counts['short_lists']:,}; seen items, taken out: {counts['seen_items']:,}; items with no training row: "
-        f"{counts['cold_items']:,}."
-    )
+def describe_split(split: str, counts: dict[str, int], k: int, has_hits: bool) -> str:
+    """Empty where nothing is amiss."""
+    faults = {
+        "missing_users": "missing users (scored 0)",
+        "short_lists": f"lists with under {k} usable items",
+        "seen_items": "seen items (taken out)",
+        "cold_items": "items with no training row",
+    }
+    sentences = [f"On {split}, {tally}."] if (tally := _tally(counts, faults)) else []
+    if counts["cold_items"]:
+        sentences.append("If the system learned those items from held-out rows, its scores are too high.")
+    if not has_hits:
+        sentences.append(f"No list has a hit on {split}; were that split's items excluded from the lists?")
+    return " ".join(sentences)
+
+
+def _tally(counts: dict[str, int], faults: dict[str, str]) -> str:
+    return "; ".join(f"{words}: {counts[key]:,}" for key, words in faults.items() if counts[key])
 
 
 @kernel

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -28,7 +28,6 @@ _NOT_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 class Pen(NamedTuple):
     color: str
     marker: str = _MARKERS[0]
-    dashed: bool = False
 
 
 GREY = Pen("#868e99")
@@ -45,7 +44,7 @@ class Point(NamedTuple):
     ringed: bool = False
 
 
-def points_of(xs: Sequence[float], ys: Sequence[float | Mean]) -> list[Point]:
+def points_of(xs: Iterable[float], ys: Iterable[float | Mean]) -> list[Point]:
     return [Point(x, y if isinstance(y, Mean) else Mean(y, None)) for x, y in zip(xs, ys, strict=True)]
 
 
@@ -71,6 +70,7 @@ class Axis:
     ticks: dict[float, str] | None = None  # by default, round numbers; a label may have two lines
     from_zero: bool = False
     whole: bool = False
+    margin: float = 0.0  # beyond the first and last tick, so that wide labels stay inside
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,14 @@ class Chart:
     def draw(self, parent: Element, **attributes: str) -> None:
         group = _element(parent, "g", font_size=12, fill="currentColor", **attributes)
         points = [point for series in self.series for point in series.points]
-        ends = [point.y.value + side * (point.y.reach or 0) for point in points for side in (-1, 1)]
+        ends = [end for point in points for end in point.y.ends]
+        # Labels sit above their points, and need room there.
+        ends += [point.y.value * 1.1 for point in points if point.label]
         x_ticks, x_of = _scale(self.x, [point.x for point in points], _LEFT + _INSET, _RIGHT - _INSET, widen=False)
         y_ticks, y_of = _scale(self.y, ends, _BOTTOM, _TOP, widen=True)
         _element(group, "text", self.y.title, x=0, y=13, opacity=0.7)
-        _element(group, "text", self.x.title, x=(_LEFT + _RIGHT) / 2, y=HEIGHT - 4, text_anchor="middle", opacity=0.7)
+        baseline = HEIGHT - (2 if any("\n" in text for text in x_ticks.values()) else 10)
+        _element(group, "text", self.x.title, x=(_LEFT + _RIGHT) / 2, y=baseline, text_anchor="middle", opacity=0.7)
         grid = "".join(f"M{_LEFT} {y_of(tick):.1f}H{_RIGHT}" for tick in y_ticks)
         grid += "".join(f"M{x_of(tick):.1f} {_BOTTOM}v4" for tick in x_ticks)
         _element(group, "path", d=grid, stroke="currentColor", opacity=0.16)
@@ -122,9 +125,7 @@ def _draw_series(
     _element(group, "title", series.name)
     placed = [(x, y_of(point.y.value), point) for x, point in zip(xs, series.points, strict=True)]
     whiskers = [
-        f"M{x:.1f} {y_of(point.y.value - point.y.reach):.1f}V{y_of(point.y.value + point.y.reach):.1f}"
-        for x, _, point in placed
-        if point.y.reach
+        f"M{x:.1f} {y_of(point.y.ends[0]):.1f}V{y_of(point.y.ends[1]):.1f}" for x, _, point in placed if point.y.reach
     ]
     _element(group, "path", d="".join(whiskers), stroke_width=1.5, opacity=0.45)
     _line(group, series.pen, "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y, _ in placed))
@@ -136,14 +137,12 @@ def _draw_series(
             _element(group, "circle", cx=x, cy=y, r=6.5, stroke_width=1.5)
         if point.label and all(abs(x - left) > 28 or abs(y - top) > 13 for left, top in taken):
             taken.append((x, y))
-            _element(
-                group, "text", point.label, x=x, y=y - 10, text_anchor="middle", stroke="none", fill="currentColor"
-            )
+            color = series.pen.color
+            _element(group, "text", point.label, x=x, y=y - 10, text_anchor="middle", stroke="none", fill=color)
 
 
 def _line(parent: Element, pen: Pen, path: str) -> None:
-    dashes = {"stroke_dasharray": "5 4"} if pen.dashed else {}
-    _element(parent, "path", d=path, stroke=pen.color, fill="none", stroke_width=2, stroke_linejoin="round", **dashes)
+    _element(parent, "path", d=path, stroke=pen.color, fill="none", stroke_width=2, stroke_linejoin="round")
 
 
 def _scale(
@@ -151,7 +150,7 @@ def _scale(
 ) -> tuple[dict[float, str], Callable[[float], float]]:
     """The ticks, and the position of a value. With `widen` the axis begins and ends on a tick."""
     values = [*values, *(axis.ticks or ()), *[0.0] * axis.from_zero]
-    low, high = min(values), max(values)
+    low, high = min(values) - axis.margin, max(values) + axis.margin
     if high - low <= 1e-9 * abs(high):
         low, high = low - (abs(low) / 2 if low else 0), high + (abs(high) / 2 or 1)
     ticks = axis.ticks

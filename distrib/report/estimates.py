@@ -15,6 +15,12 @@ class Mean(NamedTuple):
     value: float
     reach: float | None  # half the width of its interval; there is none for a single user
 
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The interval as it is drawn: that of a positive mean stops at 0."""
+        low, high = self.value - (self.reach or 0), self.value + (self.reach or 0)
+        return max(low, 0) if self.value >= 0 else low, high
+
 
 class Comparison(NamedTuple):
     """The p-value and the interval are both corrected for the number of comparisons (Bonferroni)."""

@@ -54,9 +54,7 @@ def _log_pen(number: int) -> Pen:
 def _cohorts_figure(cohorts: popularity.Cohorts) -> Figure:
     moments = [datetime.fromtimestamp(0, UTC) + timedelta(microseconds=int(time) // 1000) for time in cohorts.times]
     form = "%Y-%m-%d" if moments[-1] - moments[0] > timedelta(days=7) else "%m-%d\n%H:%M"
-    # The blank ticks keep the first and last date inside the chart.
-    ticks: dict[float, str] = {-0.4: "", popularity.PERIODS - 0.6: ""}
-    ticks |= {period: moments[period].strftime(form) for period in popularity.COHORT_PERIODS}
+    ticks: dict[float, str] = {period: moments[period].strftime(form) for period in popularity.COHORT_PERIODS}
     series = [
         Series(f"top of period {period + 1}", _log_pen(number), points_of(range(popularity.PERIODS), shares))
         for number, (period, shares) in enumerate(zip(popularity.COHORT_PERIODS, cohorts.shares, strict=True), 1)
@@ -64,7 +62,7 @@ def _cohorts_figure(cohorts: popularity.Cohorts) -> Figure:
     return Figure(
         "How long the top items last",
         Chart(
-            Axis(f"{popularity.PERIODS} periods with equal numbers of rows (UTC)", ticks=ticks),
+            Axis(f"{popularity.PERIODS} periods with equal numbers of rows (UTC)", ticks=ticks, margin=0.5),
             Axis("Share of the period's liked rows", percent, from_zero=True),
             series,
         ),
@@ -123,16 +121,16 @@ def _rating_figures(evidence: Evidence, ratings: Ratings) -> list[Figure]:
         series = []
         for name, (pen, each) in values.items():
             means, tau = ratings.by_bin(each), ratings.kendall(each)
-            label = name if np.isnan(tau) else f"{name}, Kendall τ {signed(tau, '.3f')}"
+            label = name if tau is None else f"{name}, Kendall τ {signed(tau, '.3f')}"
             series.append(Series(label, pen, points_of(range(1, len(means) + 1), means)))
         x = Axis(f"Equal bins of items, from low to high {what}", whole=True)
         return Figure(f"Rating against {what}", Chart(x, Axis("Items' mean rating"), series), caption)
 
-    caption = "On the training rows. Popularity here counts every rating, liked or not."
+    caption = "On the training rows of items that somebody liked. Popularity counts every rating, liked or not."
     figures = [against("popularity", {"popularity": (charts.GREY, ratings.counts)}, caption)]
     if qualities := _traits(evidence, "quality"):
         caption = "TIDE means q to be an item's lasting quality, so ratings should rise with it."
-        if (evidence.plan.dataset.manifest["min_rating"]) is not None:
+        if evidence.plan.dataset.manifest["min_rating"] is not None:
             caption += " Here it learns from liked rows only, which helps."
         figures.append(against("q", {name: (evidence.pens[name], q) for name, q in qualities.items()}, caption))
     if evidence.plan.dataset.has_times and len((found := ratings.correlations()).values):

@@ -20,7 +20,7 @@ from distrib.report.estimates import Estimate, Mean
 from distrib.training.run import Run
 
 FLATTENING = (0.0, 0.25, 0.5, 0.75, 1.0)
-LORENZ_POINTS = np.linspace(0, 1, 101) ** 2
+_SPREAD_POINTS = 60
 
 
 class Plan:
@@ -39,7 +39,7 @@ class Plan:
         if not self.deciding:
             raise UserError(f"no user has a liked, unseen item in split={split}, so there is nothing to compare on")
         self.main = self.deciding[0]
-        # People choose a dial from its plot, so that reads no test row if it can.
+        # People choose a dial from its plot, so that uses no test row if it can.
         self.dial_split = "valid" if "valid" in self.truths else self.main
         self.dial_users = self.truths[self.dial_split].users(min(max_users, selection.MOST_USERS))
 
@@ -55,7 +55,7 @@ class SplitScores(NamedTuple):
     coverage: float
     gini: float
     places_by_third: np.ndarray  # shares of the lists' places
-    lorenz: np.ndarray  # the share of places that the most recommended LORENZ_POINTS of the items take
+    spread: dict[int, float]  # by n, the share of places that the n most recommended items take
 
 
 class DialPoint(NamedTuple):
@@ -63,7 +63,6 @@ class DialPoint(NamedTuple):
     logged: Mean
     flattened: Mean
     coverage: float
-    popularity: float
 
 
 @dataclass
@@ -105,11 +104,11 @@ def _score_file(file: str, plan: Plan) -> tuple[dict[str, SplitScores], list[str
     # Lists that were made for a test set leave out the validation items, and would score 0 there.
     splits = [name for name in plan.truths if name != "valid" or name == plan.main]
     with outside.open_lists(file, plan.dataset) as lists:
-        faults = [
-            outside.describe_shortfalls(name, lists.shortfalls(plan.truths[name], plan.users[name], plan.k), plan.k)
-            for name in splits
-        ]
-        return _every_split(lists, plan, splits), [outside.describe_file(lists.entries.counts), *faults]
+        scores, faults = _every_split(lists, plan, splits), [outside.describe_file(lists.entries.counts)]
+        for name in splits:
+            counts = lists.shortfalls(plan.truths[name], plan.users[name], plan.k)
+            faults.append(outside.describe_split(name, counts, plan.k, has_hits=scores[name].ndcg[0].value > 0))
+        return scores, list(filter(None, faults))
 
 
 def _every_split(ranker: Ranks, plan: Plan, splits: list[str]) -> dict[str, SplitScores]:
@@ -123,8 +122,7 @@ def _turn_dial(ranker: Ranker, run: Run, plan: Plan, dials: Sequence[float]) -> 
     points = []
     for dial in sorted({0.0, *dials}):
         scores = _score(ranker.dialed(run.dial + dial), plan, plan.dial_split, plan.dial_users, [0.0, 1.0])
-        popularity = scores.means.get(f"mean_popularity@{plan.k}", Mean(0.0, None)).value
-        points.append(DialPoint(dial, scores.ndcg[0].mean(), scores.ndcg[1].mean(), scores.coverage, popularity))
+        points.append(DialPoint(dial, scores.ndcg[0].mean(), scores.ndcg[1].mean(), scores.coverage))
     return points
 
 
@@ -142,14 +140,14 @@ def _score(ranker: Ranks, plan: Plan, split: str, users: np.ndarray, flattening:
     totals = zip(moments, world.sum(np.stack(list(moments.values()))), strict=True)
     exposure = world.sum(exposure)
     places = max(exposure.sum(), 1)
-    running = np.append(0, np.sort(exposure)[::-1].cumsum()) / places
+    running = np.sort(exposure)[::-1].cumsum() / places
     return SplitScores(
         ndcg={each: Estimate.of(users, gains, weights) for each, (gains, weights) in by_flattening},
         means={name: mean_of(sums) for name, sums in totals if sums[0]},
         coverage=np.count_nonzero(exposure) / len(exposure),
         gini=metrics.gini(exposure),
         places_by_third=np.bincount(plan.history.thirds("item"), exposure, minlength=3) / places,
-        lorenz=np.interp(LORENZ_POINTS, np.linspace(0, 1, len(running)), running),
+        spread={n: running[n - 1] for n in np.geomspace(1, len(running), _SPREAD_POINTS).round().astype(int)},
     )
 
 

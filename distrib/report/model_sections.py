@@ -9,7 +9,7 @@ from distrib.data.writer import popularity_shift
 from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
 from distrib.report.estimates import Estimate, Mean, Standings
-from distrib.report.measure import FLATTENING, LORENZ_POINTS, DialPoint, Measured
+from distrib.report.measure import FLATTENING, DialPoint, Measured
 from distrib.report.parts import Cell, Evidence, Figure, Section, Table, counted, mean_cell, p_value, signed
 from distrib.report.popularity import item_counts
 
@@ -65,9 +65,8 @@ def _contests_chart(evidence: Evidence, contests: dict[str, Contest], title: str
         Series(name, pen, [Point(x, each[name].mean()) for x, each in enumerate(contests.values()) if name in each])
         for name, pen in evidence.pens.items()
     ]
-    # The blank ticks keep the first and last label inside the chart.
-    ticks = {-0.25: "", **dict(enumerate(contests)), len(contests) - 0.75: ""}
-    return Chart(Axis(title, ticks=ticks), Axis(evidence.metric, from_zero=True), series, dodge=True)
+    x = Axis(title, ticks=dict(enumerate(contests)), margin=0.25)
+    return Chart(x, Axis(evidence.metric, from_zero=True), series, dodge=True)
 
 
 def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str) -> Table:
@@ -77,7 +76,7 @@ def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str
         if name not in standings.estimates:
             return Cell("–")
         mean, gap = mean_cell(standings.estimates[name].mean()), standings.gaps.get(name)
-        note = "\n".join([mean.note, p_value(gap) if gap else "highest"])
+        note = "\n".join([mean.note, p_value(gap) if gap else "highest"]).strip()
         return Cell(mean.text, note, strong=name in standings.contenders)
 
     return Table(
@@ -90,30 +89,21 @@ def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str
 
 
 def dial_charts(evidence: Evidence) -> list[Chart]:
-    accuracy, reach = [], []
-    for each in (each for each in evidence.measured if each.dial):
-        pen, dials = evidence.pens[each.name], [point.dial for point in each.dial]
-        accuracy += [
-            Series(f"{each.name}, as logged", pen, points_of(dials, [point.logged for point in each.dial])),
-            Series(
-                f"{each.name}, flattened",
-                pen._replace(dashed=True),
-                points_of(dials, [point.flattened for point in each.dial]),
-            ),
-        ]
-        points = [
-            Point(point.coverage, Mean(point.logged.value, None), signed(point.dial, "g"), ringed=not point.dial)
-            for point in each.dial
-        ]
-        reach.append(Series(each.name, pen, points))
-    dial_axis = Axis("← niche    popularity=    popular →", lambda dial: signed(dial, "g"))
+    """What the dial does to accuracy as logged, and to accuracy once popularity has flattened."""
+
+    def chart(title: str, score: Callable[[DialPoint], Mean]) -> Chart:
+        series = _dial_series(evidence, lambda point: Point(point.dial, score(point)))
+        x = Axis("← niche · the dial · popular →", lambda dial: signed(dial, "g"))
+        return Chart(x, Axis(f"{evidence.metric}, {title}", from_zero=True), series, dodge=True)
+
+    return [chart("as logged", lambda point: point.logged), chart("flattened", lambda point: point.flattened)]
+
+
+def _dial_series(evidence: Evidence, place: Callable[[DialPoint], Point]) -> list[Series]:
     return [
-        Chart(dial_axis, Axis(evidence.metric, from_zero=True), accuracy, dodge=len(reach) > 1),
-        Chart(
-            Axis("Coverage: the share of items in any list", percent, from_zero=True),
-            Axis(f"{evidence.metric}, as logged", from_zero=True),
-            reach,
-        ),
+        Series(each.name, evidence.pens[each.name], [place(at)._replace(ringed=not at.dial) for at in each.dial])
+        for each in evidence.measured
+        if each.dial
     ]
 
 
@@ -123,7 +113,7 @@ def dial_basis(evidence: Evidence) -> str:
     sample = f"a fixed sample of {len(plan.dial_users):,} of " * (len(plan.dial_users) < total)
     return (
         f"Measured on {plan.dial_split}, over {sample}its {counted(total, 'user')}. "
-        "Flattened weights each held-out item by one over its training count."
+        "Flattened weights each held-out item by one over its training count. The ring is the run's own setting."
     )
 
 
@@ -146,20 +136,27 @@ def dial(evidence: Evidence) -> Section | None:
         for each in turned
         if each.candidate.run
     ]
-    accuracy, reach = dial_charts(evidence)
+    logged, flattened = dial_charts(evidence)
+    coverage = Chart(
+        Axis("Coverage: the share of items in any list", percent, from_zero=True),
+        logged.y,
+        _dial_series(evidence, lambda at: Point(at.coverage, Mean(at.logged.value, None), signed(at.dial, "g"))),
+    )
     return Section(
         "dial",
         "The popularity dial",
         "popularity=X in evaluate and recommend moves a run between niche and popular items, with no retraining. "
         + dial_basis(evidence),
         [
-            Figure("Accuracy now, against accuracy after a shift", accuracy, "0 is the run as it is served."),
-            Figure("Accuracy against coverage", reach, "Labels are the dial. The ring is the run as it is served."),
+            Figure("If popularity stays as logged", logged),
+            Figure("If popularity flattens", flattened),
+            Figure("Accuracy against coverage", coverage, "Labels are the dial."),
             Table(
-                f"The best popularity= among those tried, and its {evidence.metric}",
-                ["", "Built in", "As logged", "Flattened"],
+                "The best setting among those tried",
+                ["", "Built\nin", "As\nlogged", "Flattened"],
                 rows,
-                "popularity= adds to the dial that is built into the run.",
+                f"With its {evidence.metric}. A setting adds to the dial that is built into the run.",
+                size="half",
             ),
         ],
     )
@@ -172,12 +169,17 @@ def reach(evidence: Evidence) -> Section:
     for name, each in scores.items():
         means = [each.means.get(f"{third}_recall@{k}") for third in THIRDS]
         recalls.append(Series(name, evidence.pens[name], [Point(x, mean) for x, mean in enumerate(means) if mean]))
-        exposure.append(Series(name, evidence.pens[name], points_of(LORENZ_POINTS, each.lorenz), markers=False))
+        spread = points_of(np.log10(list(each.spread)), each.spread.values())
+        exposure.append(Series(name, evidence.pens[name], spread, markers=False))
     accuracy = {f"ndcg@{k}": evidence.metric, "warm_ndcg": "Warm users'\nNDCG", f"recall@{k}": f"Recall@{k}"}
     accuracy |= {f"{third}_recall@{k}": f"{third.capitalize()}\nrecall" for third in THIRDS}
     if any(f"preference_precision@{PREFERENCE_K}" in each.means for each in scores.values()):
         accuracy[f"preference_precision@{PREFERENCE_K}"] = f"Preference\nP@{PREFERENCE_K}"
-    thirds = {-0.3: "", **dict(enumerate(THIRDS)), 2.3: ""}
+    thirds = Axis("Held-out items", ticks=dict(enumerate(THIRDS)), margin=0.3)
+    powers = range(len(str(plan.history.num_items)))
+    most_shown = Axis(
+        "Number of items, most recommended first", ticks={power: _power_of_ten(power) for power in powers}
+    )
     return Section(
         "reach",
         "Head, tail and coverage",
@@ -186,13 +188,13 @@ def reach(evidence: Evidence) -> Section:
         [
             Figure(
                 "Recall by popularity",
-                Chart(Axis("Held-out items", ticks=thirds), Axis(f"Recall@{k}", from_zero=True), recalls, dodge=True),
+                Chart(thirds, Axis(f"Recall@{k}", from_zero=True), recalls, dodge=True),
                 "Items with no training row count as tail; no run can rank them.",
             ),
             Figure(
                 "How far the lists spread",
-                Chart(Axis("Items, most recommended first", percent), Axis("Share of all places", percent), exposure),
-                "The nearer the diagonal, the more evenly items are shown. A line reaches 100% at its coverage.",
+                Chart(most_shown, Axis("Share of all places in the lists", percent, from_zero=True), exposure),
+                "The further to the right a line rises, the more items share the lists.",
             ),
             Table(
                 "Accuracy",
@@ -225,6 +227,10 @@ def reach(evidence: Evidence) -> Section:
             ),
         ],
     )
+
+
+def _power_of_ten(power: int) -> str:
+    return f"{10 ** (power % 3)}{' kMG'[power // 3]}".strip()
 
 
 def training(evidence: Evidence) -> Section | None:

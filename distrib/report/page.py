@@ -5,7 +5,7 @@ from itertools import groupby
 import jinja2
 
 from distrib.report import charts, log_sections, model_sections
-from distrib.report.parts import Evidence, Figure, Table
+from distrib.report.parts import Evidence
 from distrib.report.verdict import Verdict
 
 _SECTIONS = (
@@ -31,9 +31,5 @@ def render(evidence: Evidence, verdict: Verdict) -> str:
         verdict=verdict,
         sections=[section for build in _SECTIONS if (section := build(evidence))],
         swatch=charts.swatch,
-        by_size=lambda blocks: groupby(blocks, _size),
+        by_size=lambda blocks: groupby(blocks, lambda block: block.size),
     )
-
-
-def _size(block: Figure | Table) -> str:
-    return "figures" if isinstance(block, Figure) else block.size

@@ -1,7 +1,7 @@
 """What the page is made of. Every string here is plain text; the template escapes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from distrib.report import charts
@@ -43,6 +43,7 @@ class Figure:
     title: str
     chart: Chart
     caption: str = ""
+    size: str = "half"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,6 @@ class Section:
     title: str
     lead: str
     blocks: Sequence[Figure | Table]
-    notes: Sequence[str] = field(default_factory=list)
 
 
 class Evidence:

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from distrib import randomness
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
-from distrib.evaluation import intervals
+from distrib.evaluation import intervals, traits
 from distrib.report.estimates import Mean
 from distrib.report.measure import mean_of
 from distrib.report.popularity import stream_rows
@@ -27,24 +26,20 @@ class Correlations(NamedTuple):
 
 class Ratings:
     def __init__(self, history: History) -> None:
-        self._history, dataset = history, history.dataset
+        self._history, self.means = history, traits.mean_ratings(history)
         # Counting liked rows alone would tie popularity to the rating by construction.
-        self.counts, totals = np.zeros(dataset.num_items, np.int64), np.zeros(dataset.num_items)
-        for rows in stream_rows(dataset, ["train"], ["item", "rating"]):
+        self.counts = np.zeros(history.dataset.num_items, np.int64)
+        for rows in stream_rows(history.dataset, ["train"], ["item"]):
             np.add.at(self.counts, rows["item"], 1)
-            np.add.at(totals, rows["item"], rows["rating"].astype(np.float64))
-        self.means = totals / self.counts.clip(min=1)
+        self._rated = np.flatnonzero(np.isfinite(self.means))
 
     def by_bin(self, values: np.ndarray) -> list[Mean]:
-        """Items' mean rating in equal bins of `values`, which covers the first items. Ties fall in random order."""
-        items = np.flatnonzero(self.counts[: len(values)])
-        items = items[np.lexsort((_draws(items), values[items]))]
+        """Items' mean rating in equal bins of `values`. Ties fall in random order."""
+        items = self._rated[np.lexsort((_draws(self._rated), values[self._rated]))]
         return [mean_of(intervals.moments(self.means[part])) for part in np.array_split(items, min(BINS, len(items)))]
 
-    def kendall(self, values: np.ndarray) -> float:
-        """Kendall's τ-b with the mean rating, over the items that a model learns. NaN if either is constant."""
-        count = self._history.num_items
-        return float(stats.kendalltau(values[:count], self.means[:count]).statistic) if count > 1 else np.nan
+    def kendall(self, values: np.ndarray) -> float | None:
+        return traits.kendall_tau(values[self._rated], self.means[self._rated])
 
     def correlations(self) -> Correlations:
         """Pearson's, for each item, of a rating with the item's clicks in the window before it."""

@@ -32,7 +32,7 @@ class ReportOptions:
     out: str = option("The page, FILE.html; or FILE.svg for the dial's trade-off alone.")
     split: str = option(
         "What the verdict rests on: test (the mean of the test sets), one test set by name, or valid, "
-        "which reads no test row.",
+        "which uses no test row.",
         "test",
     )
     k: int = option("The length of list to score.", 20, minimum=1, maximum=1000)

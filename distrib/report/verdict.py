@@ -46,33 +46,34 @@ def _finding(evidence: Evidence, standings: Standings) -> tuple[str, str]:
         if leader == popular:
             reason += " It needs no training: method=popular serves it."
         return f"Ship {'the system behind ' if evidence.by_name[leader].candidate.file else ''}{leader}", reason
-    names = listing(contenders) if len(contenders) <= _MOST_NAMES_IN_A_HEADLINE else f"{len(contenders)} candidates"
     reason = f"No candidate has a higher {metric} than {leader}, but its lead could be chance: {figures}."
     if beaten := [name for name in standings.order if name not in contenders]:
         reason += f" It does beat {listing(beaten)}."
     if popular in contenders:
         reason += f" Nothing here is shown to beat {popular}, which needs no training."
-    return f"The data cannot tell {names} apart", reason
+    if len(contenders) > _MOST_NAMES_IN_A_HEADLINE:
+        return f"The data cannot tell which of {len(contenders)} candidates is best", reason
+    return f"The data cannot tell whether {listing(contenders, 'or')} is best", reason
 
 
 def _basis(evidence: Evidence, standings: Standings) -> str:
     plan, users = evidence.plan, counted(len(standings.estimates[standings.leader].users), "user")
     splits = f"the {plan.main} split" if len(plan.deciding) == 1 else f"the mean of {listing(plan.deciding)}"
     caveat = (
-        "Runs stop early and are tuned on that split, which flatters them; no test row was read."
+        "Runs stop early and are tuned on that split, which flatters them; no test row was used."
         if plan.main == "valid"
-        else "Training reads no test row, but a choice made here does: tune with split=valid, and read this page last."
+        else "The scored fits never saw those rows. To keep them out of your tuning too, use split=valid."
     )
     return f"This rests on {evidence.metric} on {splits}, over {users}. {caveat}"
 
 
 def _table(evidence: Evidence, standings: Standings) -> Table:
     means = {name: standings.estimates[name].mean() for name in standings.order}
-    width = max(mean.value + (mean.reach or 0) for mean in means.values()) or 1
+    width = max(mean.ends[1] for mean in means.values()) or 1
     rows = []
     for name, mean in means.items():
-        ends = (max(0, mean.value + side * (mean.reach or 0)) / width * 100 for side in (-1, 0, 1))
-        bar = Bar(*ends, evidence.pens[name].color)  # type: ignore[call-arg,arg-type]
+        low, high, value = (each / width * 100 for each in (*mean.ends, mean.value))
+        bar = Bar(low, value, high, evidence.pens[name].color)
         tested = [Cell(""), Cell("highest", strong=True)]
         if gap := standings.gaps.get(name):
             tested = [
@@ -91,7 +92,7 @@ def _table(evidence: Evidence, standings: Standings) -> Table:
 
 def _notes(evidence: Evidence, standings: Standings) -> list[str]:
     plan, notes = evidence.plan, []
-    for split in plan.truths if plan.deciding != list(plan.truths) or len(plan.deciding) > 1 else ():
+    for split in plan.truths:
         there = Standings({each.name: each.splits[split].ndcg[0] for each in evidence.measured if split in each.splits})
         if standings.leader in there.gaps and there.gaps[standings.leader].is_clear:
             notes.append(f"The splits disagree: on {split}, {there.leader} beats {standings.leader}.")

@@ -1,6 +1,7 @@
 import json
 import math
 
+import numpy as np
 import pandas as pd
 import pytest
 from support import popshift, train
@@ -71,7 +72,9 @@ def test_scores_order_a_list_and_cold_items_can_hit(tiny, tmp_path, capsys):
     assert scores["ndcg@3"] == pytest.approx((gain(3) + 1) / 3)
     assert scores["warm"]["ndcg@3"] == pytest.approx(gain(3) / 2)
     assert (scores["missing_users"], scores["short_lists"], scores["cold_items"]) == (1, 1, 1)
-    assert "test: missing users, scored 0: 1;" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "On test, missing users (scored 0): 1;" in said and "too high" in said
+    assert "No list has a hit on valid" in said and "No list has a hit on test" not in said
 
 
 def test_a_file_of_strangers_scores_nothing(tiny, tmp_path):
@@ -118,6 +121,29 @@ def test_a_bad_file_is_refused(tiny, tmp_path, header, rows, message):
 def test_options_that_do_not_go_together(arguments, message):
     with pytest.raises(UserError, match=message):
         popshift("evaluate", *arguments)
+
+
+def test_untidy_lists_against_plain_python_on_the_written_splits(dataset, tmp_path):
+    popshift("splits", f"data={dataset.path}", f"out={tmp_path / 'splits'}")
+    train_rows, valid, test = (pd.read_parquet(tmp_path / "splits" / f"{name}.parquet") for name in dataset.splits)
+    seen = pd.concat([train_rows, valid]).groupby("user_id").item_id.agg(set)
+    random = np.random.default_rng(0)
+    lists = {f"u{user}": [f"i{item}" for item in random.integers(230, size=25)] for user in range(30, 450)}
+    rows = [(user, item, -place) for user, items in lists.items() for place, item in enumerate(items)]
+    pd.DataFrame(rows, columns=["user_id", "item_id", "score"]).sample(frac=1, random_state=0).to_csv(
+        tmp_path / "l.csv"
+    )
+    expected = []
+    for user, liked in test[test.liked].groupby("user_id").item_id.agg(set).items():
+        had, items = seen.get(user, set()), lists.get(user, [])
+        once = [item if item not in items[:place] else None for place, item in enumerate(items)]
+        top = [item for item in once if item not in had][:20]
+        if wanted := liked - had:
+            ideal = sum(gain(rank + 1) for rank in range(min(len(wanted), 20)))
+            expected.append(sum(gain(rank) for rank, item in enumerate(top, 1) if item in wanted) / ideal)
+    scores = evaluate(tmp_path, f"data={dataset.path}", f"recommendations={tmp_path / 'l.csv'}")["test"]
+    assert scores["users"] == len(expected)
+    assert scores["ndcg@20"] == pytest.approx(np.mean(expected)) and scores["ndcg@20"] > 0
 
 
 def test_a_runs_own_lists_score_as_the_run(dataset, tmp_path):

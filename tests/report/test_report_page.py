@@ -1,0 +1,223 @@
+import os
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+import torch
+from support import on_ranks, popshift, small_log, train
+
+from distrib.errors import UserError
+from distrib.evaluation import results, selection
+from distrib.evaluation.ranker import Ranker
+from distrib.parallel.world import World
+from distrib.report import measure
+from distrib.report.candidates import Candidate, open_candidates
+
+MARKUP_NAME = "<img src=x onerror=alert(1)>&amp;{{7*7}}"
+MARKUP_ID = "</table><script>alert(1)</script>"
+CPU = World(torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """Runs on a log whose item ids are markup. One has learned the planted tastes, and one has hardly started."""
+    folder = tmp_path_factory.mktemp("report")
+    log = pd.read_parquet(small_log(folder / "log.parquet"))
+    log.assign(item_id=MARKUP_ID + log.item_id).to_parquet(folder / "log.parquet")
+    popshift("prepare", f"input={folder / 'log.parquet'}", f"out={folder / 'dataset'}")
+    common = ["refit=false", "method.dim=16"]
+    train(folder / "dataset", folder / "good", "method=invcf", "train.epochs=6", "select.default_dial=0.25", *common)
+    train(folder / "dataset", folder / MARKUP_NAME, "method=tide", "train.epochs=1", *common)
+    popshift("recommend", f"run={folder / 'good'}", f"out={folder / 'same.parquet'}", "exclude=[train,valid]")
+    lists = pd.read_parquet(folder / "same.parquet")
+    lists[lists["rank"] > 15].to_parquet(folder / "worse.parquet")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def arguments(work):
+    return [f"runs=[{work / MARKUP_NAME},{work / 'good'}]", f"recommendations=[{work / 'worse.parquet'}]", "device=cpu"]
+
+
+@pytest.fixture(scope="module")
+def page(work, arguments):
+    popshift("report", *arguments, f"out={work / 'page.html'}")
+    return work / "page.html"
+
+
+def report(folder, *arguments):
+    popshift("report", *arguments, "device=cpu", f"out={folder / 'out.html'}")
+    return (folder / "out.html").read_text()
+
+
+def headline(html):
+    return re.search("<h1>(.*)</h1>", html)[1]
+
+
+def test_the_figures_are_those_of_evaluate(work):
+    dataset, (candidate, popular) = open_candidates([str(work / "good")], [], None)
+    plan, run = measure.Plan(dataset, "test", 20, 100_000), candidate.run
+    found = measure.measure(candidate, plan, [-1], CPU)
+    for split, scores in found.splits.items():
+        expected = run.metrics[split]
+        for key in ("ndcg@20", "recall@20", "tail_recall@20", "mean_popularity@20"):
+            assert scores.means[key].ends[1] == pytest.approx(expected["intervals"][key][1])
+        assert scores.ndcg[0].mean() == pytest.approx(scores.means["ndcg@20"])
+        assert (scores.coverage, scores.gini) == (expected["coverage@20"], expected["gini@20"])
+    ranker = Ranker(run.scorer("held_out", CPU)).dialed(run.dial)
+    shifted = selection.shifted_ndcg(ranker, plan.truths["test"], plan.users["test"], list(measure.FLATTENING))
+    assert [each.value for each in found.splits["test"].ndcg.values()] == pytest.approx(shifted)
+    niche = results.score_model(run.scorer("held_out", CPU), run.dial - 1, [20])["valid"]["ndcg@20"]
+    assert [point.logged.value for point in found.dial] == pytest.approx([niche, run.metrics["valid"]["ndcg@20"]])
+    baseline = measure.measure(popular, plan, [], CPU).splits["test"].ndcg[0].value
+    assert baseline == pytest.approx(run.metrics["popular"]["test"]["ndcg@20"])
+
+
+def test_the_run_that_learned_is_shipped(page):
+    html = page.read_text()
+    assert headline(html) == "Ship good"
+    assert "on the test split" in html and "corrected for 6 comparisons" in html
+    for title in ("Preference against popularity vectors", "Rating against q", "How long the top items last"):
+        assert title in html
+
+
+def test_a_run_cannot_be_told_from_its_own_lists(work, tmp_path):
+    html = report(tmp_path, f"runs=[{work / 'good'}]", f"recommendations=[{work / 'same.parquet'}]", "max_users=150")
+    assert headline(html) == "The data cannot tell whether good or same.parquet is best"
+    assert "It does beat popular." in html and "test is scored on a fixed sample of 150 of" in html
+
+
+@pytest.mark.parametrize(
+    ("file", "verdict"), [("worse", "Ship popular"), ("same", "Ship the system behind same.parquet")]
+)
+def test_lists_alone_compete_with_popular(work, tmp_path, file, verdict):
+    html = report(tmp_path, f"data={work / 'dataset'}", f"recommendations=[{work / file}.parquet]")
+    assert headline(html) == verdict
+
+
+def given_dataset(folder, **splits):
+    (folder / "log").mkdir(parents=True)
+    for name, rows in splits.items():
+        (folder / "log" / f"{name}.csv").write_text("\n".join(["user_id,item_id", *rows.split()]) + "\n")
+    popshift("prepare", f"input={folder / 'log'}", "split=given", f"out={folder / 'dataset'}")
+    return folder / "dataset"
+
+
+def test_the_verdict_averages_the_test_sets_and_says_where_they_disagree(tmp_path):
+    def everyone(item, count=40):
+        return " ".join(f"u{user},{item}" for user in range(count))
+
+    splits = {"train": "x,a y,a x,b", "valid": "y,b", "test_gamma10": everyone("a", 20), "test_gamma2": everyone("b")}
+    data = given_dataset(tmp_path, **splits)
+    (tmp_path / "b.csv").write_text("user_id,item_id,rank\n" + everyone("b,1").replace(" ", "\n"))
+    arguments = [f"data={data}", f"recommendations=[{tmp_path / 'b.csv'}]"]
+    html = report(tmp_path, *arguments)
+    # popular lists a and then b: the mean of 1 and 1 / log2(3).
+    assert headline(html) == "Ship popular" and "0.8155 against 0.5000" in html and "over 40 users" in html
+    assert "on test_gamma2, b.csv beats popular" in html
+    assert "behind b.csv" in headline(report(tmp_path, *arguments, "split=test_gamma2", "overwrite=true"))
+
+
+def test_with_split_valid_the_test_rows_change_nothing_but_the_footer(tmp_path):
+    pages = []
+    for name, test in [("one", "x,c y,d"), ("other", "x,d y,c z,a")]:
+        data = given_dataset(tmp_path / name, train="x,a y,a x,b z,c z,d", valid="y,b", test=test)
+        run = train(data, tmp_path / name / "run", "method=popular")
+        pages.append(report(tmp_path / name, f"runs=[{run.path}]", "split=valid").partition("<footer>")[0])
+    assert pages[0] == pages[1]
+    assert headline(pages[0]) == "There is nothing to compare run with" and not re.search(r"\bnan\b", pages[0])
+
+
+def test_runs_from_different_datasets_are_refused(work, dataset, tmp_path):
+    other = train(dataset, tmp_path / "other", "method=popular")
+    with pytest.raises(UserError, match=f"different datasets .*{dataset.fingerprint[:12]}"):
+        report(tmp_path, f"runs=[{work / 'good'},{other.path}]")
+    with pytest.raises(UserError, match="different datasets"):
+        report(tmp_path, f"runs=[{work / 'good'}]", f"data={dataset.path}")
+    assert not (tmp_path / "out.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("runs=[]", "give runs="),
+        ("runs=[good,./good]", "named twice"),
+        ("runs=[good,]", "empty entry"),
+        ("runs=[dataset]", "not a popshift run"),
+        ("runs=[good] split=train", "not one of valid, test"),
+        ("runs=[good] recommendations=[absent.csv]", "does not exist"),
+        ("runs=[good] out=page.html", "exists"),
+        ("runs=[good] out=page.pdf", "must end in .html"),
+        ("data=dataset recommendations=[same.parquet] out=new.svg", "only a trained run"),
+    ],
+)
+def test_mistakes(work, page, monkeypatch, given, message):
+    monkeypatch.chdir(work)
+    with pytest.raises(UserError, match=message):
+        popshift("report", "out=new.html", *given.split())
+    assert not list(work.glob("*new*"))
+
+
+def test_names_are_as_short_as_tells_them_apart(work, tmp_path):
+    paths = [tmp_path / "a" / "run", tmp_path / "b" / "run", tmp_path / "c" / "popular"]
+    for path in paths:
+        shutil.copytree(work / "good", path)
+    _, candidates = open_candidates(list(map(str, paths)), [], None)
+    assert [each.name for each in candidates] == ["a/run", "b/run", "c/popular", "popular"]
+    assert candidates[-1] == Candidate("popular")
+
+
+def test_the_dial_alone_is_a_small_svg_file(work, tmp_path):
+    popshift("report", f"runs=[{work / MARKUP_NAME}]", "device=cpu", f"out={tmp_path / 'dial.svg'}")
+    root = ElementTree.parse(tmp_path / "dial.svg").getroot()
+    assert root.tag == "{http://www.w3.org/2000/svg}svg" and MARKUP_NAME in root.itertext()
+    assert (tmp_path / "dial.svg").stat().st_size < 10_000
+
+
+def test_two_ranks_write_what_one_does(work, arguments, page, tmp_path):
+    lists = ["evaluate", f"data={work / 'dataset'}", f"recommendations={work / 'worse.parquet'}", "device=cpu"]
+    commands = [
+        ["report", *arguments, f"out={tmp_path / 'page.html'}"],
+        [*lists, f"out={tmp_path / 'two.json'}"],
+        ["report", *arguments, f"recommendations=[{work / 'log.parquet'}]", f"out={tmp_path / 'bad.html'}"],
+    ]
+    errors = on_ranks(2, commands)
+    assert errors[:2] == [None, None] and "rank or score" in errors[2]
+    assert (tmp_path / "page.html").read_text() == page.read_text()
+    popshift(*lists, f"out={tmp_path / 'one.json'}")
+    assert (tmp_path / "two.json").read_text() == (tmp_path / "one.json").read_text()
+
+
+def test_in_chromium(page):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+        # Without the page's own policy, so that this tests the escaping and not the second line of defence.
+        tab, events = browser.new_page(offline=True, bypass_csp=True), []
+        tab.set_default_timeout(180_000)
+        tab.on("request", lambda request: events.append(request.url))
+        tab.on("console", lambda message: events.append(message.text))
+        tab.on("dialog", lambda dialog: (events.append("dialog"), dialog.dismiss()))
+        tab.goto(page.as_uri())
+        assert MARKUP_NAME in tab.inner_text("#verdict") and MARKUP_ID in tab.inner_text("#log")
+        assert tab.locator("script, img, iframe").count() == 0 and tab.locator("figure > svg").count() == 15
+        for width in (1200, 340):
+            tab.set_viewport_size({"width": width, "height": 700})
+            assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            assert tab.locator("h1").bounding_box()["y"] < 150
+            assert tab.evaluate(TEXT_OUTSIDE_ITS_CARD) == []
+        tab.click("nav >> text=The popularity dial")
+        assert abs(tab.locator("#dial").bounding_box()["y"]) < 2
+        assert events == [page.as_uri()]
+
+
+TEXT_OUTSIDE_ITS_CARD = """[...document.querySelectorAll("svg text, .legend li")].filter(text => {
+    const own = text.getBoundingClientRect(), card = text.closest("figure").getBoundingClientRect();
+    return own.left < card.left || own.right > card.right || own.top < card.top || own.bottom > card.bottom;
+}).map(text => text.textContent)"""
