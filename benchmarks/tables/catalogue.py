@@ -87,7 +87,8 @@ _GAMMAS = (
 _MASKS = "The InvCF paper masks a user's training items; here the validation items are masked too."
 _CIAO_NOTE = (
     "TIDE's NDCG divides by the ideal for 20 hits, so it is lower than the standard one. τ is Kendall's, with "
-    "items' mean ratings. A method is tuned and stopped by its first mode, and its other modes rank with that model."
+    "items' mean ratings. A method is tuned and stopped by its first mode, and its other modes rank with that model. "
+    "The files repeat some pairs of a user and an item; only the latest row of each is kept in a split."
 )
 
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from benchmarks.tables.catalogue import Data, Row
 from benchmarks.tables.records import Record, Records
 from distrib.training.options import read_config
 from distrib.tuning.search import Trial, best_of
+
+
+@cache
+def _searched(method: str) -> set[str]:
+    return set(read_config(method).get("search") or {})
 
 
 @dataclass
@@ -29,8 +34,7 @@ class Progress:
 
     @cached_property
     def wanted_trials(self) -> int:
-        space = read_config(self.row.method).get("search") or {}
-        return self.trials if space.keys() - self.budget.keys() - self._tuned_changes.keys() else 0
+        return self.trials if _searched(self.row.method) - self.budget.keys() - self._tuned_changes.keys() else 0
 
     @property
     def wanted_seeds(self) -> int:

@@ -9,7 +9,7 @@ from hydra.errors import HydraException
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from distrib.errors import UserError
-from distrib.options import Typed
+from distrib.options import Typed, build
 from distrib.training.options import TrainOptions, read_config
 
 # By dotted key, `{low, high, log}` or `{choices}`.
@@ -31,12 +31,14 @@ def search_space(options: TrainOptions, fixed: Mapping[str, Any], added: Mapping
         space[key] = _parse(key, entry)
     flat = options.flat()
     for key, entry in space.items():
-        if key not in flat or key.partition(".")[0] not in _GROUPS or key in _NEVER:
+        group = key.partition(".")[0]
+        if key not in flat or group not in _GROUPS or key in _NEVER:
             raise UserError(f"search.{key}: {key} is not an option of method={options.method.name} that can be tuned")
         distribution = distribution_of(options, key, entry)
         # A value that the option refuses should fail now, not some hours into the search.
         for value in entry.get("choices") or (distribution.low, distribution.high):  # type: ignore[attr-defined]
-            TrainOptions.from_flat(flat | {key: value})
+            required = {"method.name": options.method.name} if group == "method" else {}
+            build(type(getattr(options, group)), required | {key: value}, f"{group}.")
     return json.loads(json.dumps(space, sort_keys=True))
 
 
