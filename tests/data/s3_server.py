@@ -1,4 +1,7 @@
-"""A real S3 server on loopback. A test module gets `s3_bucket` with `pytest_plugins = ["s3_server"]`."""
+"""A real S3 server on loopback. A test module gets `s3_bucket` with `pytest_plugins = ["s3_server"]`.
+
+A new SeaweedFS holds its first write for about 15 s, so all tests share one server.
+"""
 
 import json
 import os
@@ -50,8 +53,6 @@ def s3_endpoint(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        # A new server waits 15 s before it grows a bucket's second volume.
-        patch.setenv("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from log_files import HEADER, SECOND, columns_of, csv_text, from_text, moment, prepared, sample_rows, write
 
+from distrib import cli
 from distrib.data.tables import prepare_table
 
 ROWS = sample_rows()
@@ -219,6 +220,19 @@ def test_any_ids_and_times_come_back_unchanged(form, seed, tmp_path):
     WRITERS[form](tmp_path / "log", rows)
     dataset = prepared(tmp_path / "log", tmp_path / "out", "repeats=true")
     assert sorted(columns_of(dataset, "user", "item", "time")) == sorted(rows)
+
+
+def test_any_ids_come_back_unchanged_in_recommendations(tmp_path):
+    generator = random.Random(2)
+    rows = [(random_id(generator), random_id(generator), generator.randrange(2**62)) for _ in range(60)]
+    dataset = prepared(WRITERS["csv"](tmp_path / "log", rows), tmp_path / "out", "split=none")
+    cli.dispatch(["train", f"data={dataset.path}", f"out={tmp_path / 'run'}", "method=popular", "device=cpu"])
+    unseen = {(one[0], other[1]) for one in rows for other in rows} - {row[:2] for row in rows}
+    for name in ("lists.csv", "lists.parquet"):
+        cli.dispatch(["recommend", f"run={tmp_path / 'run'}", f"out={tmp_path / name}", "k=60", "device=cpu"])
+    with open(tmp_path / "lists.csv", encoding="utf-8", newline="") as text:
+        for lists in (csv.DictReader(text), pq.read_table(tmp_path / "lists.parquet").to_pylist()):
+            assert {(row["user_id"], row["item_id"]) for row in lists} == unseen
 
 
 @pytest.mark.parametrize(
