@@ -10,7 +10,7 @@ from distrib import cli
 from distrib.errors import UserError
 
 plan = Path(sys.argv[1])
-dist.init_process_group("gloo")
+dist.init_process_group(sys.argv[2])
 errors = []
 for command in json.loads(plan.read_text()):
     try:

@@ -68,12 +68,12 @@ def start_ranks(count, program, **popen):
     ]
 
 
-def on_ranks(count, commands, timeout=600):
+def on_ranks(count, commands, timeout=600, backend="gloo"):
     """Runs the commands in turn on one set of real ranks. Returns each one's UserError message, or None."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "output", "w+") as output:
         plan = Path(folder) / "commands.json"
         plan.write_text(json.dumps([[str(argument) for argument in command] for command in commands]))
-        processes = start_ranks(count, [ROOT / "tests" / "rank_main.py", plan], stdout=output, stderr=output)
+        processes = start_ranks(count, [ROOT / "tests" / "rank_main.py", plan, backend], stdout=output, stderr=output)
         try:
             codes = [process.wait(timeout) for process in processes]
         finally:
