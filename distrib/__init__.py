@@ -1,1 +1,34 @@
-"""Recommenders that hold up when item popularity shifts."""
+"""Recommenders that hold up when item popularity shifts. See docs/api.md.
+
+The names load on first use, so that importing the package, as every command does, costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distrib.api import evaluate, export, load, prepare, train, update
+    from distrib.data.dataset import Dataset
+    from distrib.errors import UserError
+    from distrib.serving.recommender import Ranking, Recommender
+
+__all__ = ["Dataset", "Ranking", "Recommender", "UserError", "evaluate", "export", "load", "prepare", "train", "update"]
+
+_CLASS_HOMES = {
+    "Dataset": "distrib.data.dataset",
+    "UserError": "distrib.errors",
+    "Ranking": "distrib.serving.recommender",
+    "Recommender": "distrib.serving.recommender",
+}
+
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'distrib' has no attribute {name!r}")
+        return getattr(importlib.import_module(_CLASS_HOMES.get(name, "distrib.api")), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -25,6 +25,7 @@ COMMANDS = {
     "tune": Command("distrib.tuning.tune", "tune", "Search a method's options on the validation split"),
     "evaluate": Command("distrib.evaluation.evaluate", "evaluate", "Score a run on its held-out rows"),
     "recommend": Command("distrib.serving.recommend", "recommend", "Write each user's top items"),
+    "export": Command("distrib.serving.export", "export", "Write the vectors and their scoring rule"),
     "update": Command("distrib.training.update", "update", "Continue a run on more log"),
     "plan": Command("distrib.training.plan", "plan", "Show what training would need on a cluster"),
     "report": Command("distrib.report.report", "report", "Compare runs in one HTML page that says which to ship"),

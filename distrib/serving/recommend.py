@@ -13,7 +13,7 @@ from distrib.options import option
 from distrib.parallel import world as ranks
 from distrib.serving import output, spreadsheet
 from distrib.serving.options import RankingOptions
-from distrib.serving.served import Served, not_in_log
+from distrib.serving.served import Served
 from distrib.training.run import Run
 
 
@@ -59,7 +59,7 @@ def recommend(options: RecommendOptions) -> None:
         served = Served(run, world)
         masked = served.masked(options.exclude)
         ranker = served.ranker(options.mode, options.popularity, served.allowed(items, exclude_items))
-        ids, codes = _users(served, users)
+        ids, codes = served.find_users(users)
         counts = np.zeros(3, np.int64)
         with (
             target.writing(served.schema(ids)) as write,
@@ -77,15 +77,6 @@ def recommend(options: RecommendOptions) -> None:
         console.say(f"{len(codes) - full_lists:,} of them have fewer than {options.k:,} items left to recommend.")
     if formulas:
         console.say(f"Note: a spreadsheet would run {formulas:,} ids as formulas; for one, add spreadsheet=true.")
-
-
-def _users(served: Served, asked: list[str] | None) -> tuple[pa.Array, np.ndarray]:
-    if asked is None:
-        return served.user_ids, np.arange(served.dataset.num_users)
-    ids, codes = served.find_users(asked)
-    if len(unknown := np.flatnonzero(codes < 0)):
-        console.say(f"users: {not_in_log(list(dict.fromkeys(asked)), unknown)}.")
-    return ids, codes
 
 
 def _counts(table: pa.Table, k: int, with_formulas: bool) -> tuple[int, int, int]:

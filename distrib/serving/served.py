@@ -56,21 +56,27 @@ class Served:
         splits = self.dataset.splits
         if exclude is None:
             return () if self.dataset.repeats else splits
+        exclude = [exclude] if isinstance(exclude, str) else exclude
         for split in exclude:
             if split not in splits:
                 raise UserError(f"exclude= names {split}, and this run's splits are {', '.join(splits)}")
         return tuple(dict.fromkeys(exclude))
 
-    def find_users(self, ids: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-        """The distinct ids, in the log's own type where that keeps each as written, and their codes or −1."""
-        text = pa.array(list(dict.fromkeys(ids)), pa.large_string())
+    def find_users(self, ids: Sequence[str] | None) -> tuple[pa.Array, np.ndarray]:
+        """The distinct ids or else all, in the log's own type where that keeps each as written, and codes or −1."""
+        if ids is None:
+            return self.user_ids, np.arange(len(self.user_ids))
+        distinct = list(dict.fromkeys(ids))
+        text = pa.array(distinct, pa.large_string())
         try:
             typed = text.cast(self.user_ids.type)
         except pa.ArrowInvalid:
             typed = text
         if not typed.cast(text.type).equals(text):
             typed = text
-        return typed, codes_of(self.user_ids, typed)
+        codes = codes_of(self.user_ids, typed)
+        _report_unknown("users", distinct, codes)
+        return typed, codes
 
     def tables(
         self, ranker: Ranker, ids: pa.Array, codes: np.ndarray, k: int, masked: Sequence[str]
@@ -95,11 +101,12 @@ class Served:
     def _known_items(self, option: str, ids: Sequence[str]) -> np.ndarray:
         distinct = list(dict.fromkeys(ids))
         codes = codes_of(self.item_ids, distinct)
-        if len(unknown := np.flatnonzero(codes < 0)):
-            console.say(f"{option}: {not_in_log(distinct, unknown)}.")
+        _report_unknown(option, distinct, codes)
         return codes[codes >= 0]
 
 
-def not_in_log(ids: Sequence[str], unknown: np.ndarray) -> str:
-    shown = ", ".join(repr(ids[place]) for place in unknown[:_IDS_SHOWN]) + ", …" * (len(unknown) > _IDS_SHOWN)
-    return f"{len(unknown):,} of {len(ids):,} ids {'is' if len(unknown) == 1 else 'are'} not in the log ({shown})"
+def _report_unknown(option: str, ids: Sequence[str], codes: np.ndarray) -> None:
+    if len(unknown := np.flatnonzero(codes < 0)):
+        shown = ", ".join(repr(ids[place]) for place in unknown[:_IDS_SHOWN]) + ", …" * (len(unknown) > _IDS_SHOWN)
+        verb = "is" if len(unknown) == 1 else "are"
+        console.say(f"{option}: {len(unknown):,} of {len(ids):,} ids {verb} not in the log ({shown}).")

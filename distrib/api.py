@@ -1,0 +1,161 @@
+"""The commands as Python functions. Each imports its own, so that preparing a log never loads torch."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
+
+import pyarrow.parquet as pq
+
+from distrib.data.dataset import Dataset
+from distrib.options import build, flatten
+
+if TYPE_CHECKING:
+    from distrib.serving.recommender import Recommender
+
+
+class ArrowStream(Protocol):
+    """A pandas or Polars data frame, or an Arrow table."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Location = str | os.PathLike[str]
+Log = Location | ArrowStream | Mapping[str, Any]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+class ColumnNames(TypedDict, total=False):
+    user: str
+    item: str
+    time: str
+    rating: str
+
+
+class PrepareKeywords(TypedDict, total=False):
+    """The options of `popshift prepare`."""
+
+    split: Literal["temporal", "random", "none", "given", "windows", "longtail", "weekend"]
+    ratios: Sequence[float]
+    cuts: Sequence[str]
+    columns: ColumnNames
+    seed: int
+    min_count: int
+    min_rating: float
+    where: str
+    since: str
+    until: str
+    repeats: bool
+    timezone: str
+    time_format: str
+    format: Literal["delimited", "lists"]
+    encoding: str
+
+
+def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpack[PrepareKeywords]) -> Dataset:
+    """Turns a log, in files or in memory, into a dataset at `out`."""
+    from distrib.data import prepare as command
+    from distrib.data.prepare_options import SplitOptions
+    from distrib.data.tables import prepare_table
+
+    given = flatten(options)
+    if isinstance(log, str | os.PathLike):
+        return command.prepare(build(command.PrepareOptions, given | _given(input=log, out=out, overwrite=overwrite)))
+    return prepare_table(log, out, build(SplitOptions, given), overwrite)
+
+
+def train(
+    data: Dataset | Log,
+    out: Location,
+    *,
+    method: str | None = None,
+    backbone: str | None = None,
+    experiment: str | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: Device | None = None,
+    overwrite: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> "Recommender":
+    """Trains a run at `out`, or resumes it. `options` takes any option of `popshift train`: {"method.dim": 32}."""
+    from distrib.training import train as command
+    from distrib.training.options import TrainOptions
+
+    given = flatten(options or {}) | _given(**{"train.epochs": epochs}, out=out, overwrite=overwrite or None)
+    given |= _given(method=method, backbone=backbone, experiment=experiment, seed=seed, device=device)
+    with _located(data.path if isinstance(data, Dataset) else data) as location:
+        return load(command.train(TrainOptions.compose(given | {"data": location})).path)
+
+
+def load(run: Location, *, device: Device = "cpu") -> "Recommender":
+    """Opens a finished run for serving in this process."""
+    from distrib.serving.recommender import Recommender
+
+    return Recommender(run, device)
+
+
+def update(
+    run: "Recommender | Location",
+    log: Log,
+    out: Location,
+    *,
+    epochs: int | None = None,
+    replay: float | None = None,
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> "Recommender":
+    """Continues a run on more log, as a new run at `out`."""
+    from distrib.training import update as command
+
+    given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
+    with _located(log) as location:
+        return load(command.update(build(command.UpdateOptions, given | {"input": location})).path)
+
+
+def evaluate(
+    run: "Recommender | Location", *, k: int | Sequence[int] = 20, popularity: float = 0.0, device: Device = "auto"
+) -> dict[str, Any]:
+    """The held-out fit's metrics over all users, laid out as metrics.json is."""
+    from distrib.evaluation import evaluate as command
+
+    given = _given(run=_folder(run), k=k, popularity=popularity, device=device)
+    return command.evaluate(build(command.EvaluateOptions, given))
+
+
+def export(
+    run: "Recommender | Location",
+    out: Location,
+    *,
+    mode: str | None = None,
+    popularity: float = 0.0,
+    device: Device = "auto",
+    overwrite: bool = False,
+) -> None:
+    """Writes the vectors and their scoring rule to the folder `out`."""
+    from distrib.serving import export as command
+
+    given = _given(run=_folder(run), out=out, mode=mode, popularity=popularity, device=device, overwrite=overwrite)
+    command.export(build(command.ExportOptions, given))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _folder(run: "Recommender | Location") -> Location:
+    return run if isinstance(run, str | os.PathLike) else run.path
+
+
+@contextmanager
+def _located(log: Log) -> Iterator[Location]:
+    """A table is handed to the commands as a file that lasts as long as the block."""
+    from distrib.data.tables import arrow_of
+
+    if isinstance(log, str | os.PathLike):
+        yield log
+        return
+    with tempfile.TemporaryDirectory(prefix="popshift-") as folder:
+        pq.write_table(arrow_of(log), Path(folder) / "table.parquet")
+        yield Path(folder) / "table.parquet"

@@ -1,0 +1,96 @@
+"""`popshift update`: a run continued on more log."""
+
+import dataclasses
+import math
+from contextlib import ExitStack
+from functools import partial
+
+from distrib import console, files, randomness
+from distrib.data.history import History
+from distrib.data.stream import Stream, open_stream
+from distrib.models.model import Model
+from distrib.parallel import world as ranks
+from distrib.parallel.placement import choose_placement
+from distrib.parallel.world import World
+from distrib.training import settings
+from distrib.training.learner import Learner
+from distrib.training.loop import Loop, Phase
+from distrib.training.run import Run
+from distrib.training.update_claim import UNLEARNT, claim, publish
+from distrib.training.update_options import UpdateOptions
+from distrib.training.update_rows import ReplayStream, unlearnt_files
+from distrib.training.update_weights import carry_over
+
+# New rows come all at once and last, so as many passes as the old ones had would tilt the model towards them.
+_SHARE_OF_EPOCHS = 0.5
+
+
+def update(options: UpdateOptions) -> Run:
+    with ranks.join(options.device, need_group=options.parallel == "sharded") as world, ExitStack() as held:
+        placement = choose_placement(options.parallel, world.size)
+        parent = Run.finished(files.path_of(options.run))
+        run = Run(world.on_first(lambda: claim(parent, options, held), patient=True))
+        if run.path == files.path_of(options.out).resolve():
+            console.say(f"{run.path} already holds this update.")
+            return run
+        console.say(_describe_rows(run))
+        if not run.manifest["finished"]:
+            _train(parent, run, options, placement, world)
+        run = Run(world.on_first(lambda: publish(run.path, options), patient=True))
+    console.say(f"The run is in {run.path}")
+    return run
+
+
+def _describe_rows(run: Run) -> str:
+    manifest = run.dataset.manifest
+    added, dropped = manifest["update"], dict(manifest["dropped"])
+    lines = [
+        f"Added {added['new_rows']:,} rows ({added['new_liked_rows']:,} liked), "
+        f"with {added['new_users']:,} new users and {added['new_items']:,} new items.",
+        f"Skipped {dropped.pop('seen_before', 0):,} rows that the run had seen before, or had a later row for.",
+    ]
+    if replaced := dropped.pop("duplicate", 0):
+        lines.append(f"{replaced:,} rows gave way to a later row of the same user and item.")
+    lines += [f"Dropped {count:,} rows: {reason}." for reason, count in dropped.items() if count]
+    return "\n".join(lines)
+
+
+def _train(parent: Run, run: Run, options: UpdateOptions, placement: str, world: World) -> None:
+    settled = dataclasses.replace(run.options, checkpoint=options.checkpoint)
+    model = Model(settled.method, settled.backbone, History(run.dataset, ["train"]), settled.seed)
+    stream, epochs = _stream(run, model, options, world)
+    steps = epochs * stream.steps_per_epoch
+    phase = Phase("update", run.path, settled, Learner(model, placement, world), stream, steps)
+    phase.warm_start = partial(carry_over, parent.model("served").specs, parent.weights("served", world))
+    outcome = Loop(phase).run()
+    seconds, rows = outcome.progress.seconds, stream.rows_before(steps)
+    summary = {
+        "steps": steps,
+        "seconds": seconds,
+        "rows_per_second": rows / seconds if steps else 0.0,
+        "epochs": epochs,
+        "parallel": placement,
+        "ranks": world.size,
+        "device": world.device.type,
+        "curve": outcome.progress.curve,
+    }
+    if steps:
+        console.say(f"Trained {epochs} epochs of {stream.num_rows:,} new and replayed rows in {seconds:,.1f} s.")
+    else:
+        console.say("Nothing was trained; counts and seen items are up to date.")
+    metrics = {"train": summary, "update": run.dataset.manifest["update"]}
+    kept = {key: parent.manifest[key] for key in ("half_life", "dial")}
+    world.on_first(lambda: run.finish({"served": (outcome.checkpoint, model.history)}, metrics, **kept), patient=True)
+
+
+def _stream(run: Run, model: Model, options: UpdateOptions, world: World) -> tuple[Stream, int]:
+    """The rows to train on, and for how many epochs."""
+    layout, times = settings.layout_of(run.options), model.method.needs_times
+    groups, new = layout.share(world.rank, world.size), unlearnt_files(run.path / UNLEARNT)
+    seed = randomness.key_of(run.options.seed, "update", run.manifest["updates"])
+    if not new or not model.specs:
+        return open_stream(model.history, "shuffle", layout, groups, seed, times), 0
+    first_epochs = max(1, math.ceil(run.manifest["first_epochs"]))
+    whole = run.dataset.path / "shuffled" / "train.parquet"
+    stream = ReplayStream(new, whole, options.replay, first_epochs - 1, layout, groups, seed, times)
+    return stream, math.ceil(first_epochs * _SHARE_OF_EPOCHS) if options.epochs is None else options.epochs
