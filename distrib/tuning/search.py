@@ -77,7 +77,7 @@ class Search:
         number, folder = len(earlier), self._scratch / str(len(earlier))
         # The scores of epochs before an interruption, which a resumed run does not show again.
         curve_file = folder / "curve.json"
-        curve = world.on_first(lambda: files.read_json(curve_file) if curve_file.exists() else [])
+        curve: list[list[Any]] = world.on_first(lambda: files.read_json(curve_file) if curve_file.exists() else [])
         values = world.on_first(lambda: self.propose(earlier))
         options = TrainOptions.from_flat(self._options.flat() | values | {"out": str(folder / "run")})
         study = self._study(earlier) if world.is_first else None
