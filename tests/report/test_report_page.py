@@ -139,6 +139,12 @@ def test_runs_from_different_datasets_are_refused(work, dataset, tmp_path):
     assert not (tmp_path / "out.html").exists()
 
 
+def test_an_updated_run_is_refused(work, tmp_path):
+    popshift("update", f"run={work / 'good'}", f"input={work / 'log.parquet'}", f"out={tmp_path / 'new'}", "device=cpu")
+    with pytest.raises(UserError, match="is an update"):
+        report(tmp_path, f"runs=[{work / 'good'},{tmp_path / 'new'}]")
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
