@@ -42,16 +42,17 @@ class Batch:
 
     def vectors(self, table: str, ids: str) -> Tensor:
         """[*shape of the ids, dim]"""
-        return gather.take(self.tables[table], self._places(table, ids))
+        return gather.take(self.tables[table], self.places(table, ids))
 
     def dots(self, user_table: str, users: str, item_table: str, items: str) -> tuple[Tensor, Tensor]:
         """For users [G, g] and their items [G, g, K]: u·i and |u|² + |i|², without gathering the vectors."""
-        user_places, item_places = self._places(user_table, users), self._places(item_table, items)
+        user_places, item_places = self.places(user_table, users), self.places(item_table, items)
         return gather.pair_dots(self.tables[user_table], user_places, self.tables[item_table], item_places)
 
     def mean(self, losses: Tensor) -> Tensor:
         """This rank's part of the global batch's mean, from a loss for each row [G, g]."""
         return (losses * self.weights).sum()
 
-    def _places(self, table: str, ids: str) -> Tensor:
+    def places(self, table: str, ids: str) -> Tensor:
+        """Where those ids' vectors are in `tables[table]`."""
         return self.shared_rows[table][self.drawn[ids]] if table in self.shared_rows else self.drawn[ids]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from distrib.data.stream import Rows
+from distrib.jit import tight_kernel
 from distrib.models.batch import Draw
 
 _LEAST_ROWS = 128
@@ -57,26 +58,86 @@ class _DistanceCorrelation(torch.autograd.Function):
     def forward(ctx: Any, samples: Tensor) -> Tensor:
         points = samples.double()  # [2, P, n, D]
         gram = points @ points.mT
-        squares = gram.diagonal(dim1=2, dim2=3)
-        sums = squares.unsqueeze(2) + squares.unsqueeze(3)
-        squared = torch.add(sums, gram, alpha=-2)
-        same = squared <= sums.mul_(_SAME)
-        distances = squared.masked_fill_(same, 0).sqrt_()
-        means = distances.mean(3, keepdim=True)
-        means = means - means.mean(2, keepdim=True) / 2
-        centred = (distances - means).sub_(means.mT)
-        flat = centred.flatten(2)
-        variances, covariance = torch.linalg.vecdot(flat, flat), torch.linalg.vecdot(flat[0], flat[1])
-        constant = covariance <= 0
-        covariance, variances = covariance.masked_fill(constant, 1), variances.masked_fill(constant, 1)
-        correlation = (covariance / variances.prod(0).sqrt()).sqrt().masked_fill(constant, 0)
-        ctx.saved = points, distances.masked_fill_(same, torch.inf), centred, variances, covariance, correlation
-        return correlation.to(samples.dtype, copy=True)
+        if gram.is_cpu:
+            correlation, pulls = gram.new_empty(gram.shape[1]), gram
+            _correlate(gram.numpy(), np.empty((2, *gram.shape[2:])), np.empty((2, gram.shape[2])), correlation.numpy())
+        else:
+            correlation, pulls = _correlate_tensors(gram)
+        ctx.saved = points, pulls
+        return correlation.to(samples.dtype)
 
     @staticmethod
     def backward(ctx: Any, by_correlation: Tensor) -> Tensor:
-        points, distances, centred, variances, covariance, correlation = ctx.saved
-        scale = by_correlation * correlation
-        pulls = centred.flip(0).mul_((scale / covariance)[:, None, None])
-        pulls.addcmul_(centred, (scale / variances)[..., None, None], value=-1).div_(distances)
-        return (pulls.sum(3, keepdim=True) * points - pulls @ points).to(by_correlation.dtype)
+        points, pulls = ctx.saved
+        return (pulls @ points).to(by_correlation.dtype).mul_(by_correlation[:, None, None])
+
+
+def _correlate_tensors(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """dCor [P], and the matrices [2, P, n, n] whose product with the points is its gradient."""
+    squares = gram.diagonal(dim1=2, dim2=3)
+    sums = squares.unsqueeze(2) + squares.unsqueeze(3)
+    squared = torch.add(sums, gram, alpha=-2)
+    same = squared <= sums * _SAME
+    distances = squared.masked_fill_(same, 0).sqrt_()
+    means = distances.mean(3, keepdim=True)
+    means = means - means.mean(2, keepdim=True) / 2
+    centred = (distances - means).sub_(means.mT)
+    variances = centred.square().sum((2, 3), keepdim=True)
+    covariance = (centred[0] * centred[1]).sum((1, 2), keepdim=True)
+    constant = covariance <= 0
+    correlation = (covariance / (variances[0] * variances[1]).sqrt()).sqrt()
+    pulls = (centred / variances - centred.flip(0) / covariance).mul_(correlation).div_(distances)
+    pulls.masked_fill_(same | constant, 0)
+    pulls.diagonal(dim1=2, dim2=3).sub_(pulls.sum(3))
+    return correlation.masked_fill(constant, 0).flatten(), pulls
+
+
+@tight_kernel
+def _correlate(gram: np.ndarray, distances: np.ndarray, means: np.ndarray, correlations: np.ndarray) -> None:
+    """`_correlate_tensors` in three passes, leaving the gradient's matrices in `gram`."""
+    size = gram.shape[2]
+    for sample in range(gram.shape[1]):
+        for side in range(2):
+            squares = means[side]
+            for row in range(size):
+                squares[row] = gram[side, sample, row, row]
+            for row in range(size):
+                own, products, found = squares[row], gram[side, sample, row], distances[side, row]
+                for column in range(size):
+                    squared = own + squares[column] - 2 * products[column]
+                    found[column] = np.sqrt(0.0 if squared <= _SAME * (own + squares[column]) else squared)
+            whole = 0.0
+            for row in range(size):
+                total = 0.0
+                for column in range(size):
+                    total += distances[side, row, column]
+                means[side, row] = total / size
+                whole += total / size / size
+            for row in range(size):
+                means[side, row] -= whole / 2
+        left_variance = right_variance = covariance = 0.0
+        for row in range(size):
+            for column in range(size):
+                left = distances[0, row, column] - means[0, row] - means[0, column]
+                right = distances[1, row, column] - means[1, row] - means[1, column]
+                left_variance += left * left
+                right_variance += right * right
+                covariance += left * right
+        constant = covariance <= 0
+        correlation = 0.0 if constant else np.sqrt(covariance / np.sqrt(left_variance * right_variance))
+        correlations[sample] = correlation
+        for side in range(2):
+            by_own = 0.0 if constant else correlation / (right_variance if side else left_variance)
+            by_other = 0.0 if constant else correlation / covariance
+            own_means, other_means = means[side], means[1 - side]
+            for row in range(size):
+                mine, others, pulls = distances[side, row], distances[1 - side, row], gram[side, sample, row]
+                shift, total = by_own * own_means[row] - by_other * other_means[row], 0.0
+                for column in range(size):
+                    pull = by_own * (mine[column] - own_means[column]) - by_other * (
+                        others[column] - other_means[column]
+                    )
+                    pull = (pull - shift) / mine[column]
+                    pulls[column] = pull if mine[column] > 0 else 0.0
+                    total += pulls[column]
+                pulls[row] = -total

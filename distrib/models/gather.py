@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.jit import float_kernel, kernel
+from distrib.jit import kernel, tight_kernel
 
 
 def take(rows: Tensor, places: Tensor) -> Tensor:
@@ -70,7 +70,15 @@ class _Take(torch.autograd.Function):
         return total, None
 
 
-@float_kernel
+@tight_kernel
+def copy_rows(table: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
+    for position in range(len(places)):
+        target, source = rows[position], table[places[position]]
+        for column in range(len(source)):
+            target[column] = source[column]
+
+
+@tight_kernel
 def add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
     for position in range(len(places)):
         target, source = total[places[position]], rows[position]
@@ -93,7 +101,7 @@ class _PairDots(torch.autograd.Function):
         return by_user, None, by_item, None
 
 
-@float_kernel
+@tight_kernel
 def _pair_dots(
     users: np.ndarray,
     user_places: np.ndarray,
@@ -113,7 +121,7 @@ def _pair_dots(
             dots[row, pair], squares[row, pair] = dot, square
 
 
-@float_kernel
+@tight_kernel
 def _pair_gradients(
     users: np.ndarray,
     user_places: np.ndarray,

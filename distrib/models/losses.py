@@ -7,7 +7,7 @@ from torch.nn.functional import softplus
 from distrib.models.sampled_softmax import sampled_softmax
 
 # Keeps the cosine of a zero vector finite.
-_TINY = 1e-24
+TINY = 1e-24
 
 
 def bpr(scores: Tensor, unseen: Tensor) -> Tensor:
@@ -27,4 +27,4 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def inverse_norm(squares: Tensor) -> Tensor:
-    return (squares + _TINY).rsqrt()
+    return (squares + TINY).rsqrt()

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.jit import float_kernel
+from distrib.jit import tight_kernel
 from distrib.models.gather import array_of
+from distrib.models.vector_math import MASKED, softmax_in_place
 
 
 def sampled_softmax(positives: Tensor, dots: Tensor, row_scales: Tensor, column_scales: Tensor, seen: Tensor) -> Tensor:
@@ -40,24 +41,7 @@ class _SampledSoftmax(torch.autograd.Function):
         return *map(torch.from_numpy, (-weights * missed, by_dot, by_row, by_column)), None
 
 
-@float_kernel
-def _exp_in_place(values: np.ndarray, shift: np.float32, powers: np.ndarray) -> None:
-    """Leaves exp(value − shift) as values × powers, for values up to `shift`. Unlike libm's exp it vectorises."""
-    exponents = powers.view(np.int32)
-    for column in range(len(values)):
-        x = values[column] - shift
-        vanishes = x < np.float32(-60)
-        x = np.float32(-60) if vanishes else x
-        twos = np.floor(x * np.float32(1.4426950408889634) + np.float32(0.5))
-        r = x - twos * np.float32(0.6931471805599453)
-        series = np.float32(1 / 24) + r * (np.float32(1 / 120) + r * np.float32(1 / 720))
-        values[column] = np.float32(1) + r * (
-            np.float32(1) + r * (np.float32(0.5) + r * (np.float32(1 / 6) + r * series))
-        )
-        exponents[column] = 0 if vanishes else (np.int32(twos) + 127) << 23
-
-
-@float_kernel
+@tight_kernel
 def _forward(
     positives: np.ndarray,
     dots: np.ndarray,
@@ -68,40 +52,20 @@ def _forward(
     shares: np.ndarray,
     missed: np.ndarray,
 ) -> None:
-    count = dots.shape[2]
-    powers = np.empty(count, np.float32)
     for group in range(dots.shape[0]):
         columns = column_scales[group]
         for row in range(dots.shape[1]):
             products, masked, values = dots[group, row], seen[group, row], shares[group, row]
-            scale, positive = row_scales[group, row], positives[group, row]
-            for column in range(count):
+            scale = row_scales[group, row]
+            for column in range(len(values)):
                 logit = products[column] * scale * columns[column]
-                values[column] = np.float32(-1e30) if masked[column] else logit
-            top = max(positive, _largest(values))
-            _exp_in_place(values, top, powers)
-            rest = np.float32(0)
-            for column in range(count):
-                values[column] *= powers[column]
-                rest += values[column]
-            total = rest + np.exp(positive - top)
-            losses[group, row] = np.log(total) + (top - positive)
-            missed[group, row] = rest / total
-            for column in range(count):
-                values[column] /= total
+                values[column] = MASKED if masked[column] else logit
+            losses[group, row], to_share, missed[group, row] = softmax_in_place(values, positives[group, row])
+            for column in range(len(values)):
+                values[column] *= to_share
 
 
-@float_kernel
-def _largest(values: np.ndarray) -> np.float32:
-    # An integer maximum vectorises. Floats order as their bits do, once the negative ones' magnitudes are flipped.
-    bits = values.view(np.int32)
-    best = np.int32(-(2**31))
-    for column in range(len(bits)):
-        best = max(best, np.int32(bits[column] ^ ((bits[column] >> 31) & 0x7FFFFFFF)))
-    return np.int32(best ^ ((best >> 31) & 0x7FFFFFFF)).view(np.float32)
-
-
-@float_kernel
+@tight_kernel
 def _backward(
     weights: np.ndarray,
     dots: np.ndarray,

@@ -6,6 +6,7 @@ from torch.profiler import record_function
 
 from distrib.data.stream import Rows
 from distrib.models.model import Model, Staged
+from distrib.parallel.allocator import keep_freed_memory
 from distrib.parallel.dense import DenseParameters
 from distrib.parallel.placement import place
 from distrib.parallel.world import World
@@ -14,6 +15,7 @@ from distrib.parallel.world import World
 class Learner:
     def __init__(self, model: Model, placement: str, world: World) -> None:
         self.model, self.world = model, world
+        keep_freed_memory()
         model.method.to(world.device)
         self.tables = place(model.specs, placement, world)
         self.dense = DenseParameters(model.method, world)

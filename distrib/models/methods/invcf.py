@@ -20,9 +20,8 @@ from distrib.data.history import HEAD, MID, TAIL
 from distrib.data.stream import Rows
 from distrib.models import dependence
 from distrib.models.batch import Batch, Draw, Ids
-from distrib.models.losses import dot, inverse_norm
+from distrib.models.joint_softmax import Term, joint_softmax
 from distrib.models.method import CosineMethod, CosineOptions, Read
-from distrib.models.sampled_softmax import sampled_softmax
 from distrib.models.table import Table
 from distrib.options import option
 
@@ -47,41 +46,29 @@ class InvCF(CosineMethod):
         return [*self.encoder(), *self.encoder("popularity_", by_count=True)]
 
     def draw(self, rows: Rows) -> Draw:
-        swapped = {f"other_{side}": Ids(side, self._others(rows, side)) for side in SIDES}
-        return super().draw(rows) | swapped | dependence.probe(rows)
+        draw = super().draw(rows) | dependence.probe(rows)
+        for side, own in zip(SIDES, (rows.users, rows.items), strict=True):
+            draw[f"other_{side}"] = Ids(side, self._others(rows, side))
+            draw[f"probed_{side}"] = Ids(side, own[draw["probed"]])
+        return draw
 
     def loss(self, batch: Batch) -> Tensor:
         options = self.options
-        u_r, u_p = batch.vectors("user", "user"), batch.vectors("popularity_user", "user")  # [G, g, D]
-        i_r, i_p = batch.vectors("item", "item"), batch.vectors("popularity_item", "item")
-        j_r, j_p = batch.vectors("item", "negative"), batch.vectors("popularity_item", "negative")  # [G, N, D]
-        other_u_p = batch.vectors("popularity_user", "other_user")
-        other_i_p = batch.vectors("popularity_item", "other_item")
-
-        def softmax(positive: Tensor, negatives: Tensor, uu: Tensor, ii: Tensor, jj: Tensor) -> Tensor:
-            """SM from u·i, u·j and the squared norms. A concatenation's are the sums of its halves'."""
-            scale = inverse_norm(uu) / options.temperature
-            logit = positive * scale * inverse_norm(ii)
-            return sampled_softmax(logit, negatives, scale, inverse_norm(jj), batch["seen"])
-
-        ui_r, uj_r, uu_r, ii_r, jj_r = dot(u_r, i_r), u_r @ j_r.mT, dot(u_r, u_r), dot(i_r, i_r), dot(j_r, j_r)
-        ui_p, uj_p, uu_p, ii_p, jj_p = dot(u_p, i_p), u_p @ j_p.mT, dot(u_p, u_p), dot(i_p, i_p), dot(j_p, j_p)
-        losses = softmax(ui_r, uj_r, uu_r, ii_r, jj_r) + options.alpha * softmax(ui_p, uj_p, uu_p, ii_p, jj_p)
-        if options.lambda1:
-            jj = jj_r + jj_p
-            uj_swapped = torch.baddbmm(uj_r, other_u_p, j_p.mT)
-            user_swapped = softmax(
-                ui_r + dot(other_u_p, i_p), uj_swapped, uu_r + dot(other_u_p, other_u_p), ii_r + ii_p, jj
+        u_r, u_p, other_u_p = ("user", "user"), ("popularity_user", "user"), ("popularity_user", "other_user")
+        i_r, i_p, other_i_p = ("item", "item"), ("popularity_item", "item"), ("popularity_item", "other_item")
+        j_r, j_p = ("item", "negative"), ("popularity_item", "negative")
+        terms = [
+            Term(1.0, (u_r,), (i_r,), (j_r,)),
+            Term(options.alpha, (u_p,), (i_p,), (j_p,)),
+            Term(options.lambda1, (u_r, other_u_p), (i_r, i_p), (j_r, j_p)),
+            Term(options.lambda1, (u_r, u_p), (i_r, other_i_p), (j_r, j_p)),
+        ]
+        loss = joint_softmax(batch, terms, options.temperature)
+        if options.lambda2 and len(batch["probed"]):
+            preference, popularity = (
+                torch.cat([batch.vectors(encoder + side, f"probed_{side}") for side in SIDES])  # [2P, g, D]
+                for encoder in ("", "popularity_")
             )
-            item_swapped = softmax(
-                ui_r + dot(u_p, other_i_p), uj_r + uj_p, uu_r + uu_p, ii_r + dot(other_i_p, other_i_p), jj
-            )
-            losses = losses + options.lambda1 * (user_swapped + item_swapped)
-        loss = batch.mean(losses)
-        probed = batch["probed"]
-        if options.lambda2 and len(probed):
-            preference = torch.cat([u_r.index_select(0, probed), i_r.index_select(0, probed)])
-            popularity = torch.cat([u_p.index_select(0, probed), i_p.index_select(0, probed)])
             overlap = dependence.MEASURES[options.discrepancy](preference, popularity).view(2, -1)
             loss = loss + options.lambda2 * (overlap * batch["probe_weights"]).sum()
         return loss

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from distrib.models.batch import Batch
-from distrib.models.losses import cosine_softmax
+from distrib.models.joint_softmax import Term, joint_softmax
 from distrib.models.method import CosineMethod, CosineOptions
 
 
@@ -11,6 +11,5 @@ class Softmax(CosineMethod):
     Options = CosineOptions
 
     def loss(self, batch: Batch) -> Tensor:
-        users, items = batch.vectors("user", "user"), batch.vectors("item", "item")
-        negatives = batch.vectors("item", "negative")
-        return batch.mean(cosine_softmax(users, items, negatives, batch["seen"], self.options.temperature))
+        plain = Term(1.0, user=(("user", "user"),), item=(("item", "item"),), negative=(("item", "negative"),))
+        return joint_softmax(batch, [plain], self.options.temperature)
