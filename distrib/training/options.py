@@ -116,8 +116,8 @@ def read_config(method: str | None, experiment: str | None = None) -> dict[str, 
     if method is not None:
         registry.method_class(method)
         if outside := registry.outside_methods().get(method):
-            node = OmegaConf.merge(OmegaConf.load(outside.with_suffix(".yaml")), {"method": {"name": method}})
-            ConfigStore.instance().store(group="method", name=method, node=node, package="_global_")
+            node = OmegaConf.merge(OmegaConf.load(outside.with_suffix(".yaml")), {"method": {"name": outside.stem}})
+            ConfigStore.instance().store(group="method", name=outside.stem, node=node, package="_global_")
         overrides.append(f"method={method}")
     if experiment is not None:
         if experiment not in experiment_names():
