@@ -63,13 +63,12 @@ def _squared_correlation(batch: Batch, leads: Tensor) -> Tensor:
     x, y = batch["count"].unsqueeze(2).double(), leads.double()
     w = (batch.weights.unsqueeze(2) * batch["unseen"]).double()
     wx, wy = w * x, w * y
-    own = torch.stack([w, wx, wy, wx * x, wy * y, wx * y]).sum((1, 2, 3))
+    own = torch.stack([each.sum() for each in (batch.weights.double(), w, wx, wy, wx * x, wy * y, wx * y)])
     # The whole batch's sums, with the gradient of this rank's part of them.
     sums = batch.total(own) + (own - own.detach())
-    mass = sums[0].detach().clamp(min=1e-30)
-    mean_x, mean_y, mean_xx, mean_yy, mean_xy = sums[1:] / mass
+    mean_x, mean_y, mean_xx, mean_yy, mean_xy = sums[2:] / sums[1].detach().clamp(min=1e-30)
     variance_x = (mean_xx - mean_x**2).clamp(min=0) + _TINY_COUNT_VARIANCE
     variance_y = (mean_yy - mean_y**2).clamp(min=0) + _TINY_LEAD_VARIANCE
     squared = (mean_xy - mean_x * mean_y) ** 2 / (variance_x * variance_y)
-    # It weighs as much as the pairs that it covers. Each rank reports its own pairs' share of the value.
-    return ((squared * mass - squared.detach() * (mass - own[0].detach())) / leads.shape[2]).to(leads.dtype)
+    # The gradient is that of the whole batch's term; the value is this rank's rows' share of it.
+    return (squared * sums[0] - squared.detach() * (sums[0] - own[0])).to(leads.dtype)
