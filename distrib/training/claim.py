@@ -1,13 +1,14 @@
 """How `train` finds its run: a new one, or this command's own to resume. Only the first rank does this."""
 
+import errno
 import hashlib
 import json
 import math
 import os
 import re
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,21 @@ def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options,
     """The run's folder, locked until `held` closes. A new run that `check` refuses is never made."""
     source = Source(options)
     out = files.path_of(options.out or _default_out(options, source))
+    # Once for the rest of the job, and once for here, where an error goes to the other ranks first.
+    held.enter_context(_naming_a_full_disk(out))
+    with _naming_a_full_disk(out):
+        _open_or_make(out, options, source, held, check)
+    return out
+
+
+def _open_or_make(out: Path, options: TrainOptions, source: Source, held: ExitStack, check: Check) -> None:
     if files.kind_of(out) == "run":
         held.enter_context(files.locked(out / ".lock", out))
         run = Run(out)
         if _resumes(run, options, source):
             if not run.manifest["finished"]:
                 check(run.options, run.dataset)
-            return out
+            return
         if source.is_log_inside(out):
             raise UserError(f"{options.data} is inside {out}, which overwrite=true would delete; choose another out=")
     with files.staged_folder(out, "run", options.overwrite) as staging:
@@ -50,7 +59,16 @@ def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options,
         check(TrainOptions.from_flat(options.flat() | derived), dataset)
         write_new_manifest(staging, options, dataset, source=source.signature, derived=derived)
     held.enter_context(files.locked(out / ".lock", out))
-    return out
+
+
+@contextmanager
+def _naming_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(f"cannot write to {out}: {error.strerror}; make room, and the same command resumes") from error
 
 
 def _default_out(options: TrainOptions, source: Source) -> str:
