@@ -72,7 +72,7 @@ class Bench:
 
 
 def measure(bench: Bench, folder: Path, chain_share: float, arguments: list[str]) -> dict[str, list[float]]:
-    """By model: NDCG@20 with and without the dial, the command's seconds, and those of its training steps."""
+    """By model: NDCG@20 with and without the dial, and the command's seconds."""
     results = {}
 
     def record(label: str, run: Path, seconds: float) -> None:

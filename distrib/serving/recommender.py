@@ -124,7 +124,7 @@ class Recommender:
 
     def _make_screen(self, mode: str | None, popularity: float) -> Screen | None:
         catalogue = self._ranker(mode, popularity, None, None).catalogue
-        return catalogue and Screen(catalogue)
+        return None if catalogue is None else Screen(catalogue)
 
     def _make_directions(self) -> Screen:
         catalogue = self._ranker(None, 0.0, None, None).catalogue

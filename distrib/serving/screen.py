@@ -110,11 +110,12 @@ def _bound(
             front = a * np.float32(of_a[lane]) + b * np.float32(of_b[lane])
             bounds[lane] += front + c * np.float32(of_c[lane]) + d * np.float32(of_d[lane])
     steps, errors, scales, biases = terms[0, start:], terms[1, start:], terms[2, start:], terms[3, start:]
-    # Both links lie under max(x, 0) + c / (1 + c·|x|), where c is their value at 0.
+    # A link lies under max(x, 0) + c / (1 + c·d). c is its value at 0, and d is |x|, or for elu max(−x, 0).
     zero, one, at_zero = np.float32(0), np.float32(1), np.float32(0.6932 if link == _SOFTPLUS else 1)
     for lane in range(len(bounds)):
         x = bounds[lane] * steps[lane] + norm * errors[lane]
-        linked = x if link == _IDENTITY else max(x, zero) + at_zero / (one + at_zero * abs(x))
+        distance = abs(x) if link == _SOFTPLUS else max(-x, zero)
+        linked = x if link == _IDENTITY else max(x, zero) + at_zero / (one + at_zero * distance)
         bounds[lane] = scales[lane] * linked + biases[lane] if scales[lane] >= 0 else np.float32(np.inf)
 
 

@@ -12,7 +12,7 @@ from distrib.models.model import Model
 from distrib.parallel import world as ranks
 from distrib.parallel.placement import choose_placement
 from distrib.parallel.world import World
-from distrib.training import settings
+from distrib.training import footprint, preemption, settings
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Phase
 from distrib.training.run import Run
@@ -26,10 +26,15 @@ _SHARE_OF_EPOCHS = 0.5
 
 
 def update(options: UpdateOptions) -> Run:
-    with ranks.join(options.device, need_group=options.parallel == "sharded") as world, ExitStack() as held:
+    with (
+        preemption.stopping_at_once(),
+        ranks.join(options.device, need_group=options.parallel == "sharded") as world,
+        ExitStack() as held,
+    ):
         placement = choose_placement(options.parallel, world.size)
         parent = Run.finished(files.path_of(options.run))
-        run = Run(world.on_first(lambda: claim(parent, options, held), patient=True))
+        check = footprint.fit_check(placement, world)
+        run = Run(world.on_first(lambda: claim(parent, options, held, check), patient=True))
         if run.path == files.path_of(options.out).resolve():
             console.say(f"{run.path} already holds this update.")
             return run

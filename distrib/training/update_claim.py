@@ -12,6 +12,7 @@ from distrib.data.prepare import dataset_target
 from distrib.data.sources import find_sources, input_signature
 from distrib.errors import UserError
 from distrib.training import weights
+from distrib.training.claim import Check
 from distrib.training.run import Run, write_new_manifest
 from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import write_unlearnt
@@ -19,7 +20,7 @@ from distrib.training.update_rows import write_unlearnt
 UNLEARNT = "unlearnt"
 
 
-def claim(parent: Run, options: UpdateOptions, held: ExitStack) -> Path:
+def claim(parent: Run, options: UpdateOptions, held: ExitStack, check: Check) -> Path:
     """The folder to train in, or `out` if it already holds this update. Only the first rank does this."""
     out = dataset_target(options.out, find_sources(options.input)).resolve()
     if out.is_relative_to(parent.path.resolve()) or parent.path.resolve().is_relative_to(out):
@@ -35,6 +36,7 @@ def claim(parent: Run, options: UpdateOptions, held: ExitStack) -> Path:
         shutil.rmtree(work, ignore_errors=True)
         with files.staged_folder(work, "run", overwrite=False) as staging:
             _start(parent, options, origin, staging)
+            check(parent.options, Run(staging).dataset)
     return work
 
 

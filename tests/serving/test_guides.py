@@ -1,0 +1,83 @@
+"""The guides' code blocks, run as they are printed."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from served_lists import by_user, write_ids
+from support import ROOT, popshift
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_here(language, code):
+    if language == "python":
+        exec(code, names := {})
+        return names
+    for line in code.splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "popshift"
+        popshift(*arguments)
+
+
+@pytest.fixture
+def ratings(log, tmp_path, monkeypatch):
+    """`ratings.csv` in the working folder, in MovieLens's form."""
+    monkeypatch.chdir(tmp_path)
+    rows = pd.read_parquet(log).rename(columns={"user_id": "userId", "item_id": "movieId"})[:3000]
+    rows.assign(userId=rows.userId.str[1:], movieId=rows.movieId.str[1:]).to_csv("ratings.csv", index=False)
+    return pd.read_csv("ratings.csv")
+
+
+def test_a_first_model(ratings):
+    for block in blocks("first-model.md"):
+        run_here(*block)
+    top, niche, counts = pd.read_csv("top.csv"), pd.read_csv("niche.csv"), ratings.movieId.value_counts()
+    assert len(top) == 10 * ratings.userId.nunique()
+    assert counts[niche.item_id].mean() < counts[top.item_id].mean()
+
+
+def test_the_api_page(ratings):
+    (block,) = blocks("api.md")
+    assert list(run_here(*block)["everyone"]) == ["user_id", "item_id", "rank", "score", "fallback"]
+
+
+def test_the_serving_page(cosine_run, days, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").mkdir()
+    Path("runs/first").symlink_to(cosine_run.path)
+    write_ids(Path("sold_out.txt"), ["i0"])
+    pd.read_parquet(days[1]).to_csv("new_events.csv", index=False)
+    results = [run_here(*block) for block in blocks("serving.md") if not block[1].startswith("torchrun")]
+    assert results[2]["top_items"].shape == (401, 20) and Path("runs/second/metrics.json").exists()
+
+
+def test_a_nightly_job(days, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def arrive(day, rows):
+        events = rows.rename(columns={"user_id": "customer_id", "item_id": "product_id"})
+        events["event"] = events.pop("rating").map({2: "view", 4: "purchase", 5: "purchase"})
+        Path(f"events/day={day}").mkdir(parents=True)
+        events.to_parquet(f"events/day={day}/part-0.parquet", index=False)
+
+    old, new = map(pd.read_parquet, days)
+    arrive("2026-01-30", old[:1500])
+    arrive("2026-01-31", old[1500:3000])
+    once, (_, each_night) = blocks("nightly.md")
+    run_here(*once)
+    arrive("2026-02-01", pd.concat([new, new[-1:].assign(user_id="browser", rating=2.0)]))
+    write_ids(Path("sold_out.txt"), ["i0", "i1"])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-c", each_night], env=os.environ | {"PATH": path}, check=True, timeout=600)
+    lists = by_user(pd.read_parquet("top/day=2026-02-01").to_dict("records"))
+    assert "newcomer" in lists and "browser" not in lists
+    assert all(len(items) == 50 and not {"i0", "i1"} & set(items) for items in lists.values())
+    assert "novelty" in set(pd.read_parquet("vectors/items.parquet").item_id)

@@ -1,0 +1,160 @@
+import shutil
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from served_lists import by_user, contents, items_had, recommended, write_log
+from support import TASTES, popshift, stored, train
+
+from distrib.data.stream import Layout
+from distrib.errors import UserError
+from distrib.models.registry import method_names
+from distrib.training.run import Run
+from distrib.training.update_rows import ReplayStream
+
+COLUMNS = ["user_id", "item_id", "rating", "timestamp"]
+
+
+def update(run, log, out, *arguments):
+    popshift("update", f"run={run.path}", f"input={log}", f"out={out}", "device=cpu", *arguments)
+    return Run.finished(out)
+
+
+def served(run):
+    return stored(run.path / "models" / run.manifest["models"]["served"]["name"])
+
+
+def taste_of(id):
+    return int(id[1:]) % TASTES
+
+
+def test_new_users_and_items_are_learnt_and_the_old_run_is_untouched(cosine_run, days, tmp_path, capsys):
+    files, before = contents(cosine_run.path), recommended(cosine_run)
+    assert recommended(cosine_run, "k=1", users=["newcomer"])[0]["fallback"]
+    run = update(cosine_run, days[1], tmp_path / "run")
+    assert "1 new users and 1 new items" in capsys.readouterr().out
+    rows, had = recommended(run, "k=10"), items_had(*days)
+    lists = by_user(rows)
+    assert not any(row["fallback"] or row["item_id"] in had[row["user_id"]] for row in rows)
+    assert sum(item == "novelty" or taste_of(item) == 0 for item in lists.pop("newcomer")) >= 9
+    offered = Counter(taste_of(user) for user, items in lists.items() if "novelty" in items)
+    assert offered[0] >= 30 and offered[0] >= 0.8 * offered.total()
+    assert run.manifest["updated_from"]["fingerprint"] == cosine_run.dataset.fingerprint
+    assert run.dial == cosine_run.dial == 0.25
+    assert contents(cosine_run.path) == files and recommended(cosine_run) == before
+
+
+def test_old_ids_keep_their_rows_and_counts_take_the_nearest(days, tmp_path):
+    old = train(days[0], tmp_path / "old", "method=invcf", "method.dim=8", "train.epochs=1")
+    new = update(old, days[1], tmp_path / "new", "epochs=0")
+    before, after = served(old), served(new)
+    for was, now in zip(old.model("served").specs, new.model("served").specs, strict=True):
+        assert new.dataset.ids(was.side)[: was.num_nodes].equals(old.dataset.ids(was.side)[: was.num_nodes])
+        rows = np.arange(was.num_rows)
+        if was.labels is not None:
+            assert now.labels.tolist() != was.labels.tolist()
+            rows = np.abs(now.labels[:, None] - was.labels).argmin(1)
+        for name in (f"{was.name}.weights", f"{was.name}.accumulators"):
+            np.testing.assert_array_equal(after[name][: len(rows)], before[name][rows])
+
+
+def test_counts_and_conformity_come_up_to_date(tide_run, days, tmp_path):
+    later = 1_700_000_000 + 3 * 10**7
+    burst = write_log(tmp_path / "burst.csv", [(f"fan{n}", "i190", 5, later) for n in range(50)], COLUMNS)
+    run = update(tide_run, burst, tmp_path / "run", "epochs=0")
+    for user in ("stranger", "u1"):
+        assert by_user(recommended(run, "k=1", users=[user]))[user] == ["i190"]
+        assert by_user(recommended(tide_run, "k=1", users=[user]))[user] != ["i190"]
+    assert recommended(run, "mode=int", users=["u1"]) == recommended(tide_run, "mode=int", users=["u1"])
+
+
+def test_rows_seen_before_are_skipped_and_counted(cosine_run, days, tmp_path, capsys):
+    same = update(cosine_run, days[0], tmp_path / "same")
+    said = capsys.readouterr().out
+    assert "Added 0 rows" in said and "Skipped 8,100 rows that the run had seen before" in said
+    assert same.metrics["train"]["steps"] == 0
+    (tmp_path / "both").mkdir()
+    for day in days:
+        shutil.copy(day, tmp_path / "both")
+    overlapping, exact = (
+        update(cosine_run, tmp_path / "both", tmp_path / "a"),
+        update(cosine_run, days[1], tmp_path / "b"),
+    )
+    assert recommended(overlapping) == recommended(exact)
+
+
+def test_rows_that_the_run_held_out_are_learnt_too(days, tmp_path):
+    (tmp_path / "log").mkdir()
+    for day in days:
+        shutil.copy(day, tmp_path / "log")
+    old = train(tmp_path / "log", tmp_path / "old", "method=softmax", "train.epochs=8", "refit=false")
+    assert recommended(old, "k=1", users=["newcomer"])[0]["fallback"]
+    one_row = write_log(tmp_path / "day.csv", [("a", "a", 5, 1_710_000_000)], COLUMNS)
+    items = by_user(recommended(update(old, one_row, tmp_path / "new"), "k=10", users=["newcomer"]))["newcomer"]
+    assert sum(item == "novelty" or item[0] == "i" and taste_of(item) == 0 for item in items) >= 9
+
+
+def test_updates_in_a_row_end_with_the_whole_log(cosine_run, days, tmp_path):
+    rows, run = pq.read_table(days[1]), cosine_run
+    for day, start in enumerate(range(0, len(rows), 320)):
+        pq.write_table(rows[start : start + 320], tmp_path / f"{day}.parquet")
+        run = update(run, tmp_path / f"{day}.parquet", tmp_path / f"run{day}")
+        shutil.rmtree(tmp_path / f"run{day - 1}", ignore_errors=True)
+    lists, had = by_user(recommended(run, "k=1000")), items_had(*days)
+    catalogue = set().union(*had.values())
+    assert {user: set(items) for user, items in lists.items()} == {user: catalogue - had[user] for user in had}
+    assert run.manifest["updates"] == 3 and run.metrics["train"]["epochs"] == 4
+
+
+@pytest.mark.parametrize("choice", [*(f"method={name}" for name in method_names()), "backbone=lightgcn"])
+def test_every_method_updates(choice, dataset, days, tmp_path):
+    old = train(dataset, tmp_path / "old", choice, "train.max_steps=2", "refit=false")
+    rows = recommended(update(old, days[1], tmp_path / "new"), "k=1000", "exclude=[]", users=["newcomer"])
+    assert "novelty" in by_user(rows)["newcomer"] and not rows[0]["fallback"]
+
+
+def test_a_log_without_times_updates(tmp_path):
+    old = train(write_log(tmp_path / "a.csv", [(1, 1), (2, 2)]), tmp_path / "old", "split=none", "train.epochs=1")
+    run = update(old, write_log(tmp_path / "b.csv", [(1, 1), (1, "x"), ("007", 2)]), tmp_path / "new")
+    lists = {user: set(items) for user, items in by_user(recommended(run)).items()}
+    assert lists == {"1": {"2"}, "2": {"1", "x"}, "007": {"1", "x"}}
+
+
+def test_replay_has_each_new_row_once_an_epoch_beside_a_fresh_sample(dataset):
+    new, whole = (dataset.path / "shuffled" / f"{name}.parquet" for name in ("test", "train"))
+    new_rows, old_rows = (Counter(zip(*pq.read_table(path).to_pydict().values(), strict=True)) for path in (new, whole))
+    stream = ReplayStream([new], whole, 1.5, 7, Layout(256, 128), np.arange(2), 0, True)
+    epochs = [Counter(), Counter()]
+    for step, rows in enumerate(stream.steps(0, 2 * stream.steps_per_epoch)):
+        assert rows.epoch == 7
+        real = rows.weights > 0
+        epochs[step // stream.steps_per_epoch].update(
+            zip(rows.users[real], rows.items[real], rows.times[real], strict=True)
+        )
+    for drawn in epochs:
+        assert new_rows <= drawn <= new_rows + old_rows and drawn.total() == int(2.5 * new_rows.total())
+    assert (epochs[0] & epochs[1] & old_rows).total() < 0.5 * new_rows.total()
+
+
+def test_mistakes_are_named_and_change_nothing(cosine_run, days, tmp_path, capsys):
+    done = update(cosine_run, days[1], tmp_path / "done")
+    timeless = write_log(tmp_path / "timeless.csv", [("u1", "i1", 5)], COLUMNS[:3])
+    before = contents(cosine_run.path) | contents(tmp_path)
+    for log, out, arguments, message in [
+        (days[1], cosine_run.path, ["overwrite=true"], "never changes"),
+        (days[1], cosine_run.path / "next", [], "never changes"),
+        (days[0], done.path, [], "add overwrite=true"),
+        (days[1], tmp_path, ["overwrite=true"], "not a popshift run"),
+        (timeless, tmp_path / "new", [], "no time column"),
+        (timeless, done.path, ["overwrite=true"], "no time column"),
+        (tmp_path / "absent.csv", tmp_path / "new", [], "absent.csv"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            update(cosine_run, log, out, *arguments)
+    update(cosine_run, days[1], done.path)
+    assert "already holds this update" in capsys.readouterr().out
+    with pytest.raises(UserError, match="nothing to score"):
+        popshift("evaluate", f"run={done.path}")
+    assert contents(cosine_run.path) | contents(tmp_path) == before
+    assert update(cosine_run, days[0], done.path, "overwrite=true").metrics["update"]["new_rows"] == 0
