@@ -44,6 +44,7 @@ class LoopOptions:
     workers: int | None = option(
         "Loader threads on each rank; by default from its cores.", None, minimum=0, maximum=256
     )
+    scored_users: int = option("metrics.json covers a sample of a split with more users than this.", 100_000, minimum=1)
     log_every: int = option("Steps between points of the loss curve.", 100, minimum=1)
     timeout: float = option(
         "Seconds to wait for a dead or stuck rank before the job fails.", DEFAULT_TIMEOUT_SECONDS, above=0, maximum=1e6

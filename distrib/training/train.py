@@ -26,9 +26,6 @@ from distrib.training.options import TrainOptions
 from distrib.training.run import Run, open_scorer
 from distrib.training.weights import StoredWeights
 
-# metrics.json covers a sample of a split with more users than this.
-MOST_SCORED_USERS = 100_000
-
 OnEpoch = Callable[[dict[str, Any]], None]
 
 
@@ -75,7 +72,7 @@ class _Job:
         # The fit's tables must go before its checkpoint is scored.
         gc.collect()
         scorer = open_scorer(model, StoredWeights(fit.checkpoint, world), world, half_life)
-        metrics = results.score_model(scorer, dial, [selection.K], MOST_SCORED_USERS)
+        metrics = results.score_model(scorer, dial, [selection.K], options.train.scored_users)
         metrics |= traits.score_traits(scorer)
         metrics["train"] = self._summary(fit, stream)
         held_out = served = fit.checkpoint, model.history
