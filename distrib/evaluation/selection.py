@@ -10,6 +10,7 @@ from distrib.evaluation import metrics
 from distrib.evaluation.ranker import FixedRanker, Ranker, blocks
 from distrib.evaluation.scoring import Ranks
 from distrib.evaluation.truth import Truth
+from distrib.models.method import Method
 from distrib.options import option
 from distrib.parallel.world import World
 
@@ -36,9 +37,15 @@ class SelectOptions:
         maximum=2,
     )
     dial: bool = option("Choose the popularity dial on the validation split and build it into the run.", False)
-    default_dial: float = option(
-        "The built-in dial where it is not chosen.", 0.0, minimum=-_DIAL_LIMIT, maximum=_DIAL_LIMIT
+    default_dial: float | None = option(
+        "The built-in dial where it is not chosen. By default the method's: 0 for all but robust.",
+        None,
+        minimum=-_DIAL_LIMIT,
+        maximum=_DIAL_LIMIT,
     )
+
+    def dial_for(self, method: Method) -> float:
+        return method.default_dial if self.default_dial is None else self.default_dial
 
 
 class Verdict(NamedTuple):

@@ -35,6 +35,9 @@ class Term(NamedTuple):
     negative: tuple[Part, ...]
 
 
+PLAIN = Term(1.0, user=(("user", "user"),), item=(("item", "item"),), negative=(("item", "negative"),))
+
+
 @dataclass(frozen=True, eq=False)
 class _Plan:
     """The distinct parts and products, and which of them each term adds up."""

@@ -1,6 +1,6 @@
 """What a method declares. The loop names no method, and a method never knows how its tables are placed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.stream import Rows
 from distrib.models import negatives
+from distrib.models.backbones.backbone import VectorSource
 from distrib.models.batch import Batch, Draw
 from distrib.models.table import Table
 from distrib.options import option
@@ -64,6 +65,11 @@ class Method(torch.nn.Module):
         """Epochs that early stopping ignores."""
         return 0
 
+    @property
+    def default_dial(self) -> float:
+        """The built-in popularity dial, unless validation or an option sets it."""
+        return 0.0
+
     def tables(self) -> list[Table]:
         return []
 
@@ -74,6 +80,10 @@ class Method(torch.nn.Module):
     def loss(self, batch: Batch) -> Tensor:
         """This rank's part of the batch's loss; the parts add up across ranks."""
         raise NotImplementedError
+
+    def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
+        """Changes what `read` gives for each table, when ranking only."""
+        return sources
 
     def link(self, mode: str) -> Link:
         return "identity"

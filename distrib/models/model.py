@@ -96,7 +96,7 @@ class Model:
         for pair in self._encoders.values():
             inferred = self.backbone.infer({side: sources[spec.name] for side, spec in pair.items()})
             sources |= {spec.name: inferred[side] for side, spec in pair.items()}
-        return sources
+        return dict(self.method.refine(sources))
 
 
 def _read_nodes(read: Callable[[str, np.ndarray], Tensor], spec: Table, nodes: np.ndarray) -> Tensor:

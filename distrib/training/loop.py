@@ -205,7 +205,7 @@ class Loop:
         if not phase.judge or progress.step <= self._learner.model.method.warm_up_epochs * phase.stream.steps_per_epoch:
             return None
         latest = progress.curve[-1] if progress.curve else {}
-        return phase.judge(latest.get("dial", self._options.select.default_dial))
+        return phase.judge(latest.get("dial", self._options.select.dial_for(self._learner.model.method)))
 
     def _save(self) -> None:
         if self._saved_step != self._progress.step:

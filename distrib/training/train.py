@@ -68,7 +68,7 @@ class _Job:
         self._announce(model, stream)
         half_life = self._half_life(model.history)
         fit = self._fit(model, stream, half_life)
-        dial = fit.verdict.dial if fit.verdict else options.select.default_dial
+        dial = fit.verdict.dial if fit.verdict else options.select.dial_for(model.method)
         # The fit's tables must go before its checkpoint is scored.
         gc.collect()
         scorer = open_scorer(model, StoredWeights(fit.checkpoint, world), world, half_life)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from distrib.models.batch import Batch
-from distrib.models.joint_softmax import Term, joint_softmax
+from distrib.models.joint_softmax import PLAIN, joint_softmax
 from distrib.models.method import CosineMethod, CosineOptions
 
 
@@ -11,5 +11,4 @@ class Softmax(CosineMethod):
     Options = CosineOptions
 
     def loss(self, batch: Batch) -> Tensor:
-        plain = Term(1.0, user=(("user", "user"),), item=(("item", "item"),), negative=(("item", "negative"),))
-        return joint_softmax(batch, [plain], self.options.temperature)
+        return joint_softmax(batch, [PLAIN], self.options.temperature)
