@@ -30,7 +30,7 @@ def listening() -> Iterator[StopRequest]:
     request = StopRequest()
 
     def remember(number: int, frame: FrameType | None) -> None:
-        request.signal_number = number
+        request.signal_number = request.signal_number or number
 
     with _handling(SIGNALS, remember):
         yield request
