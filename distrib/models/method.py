@@ -149,8 +149,9 @@ class CosineMethod(Method):
 
 @dataclass(kw_only=True)
 class PairwiseOptions(EmbeddingOptions):
+    rate: float = option("Row-wise Adagrad's learning rate.", 0.1, above=0)
     negatives: int = option("Uniform negatives for each row.", 1, minimum=1, maximum=1024)
-    l2: float = option("Weight of the squared norms of a row's vectors.", 0.001, minimum=0)
+    l2: float = option("Weight of the squared norms of a row's vectors.", 0.005, minimum=0)
 
 
 class PairwiseMethod(Method):
