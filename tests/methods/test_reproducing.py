@@ -8,7 +8,6 @@ from method_cases import BACKBONE_CASES
 from support import assert_same_weights, train
 
 from distrib.data.prepare import PrepareOptions, prepare
-from distrib.models.registry import method_names
 
 # The rate is high so that the score peaks within a few epochs.
 SHORT = ["method.dim=16", "method.rate=0.2", "train.max_epochs=60", "refit=false"]
@@ -40,7 +39,7 @@ def twins(log, tmp_path_factory):
         ("bpr", "lightgcn_exact"),
         ("invcf", "lightgcn_scalable"),
         # These read the most from the data: counts, times, or each user's items.
-        *((method, "mf") for method in ("tide", "pda", "sdro", "ips", "robust") if method in method_names()),
+        *((method, "mf") for method in ("tide", "pda", "sdro", "ips", "robust")),
     ],
 )
 def test_scrambled_test_labels_change_neither_the_epoch_nor_the_weights(twins, tmp_path, method, backbone):
