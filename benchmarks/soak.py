@@ -1,10 +1,11 @@
 """Kills a training job again and again, and compares the model it ends with to an undisturbed job's.
 
-    python -m benchmarks.soak [--kills 30] [--ranks 1 2 3] [--seed 0] [TRAIN OPTION ...]
+    python -m benchmarks.soak [--kills 30] [--ranks 1 2 3] [--against N] [--seed 0] [TRAIN OPTION ...]
 
-Each attempt is the same command on a number of ranks drawn from --ranks; with one number the weights must be equal bit
-for bit. One rank is sent SIGKILL and the others follow, as when a node is lost. The kill comes at a random time after a
-random mark: the command's start, a step, a save or an evaluation. Every rank logs the rows of each step.
+Each attempt is the same command on a number of ranks drawn from --ranks. Where that is always the undisturbed job's
+number, the weights must be equal bit for bit. One rank is sent SIGKILL and the others follow, as when a node is lost.
+The kill comes at a random time after a random mark: the command's start, a step, a save or an evaluation. Every rank
+logs the rows of each step.
 """
 
 import argparse
@@ -136,14 +137,14 @@ def largest_difference(left: Run, right: Run) -> float:
     return largest
 
 
-def soak(folder: Path, kills: int, rank_counts: list[int], seed: int, options: list[str]) -> bool:
+def soak(folder: Path, kills: int, rank_counts: list[int], against: int, seed: int, options: list[str]) -> bool:
     draw, logs, marks = random.Random(seed), [], Counter[str]()
 
     def job(name: str) -> dict[str, Any]:
         logs.append(folder / f"rows{len(logs)}")
         return {"command": ["train", f"out={folder / name}", *JOB, *options], "log": str(logs[-1])}
 
-    attempt(min(rank_counts), job("undisturbed"))
+    attempt(against, job("undisturbed"))
     while marks.total() < kills:
         num_ranks, mark = draw.choice(rank_counts), draw.choice(list(MARKS))
         *_, calls, delay = MARKS[mark]
@@ -160,24 +161,27 @@ def soak(folder: Path, kills: int, rank_counts: list[int], seed: int, options: l
     epochs, difference = rows_by_epoch(logs[1:]), largest_difference(run, expected)
     first_epoch = epochs[False, 0].total() == History(run.dataset, ["train"]).num_rows
     same_rows = first_epoch and epochs == rows_by_epoch(logs[:1])
-    print(f"{kills} kills ({', '.join(f'{count} at {mark}' for mark, count in marks.items())}).")
+    print(", ".join([f"{kills} kills", *(f"{count} at {mark}" for mark, count in marks.items())]) + ".")
+    print("The last attempt had parallel={parallel} and {ranks} ranks.".format(**run.metrics["train"]))
     print(f"{len(epochs)} epochs, each with the undisturbed job's rows: {same_rows}.")
     print(f"Largest difference in a weight: {difference:.2g}.")
-    return same_rows and difference <= (1e-4 if len(rank_counts) > 1 else 0)
+    return same_rows and difference <= (0 if set(rank_counts) == {against} else 1e-4)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--against", type=int, help="the undisturbed job's ranks; by default the fewest of --ranks")
     parser.add_argument("--seed", type=int, default=0)
     arguments, options = parser.parse_known_args()
     torch.set_num_threads(1)
     for module in ["distrib.training.train", "torch.utils.tensorboard", *["distrib.parallel.sharded"] * has_torchrec()]:
         importlib.import_module(module)
     gc.freeze()
+    against = arguments.against or min(arguments.ranks)
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not soak(Path(folder), arguments.kills, arguments.ranks, arguments.seed, options))
+        sys.exit(not soak(Path(folder), arguments.kills, arguments.ranks, against, arguments.seed, options))
 
 
 if __name__ == "__main__":
