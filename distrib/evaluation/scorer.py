@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distrib.errors import Diverged
 from distrib.evaluation.topk import Catalogue
-from distrib.models.method import Read
+from distrib.models.method import ItemTerms, Read
 from distrib.models.model import Model
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
@@ -45,8 +45,18 @@ class Scorer:
 
     def catalogue(self, items: np.ndarray, mode: str) -> Catalogue:
         """Of this rank's own items."""
-        parts = self._in_chunks(items, lambda read, chunk: self.method.item_terms(read, chunk, mode))
-        vectors = torch.cat([part.vectors.float() for part in parts])
+        vectors, filled = torch.empty(0), 0
+
+        def fill(read: Read, chunk: np.ndarray) -> ItemTerms:
+            # Joining the chunks afterwards would hold every vector twice.
+            nonlocal vectors, filled
+            terms = self.method.item_terms(read, chunk, mode)
+            if not filled:
+                vectors = terms.vectors.new_empty((len(items), terms.vectors.shape[1]), dtype=torch.float32)
+            start, filled = filled, filled + len(chunk)
+            return terms._replace(vectors=vectors[start:filled].copy_(terms.vectors))
+
+        parts = self._in_chunks(items, fill)
         scale, bias = _join([part.scale for part in parts]), _join([part.bias for part in parts])
         finite = all(chunk.isfinite().all() for chunk in vectors.split(_ITEMS_AT_ONCE))
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))

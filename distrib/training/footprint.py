@@ -105,8 +105,8 @@ def _step_floats(workload: Workload, placement: str, num_ranks: int) -> int:
 
 def _ranking_floats(workload: Workload, num_ranks: int) -> int:
     width = getattr(workload.options.method, "dim", 0)
-    # The rank's items' vectors, in chunks and then joined.
-    floats = 2 * rows_per_rank(workload.nodes["item"], num_ranks) * width
+    # The rank's items' vectors.
+    floats = rows_per_rank(workload.nodes["item"], num_ranks) * width
     return floats + (3 * min(workload.nodes.values()) * width if workload.options.backbone.form else 0)
 
 
