@@ -18,6 +18,8 @@ from distrib.data.where import filter_condition, typed_columns
 from distrib.errors import UserError
 
 SAMPLE_ROWS = 1000
+# Building a dictionary of ids, only to find it too large, is a third of the time that writing takes.
+SCRATCH_PARQUET = "(DICTIONARY_SIZE_LIMIT 100)"
 HARMLESS_DROPS = ("where", "since", "until", "repeated_header")
 MISSING_VALUES = "('', 'na', 'n/a', 'nan', 'null', 'none', 'nat', '\\n')"
 # The largest whole number up to which a float type holds them all.
@@ -105,7 +107,7 @@ class LogReader:
         staged = self.staging / f"{len(self.files)}.parquet"
         database.run(
             f"""COPY (SELECT {", ".join(selected)}, {chosen} AS chosen, {part}::TINYINT AS part,
-                {len(self.files)} AS file FROM ({relation.query}) AS source) TO {literal(staged)}"""
+                {len(self.files)} AS file FROM ({relation.query}) AS source) TO {literal(staged)} {SCRATCH_PARQUET}"""
         )
         self.files.append(origin)
 
@@ -127,7 +129,7 @@ class LogReader:
             f"""COPY (SELECT user_id, item_id, time, coalesce(rating, 0)::FLOAT AS rating, part, file,
                     {self._reason()} AS reason,
                     CASE WHEN time IS NULL THEN coalesce(written, whole::VARCHAR) ELSE rating_text END AS example
-                FROM ({timed})) TO {literal(judged)}"""
+                FROM ({timed})) TO {literal(judged)} {SCRATCH_PARQUET}"""
         )
         for path in self.staging.iterdir():
             path.unlink()

@@ -10,6 +10,7 @@ where conformity grows with the item's recent picks. A rating reflects quality a
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,8 @@ PERIOD_SECONDS = 7 * 86_400
 START_SECONDS = 1_640_995_200
 FASHION_PERIODS = 8
 CONFORMITY_DECAY = 0.7
+# Holds a row's place in a period at the largest scale.
+_PLACE_BITS = 28
 SCHEMA = pa.schema({"user_id": pa.int64(), "item_id": pa.int64(), "rating": pa.int8(), "timestamp": pa.int64()})
 
 
@@ -50,7 +53,7 @@ def synth(options: SynthOptions) -> None:
     num_users, num_items, num_rows = _sizes(options)
     with (
         files.staged_file(out, options.overwrite) as staging,
-        pq.ParquetWriter(staging, SCHEMA, compression="zstd") as writer,
+        pq.ParquetWriter(staging, SCHEMA, compression="zstd", use_dictionary=["rating"]) as writer,
         console.progress("Writing", num_rows, "row") as bar,
     ):
         for period in _periods(options):
@@ -67,6 +70,19 @@ def planted_quality(options: SynthOptions) -> np.ndarray:
 def _sizes(options: SynthOptions) -> tuple[int, int, int]:
     num_users, num_items, num_rows = SIZES[options.size]
     return num_users * options.scale, num_items * options.scale, num_rows * options.scale
+
+
+def _search(edges: np.ndarray, values: np.ndarray, side: Literal["left", "right"]) -> np.ndarray:
+    """`searchsorted`, with the values in order: among millions of edges, random ones miss the cache at every level."""
+    order, found = np.argsort(values), np.empty(len(values), np.int64)
+    found[order] = edges.searchsorted(values[order], side)
+    return found
+
+
+def _sorted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Values below 2³⁵ in order, and their stable `argsort`, which NumPy would take several times as long over."""
+    packed = np.sort(values << _PLACE_BITS | np.arange(len(values)))
+    return packed >> _PLACE_BITS, packed & (1 << _PLACE_BITS) - 1
 
 
 class _Catalogue:
@@ -91,7 +107,7 @@ class _Catalogue:
         """Topic -1 is the whole catalogue."""
         low = np.where(topics < 0, 0, cumulative[self.topic_starts[topics]])
         high = np.where(topics < 0, cumulative[-1], cumulative[self.topic_starts[topics + 1]])
-        return self.by_topic[np.searchsorted(cumulative[1:-1], low + uniform * (high - low), side="right")]
+        return self.by_topic[_search(cumulative[1:-1], low + uniform * (high - low), "right")]
 
     def overdue(self, period: int) -> np.ndarray:
         """Items at their peak that nobody has picked yet. Each is given one row, so that the log has every item."""
@@ -114,11 +130,14 @@ class _PairFilter:
         keys = (users << 32 | items).astype(np.uint64)
         for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
             keys = (keys ^ keys >> 31) * np.uint64(multiplier)
-        slots, firsts = np.unique((keys >> 16) % (8 * len(self.bits)), return_index=True)
+        slots, order = _sorted(((keys >> 16) % (8 * len(self.bits))).view(np.int64))
+        is_first = np.diff(slots, prepend=-1) > 0
+        slots, firsts = slots[is_first], order[is_first]
         places, masks = slots >> 3, (1 << (slots & 7)).astype(np.uint8)
         is_new = np.zeros(len(users), bool)
         is_new[firsts] = self.bits[places] & masks == 0
-        np.bitwise_or.at(self.bits, places, masks)
+        starts = np.flatnonzero(np.diff(places, prepend=-1))
+        self.bits[places[starts]] |= np.bitwise_or.reduceat(masks, starts)
         return is_new
 
 
@@ -134,7 +153,7 @@ def _periods(options: SynthOptions) -> Iterator[pa.Table]:
         size = num_rows * (period + 1) // PERIODS - num_rows * period // PERIODS
         # Every user has one period in which they surely appear.
         sure = np.arange(period, num_users, PERIODS)
-        drawn = np.searchsorted(activity[:-1], random.uniform(0, activity[-1], size - len(sure)))
+        drawn = _search(activity[:-1], random.uniform(0, activity[-1], size - len(sure)), "left")
         users, items = np.concatenate([drawn, sure]), np.empty(size, np.int64)
         overdue = catalogue.overdue(period)
         items[: len(overdue)] = overdue
@@ -145,9 +164,8 @@ def _periods(options: SynthOptions) -> Iterator[pa.Table]:
             items[waiting] = catalogue.pick(cumulative, topics, random.random(len(waiting)))
             waiting = waiting[~pairs.claim(users[waiting], items[waiting])]
         catalogue.record(items)
-        to_taste = (tastes[users] == catalogue.topics[items, None]).any(axis=1)
+        to_taste = (tastes.take(users, axis=0) == catalogue.topics[items, None]).any(axis=1)
         opinion = 2.7 + 0.6 * catalogue.quality[items] + 0.8 * to_taste + random.normal(0, 0.7, size)
-        seconds = START_SECONDS + period * PERIOD_SECONDS + random.integers(PERIOD_SECONDS, size=size)
-        order = np.argsort(seconds, kind="stable")
-        columns = (users, items, np.clip(np.round(opinion), 1, 5).astype(np.int8), seconds)
-        yield pa.table([column[order] for column in columns], schema=SCHEMA)
+        seconds, order = _sorted(random.integers(PERIOD_SECONDS, size=size))
+        columns = [column[order] for column in (users, items, np.clip(np.round(opinion), 1, 5).astype(np.int8))]
+        yield pa.table([*columns, START_SECONDS + period * PERIOD_SECONDS + seconds], schema=SCHEMA)
