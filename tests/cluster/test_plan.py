@@ -1,0 +1,85 @@
+"""`popshift plan`, and train's refusal of what cannot fit."""
+
+import resource
+
+import psutil
+import pytest
+from cluster_support import Ranks, command
+from support import last_checkpoint, popshift, stored
+
+from distrib import options
+from distrib.errors import UserError
+from distrib.models.registry import method_names
+from distrib.training import plan as planning
+from distrib.training.options import TrainOptions
+from distrib.training.train import train
+
+
+def plan(*arguments):
+    return planning.plan(planning.PlanOptions.compose(options.split_arguments(arguments)))
+
+
+@pytest.mark.parametrize("method", ["invcf", "tide", "dice"])
+def test_the_tables_are_those_that_train_makes(dataset, tmp_path, method):
+    given = {"data": str(dataset.path), "method": method}
+    run = train(TrainOptions.compose(given | {"out": tmp_path / "run", "train.max_steps": 1}))
+    arrays = stored(last_checkpoint(run, "refit"))
+    size = sum(array.nbytes for name, array in arrays.items() if ":" not in name)
+    assert plan(f"data={dataset.path}", f"method={method}").footprint.tables == size
+
+
+@pytest.mark.parametrize("method", method_names())
+def test_every_method_can_be_planned_from_counts(method):
+    tables = plan("users=2000000000", "items=1000000", f"method={method}").footprint.tables
+    assert tables == 0 if method == "popular" else 500e9 < tables < 1100e9
+
+
+@pytest.mark.sharded
+def test_sharding_divides_the_tables_and_the_batch_feeds_every_rank(capsys):
+    job = ["users=2400000", "items=240000", "rows=100000", "method=bpr", "method.dim=64"]
+    alone, spread = plan(*job), plan(*job, "nodes=3", "gpus_per_node=8")
+    assert (alone.placement, alone.batch_size, alone.footprint.tables) == ("ddp", 1024, 2_640_000 * 65 * 4)
+    assert (spread.placement, spread.batch_size, spread.footprint.tables) == ("sharded", 24 * 128, 110_000 * 65 * 4)
+    assert "would leave 16 without rows" in capsys.readouterr().out
+    assert plan(*job, "nodes=24", "parallel=ddp").footprint.tables == alone.footprint.tables
+
+
+def test_it_names_the_fewest_nodes_that_fit(capsys):
+    job = ["users=1000000000", "items=1000000", "method=bpr", "method.dim=64", "gpus_per_node=4", "memory_gb=16"]
+    plan(*job, "parallel=sharded")
+    # 260 GB of tables need 17 such GPUs.
+    assert "does not fit in the 16.00 GB that a rank has; nodes=5 would" in capsys.readouterr().out
+    plan(*job, "parallel=sharded", "nodes=5")
+    assert "It fits" in capsys.readouterr().out
+    plan(*job, "parallel=ddp")
+    assert "more nodes would not help" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["users=5"], "both users= and items="),
+        (["data=x", "users=5"], "not both"),
+        (["users=5", "items=5", "gpus_per_node=2", "device=cpu"], "one rank a GPU"),
+        (["users=5", "items=5", "nodes=0"], "nodes=0 must be at least 1"),
+        (["users=5", "items=5", "method.dimm=3"], "did you mean method.dim"),
+    ],
+)
+def test_mistakes(arguments, message):
+    with pytest.raises(UserError, match=message):
+        popshift("plan", *arguments)
+
+
+def _allow_one_more_gigabyte(rank):
+    limit = psutil.Process().memory_info().data + 10**9
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts mapped memory against `ulimit -d`")
+def test_train_refuses_what_cannot_fit_and_leaves_nothing(dataset, tmp_path):
+    huge = command(dataset, tmp_path / "run", "method=softmax", "method.dim=2048", "train.batch_size=65536")
+    ranks = Ranks(1, huge, before=_allow_one_more_gigabyte)
+    assert ranks.wait() == [1]
+    assert "needs at least" in ranks.output and "popshift plan" in ranks.output
+    assert not list(tmp_path.iterdir())
+    assert Ranks(1, command(dataset, tmp_path / "run"), before=_allow_one_more_gigabyte).wait() == [0]
