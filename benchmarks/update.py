@@ -20,13 +20,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib import cli, console, files, randomness
+from distrib import cli, console, files
 from distrib.data.dataset import Dataset
 from distrib.evaluation.truth import Truth
 from distrib.training.run import Run
 
 CHAIN = 10
-MOST_USERS = 20_000
 
 
 def popshift(command: str, *arguments: str, **options: Any) -> float:
@@ -45,7 +44,7 @@ class Bench:
         self.dataset = dataset = Dataset(folder / "dataset")
         parts = [pq.read_table(folder / "splits" / f"{name}.parquet") for name in dataset.known_before(split)]
         self.period = pa.concat_tables(parts).drop_columns("liked")
-        users = dataset.ids("user").take(randomness.sample(Truth(dataset, split).users(), MOST_USERS))
+        users = dataset.ids("user").take(Truth(dataset, split).users())
         (folder / "users.txt").write_text("".join(f"{user}\n" for user in users.to_pylist()), encoding="utf-8")
 
     def log(self, start: float, stop: float) -> Path:

@@ -29,7 +29,7 @@ def assert_lists(run, arguments, users, items, columns, scores):
     [
         ("cosine_run", [], 17),
         ("cosine_run", ["popularity=-0.25"], 16),
-        ("cosine_run", ["popularity=1.5"], 17),
+        ("robust_run", ["popularity=1.5"], 17),
         ("tide_run", ["mode=e", "popularity=-0.01"], 17),
     ],
 )

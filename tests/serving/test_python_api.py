@@ -63,7 +63,7 @@ def test_from_a_data_frame_to_an_updated_model(days, tmp_path):
     assert model.recommend("newcomer").fallback
 
 
-@pytest.mark.parametrize("name, mode", [("cosine_run", None), ("tide_run", None), ("tide_run", "e")])
+@pytest.mark.parametrize("name, mode", [("robust_run", None), ("tide_run", None), ("tide_run", "e")])
 def test_the_lists_are_the_commands(name, mode, request):
     run = request.getfixturevalue(name)
     model, users = distrib.load(run.path), ["stranger", *(f"u{user}" for user in range(0, 401, 3))]

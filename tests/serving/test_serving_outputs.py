@@ -68,16 +68,16 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(output, "PART_BYTES", 1)
 
 
-def test_three_ranks_give_what_one_does(cosine_run, tide_run, days, tmp_path):
+def test_three_ranks_give_what_one_does(robust_run, tide_run, days, tmp_path):
     two_users = f"users={write_ids(tmp_path / 'users', ['stranger', 'u3'])}"
     two_items = f"items={write_ids(tmp_path / 'items', ['i1', 'i150'])}"
-    cosine, tide = f"run={cosine_run.path}", f"run={tide_run.path}"
+    robust, tide = f"run={robust_run.path}", f"run={tide_run.path}"
     commands = {
-        "all.csv": ["recommend", cosine, "popularity=1"],
+        "all.csv": ["recommend", robust, "popularity=1"],
         "all.parquet": ["recommend", tide],
         "few.csv": ["recommend", tide, two_users, two_items, "mode=int"],
-        "few.parquet": ["recommend", cosine, two_users, two_items],
-        "vectors": ["export", tide],
+        "few.parquet": ["recommend", robust, two_users, two_items],
+        "vectors": ["export", robust],
         "ddp": ["update", tide, f"input={days[1]}", "parallel=ddp", "epochs=2"],
     }
     if has_torchrec():
