@@ -16,17 +16,18 @@ def score_traits(scorer: Scorer) -> dict[str, Any]:
     history = scorer.history
     if not history.dataset.has_ratings or (quality := scorer.item_traits().get("quality")) is None:
         return {}
-    ratings = mean_ratings(history)
+    # The count of liked rows would follow the ratings by construction.
+    ratings, counts = ratings_and_counts(history)
     rated = np.isfinite(ratings)
     taus = {
         f"{name}_kendall_tau": kendall_tau(values[rated], ratings[rated])
-        for name, values in (("quality", quality), ("popularity", history.item_counts))
+        for name, values in (("quality", quality), ("popularity", counts))
     }
     return {"traits": {"items": int(rated.sum()), **taus}}
 
 
-def mean_ratings(history: History) -> np.ndarray:
-    """Each warm item's mean over the users who rated it, liked or not; NaN where none did."""
+def ratings_and_counts(history: History) -> tuple[np.ndarray, np.ndarray]:
+    """Each warm item's mean rating and its number of ratings, liked or not. The mean is NaN where there are none."""
     sums, counts = np.zeros((2, history.dataset.num_items))
     for index in history.indexes:
         assert index.ratings is not None
@@ -35,7 +36,8 @@ def mean_ratings(history: History) -> np.ndarray:
             rated = np.isfinite(ratings)
             sums += np.bincount(items[rated], ratings[rated], len(sums))
             counts += np.bincount(items[rated], minlength=len(counts))
-    return np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)[: history.num_items]
+    means = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+    return means[: history.num_items], counts[: history.num_items]
 
 
 def kendall_tau(left: np.ndarray, right: np.ndarray) -> float | None:

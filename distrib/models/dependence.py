@@ -10,7 +10,6 @@ from torch.nn.functional import normalize
 
 from distrib.data.stream import Rows
 from distrib.jit import tight_kernel
-from distrib.models.batch import Draw
 
 _LEAST_ROWS = 128
 _WIDEST_STRIDE = 8
@@ -18,7 +17,7 @@ _WIDEST_STRIDE = 8
 _SAME = 1e-12
 
 
-def probe(rows: Rows) -> Draw:
+def probe(rows: Rows) -> dict[str, np.ndarray]:
     """`probed` [P] picks groups that hold at least 128 rows of the batch; `probe_weights` [P] averages over them."""
     layout = rows.layout
     stride = min(_WIDEST_STRIDE, max(1, layout.num_groups // math.ceil(_LEAST_ROWS / layout.group_size)))

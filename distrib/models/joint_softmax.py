@@ -80,7 +80,9 @@ def _plan(terms: tuple[Term, ...]) -> _Plan:
             halves.append([user, item, negative, number(3, (user, item)), number(4, (user, negative))])
     users, items, negatives, pairs, products = map(list, found)
     bounds, weights = np.cumsum([0, *(len(term.user) for term in terms)]), [term.weight for term in terms]
-    return _Plan(users, items, negatives, *map(np.array, (pairs, products, halves, bounds)), np.array(weights, "f"))
+    return _Plan(
+        users, items, negatives, np.array(pairs), np.array(products), np.array(halves), bounds, np.array(weights, "f")
+    )
 
 
 @cache
@@ -127,7 +129,7 @@ class _Fused(torch.autograd.Function):
         for start in range(0, len(masks), _GROUPS_AT_ONCE):
             groups = slice(start, start + _GROUPS_AT_ONCE)
             if work is None or len(masks) - start < _GROUPS_AT_ONCE:
-                work = _Work(plan, *masks[groups].shape, rows[0].shape[1])
+                work = _Work(plan, masks[groups].shape, rows[0].shape[1])
             for (table, each), vectors in zip(places, work.vectors, strict=True):
                 gather.copy_rows(rows[table], each[groups].ravel(), vectors)
             loss += work.run(masks[groups], row_weights[groups], temperature)
@@ -145,7 +147,8 @@ class _Fused(torch.autograd.Function):
 class _Work:
     """Buffers for a few groups. Each holds values at [0] and the loss's gradient by them at [1]."""
 
-    def __init__(self, plan: _Plan, groups: int, size: int, count: int, dim: int) -> None:
+    def __init__(self, plan: _Plan, shape: tuple[int, ...], dim: int) -> None:
+        groups, size, count = shape
         self._plan = plan
         self._arrays = users, items, negatives, _ = [
             np.empty((2, len(plan.users), groups, size, dim), "f"),

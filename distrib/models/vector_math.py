@@ -31,7 +31,7 @@ def exp_nonpositive(x: np.float32) -> np.float32:
     r = x - twos * np.float32(0.6931471805599453)
     series = np.float32(1 / 6) + r * (np.float32(1 / 24) + r * (np.float32(1 / 120) + r * np.float32(1 / 720)))
     series = np.float32(1) + r * (np.float32(1) + r * (np.float32(0.5) + r * series))
-    power = _float_from_bits(np.int32(np.int32(np.int32(twos) + np.int32(127)) << np.int32(23)))  # type: ignore[call-arg]
+    power: Any = _float_from_bits(np.int32(np.int32(np.int32(twos) + np.int32(127)) << np.int32(23)))  # type: ignore[call-arg]
     return np.float32(0) if vanishes else series * power
 
 

@@ -26,7 +26,7 @@ class Correlations(NamedTuple):
 
 class Ratings:
     def __init__(self, history: History) -> None:
-        self._history, self.means = history, traits.mean_ratings(history)
+        self._history, self.means = history, traits.ratings_and_counts(history)[0]
         # Counting liked rows alone would tie popularity to the rating by construction.
         self.counts = np.zeros(history.dataset.num_items, np.int64)
         for rows in stream_rows(history.dataset, ["train"], ["item"]):

@@ -8,6 +8,7 @@ from scipy.stats import kendalltau
 from support import train
 
 from distrib.data.synth import SynthOptions, planted_quality, synth
+from distrib.evaluation.traits import ratings_and_counts
 from distrib.parallel.world import World
 
 
@@ -23,8 +24,12 @@ def tau_b(left, right):
 def test_metrics_hold_kendall_tau_with_mean_training_ratings(dataset, tmp_path):
     run = train(dataset, tmp_path / "run", "method=tide", "train.epochs=2")
     rows = pq.read_table(dataset.path / "rows.parquet").to_pandas()
-    items = rows[rows.split == 0].groupby("item").agg(rating=("rating", "mean"), count=("liked", "sum"))
-    items = items[items["count"] > 0]
+    items = (
+        rows[rows.split == 0]
+        .groupby("item")
+        .agg(rating=("rating", "mean"), count=("liked", "size"), likes=("liked", "sum"))
+    )
+    items = items[items["likes"] > 0]
     assert run.metrics["traits"] == {
         "items": len(items),
         "quality_kendall_tau": pytest.approx(tau_b(quality_of(run), items["rating"].to_numpy()), abs=1e-3),
@@ -43,12 +48,11 @@ def test_there_are_no_traits_without_ratings_or_a_quality(log, dataset, tmp_path
     assert "traits" not in train(dataset, tmp_path / "b", "method=invcf", "train.max_steps=1").metrics
 
 
-def test_quality_follows_the_planted_one_about_as_well_as_popularity_does(tmp_path):
-    """Which of the two is closer changes with the log's seed; docs/methods.md has the figures."""
+def test_quality_is_closer_to_the_planted_one_than_popularity_is(tmp_path):
     options = SynthOptions(out=str(tmp_path / "log.parquet"))
     synth(options)
     run = train(options.out, tmp_path / "run", "method=tide", "refit=false")
-    counts = run.model("held_out").history.item_counts
+    _, counts = ratings_and_counts(run.model("held_out").history)
     planted = planted_quality(options)[run.dataset.ids("item").to_numpy()[: len(counts)]]
     by_quality, by_count = (kendalltau(values, planted).statistic for values in (quality_of(run), counts))
-    assert by_quality > max(0.6, by_count - 0.05)
+    assert by_quality > by_count + 0.03

@@ -46,10 +46,11 @@ class InvCF(CosineMethod):
         return [*self.encoder(), *self.encoder("popularity_", by_count=True)]
 
     def draw(self, rows: Rows) -> Draw:
-        draw = super().draw(rows) | dependence.probe(rows)
+        probe = dependence.probe(rows)
+        draw = super().draw(rows) | probe
         for side, own in zip(SIDES, (rows.users, rows.items), strict=True):
             draw[f"other_{side}"] = Ids(side, self._others(rows, side))
-            draw[f"probed_{side}"] = Ids(side, own[draw["probed"]])
+            draw[f"probed_{side}"] = Ids(side, own[probe["probed"]])
         return draw
 
     def loss(self, batch: Batch) -> Tensor:
