@@ -1,0 +1,54 @@
+"""What earlier releases stored still opens, serves and resumes. `make.py` adds a format."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import assert_same_weights, popshift, train
+
+from distrib.data import dataset
+from distrib.training import run, weights
+from distrib.training import train as training
+from distrib.training.options import TrainOptions
+
+STORED = sorted(Path(__file__).parent.glob("[0-9]*"), key=lambda path: int(path.name))
+
+
+@pytest.fixture(params=STORED, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    folder = shutil.copytree(request.param, tmp_path / "stored")
+    for name in ("finished", "interrupted"):
+        shutil.copytree(folder / "dataset", folder / name / "dataset")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_todays_formats_are_stored():
+    manifests = [json.loads(path.read_bytes()) for path in STORED[-1].rglob("manifest.json")]
+    today = {("dataset", dataset.FORMAT), ("run", run.FORMAT), ("checkpoint", weights.FORMAT)}
+    assert {(manifest["popshift"], manifest["format"]) for manifest in manifests} == today
+
+
+def test_the_dataset_trains(stored):
+    assert train("dataset", "new", "method=tide", "train.epochs=1").metrics["test"]["users"]
+
+
+def test_the_run_serves_the_same_lists_and_scores(stored):
+    popshift("recommend", "run=finished", "out=today.csv", "k=3", "device=cpu")
+    today, then = (list(csv.DictReader(Path(name).read_text().splitlines())) for name in ("today.csv", "lists.csv"))
+    assert [float(row.pop("score")) for row in today] == pytest.approx(
+        [float(row.pop("score")) for row in then], abs=1e-5
+    )
+    assert today == then
+    popshift("evaluate", "run=finished", "out=today.json", "device=cpu")
+    scored = run.Run(stored / "finished").metrics["test"]["ndcg@20"]
+    assert json.loads(Path("today.json").read_text())["test"]["ndcg@20"] == pytest.approx(scored)
+
+
+def test_the_checkpoint_resumes_to_the_finished_runs_model(stored, capsys):
+    resumed = training.train(TrainOptions.from_flat(run.Run(stored / "interrupted").manifest["options"]))
+    assert "Resuming the fit from step 10." in capsys.readouterr().out
+    for model in resumed.manifest["models"].values():
+        assert_same_weights(*(stored / name / "models" / model["name"] for name in ("interrupted", "finished")))
