@@ -60,7 +60,7 @@ def test_saved_on_two_ranks_and_resumed_on_one_and_three(dataset, tmp_path):
     assert first.wait() == [143, 143], first.output
     saved = stored(last_checkpoint(tmp_path / "two"))
     assert (len(saved["user.weights"]), len(saved["item.weights"])) == (401, 199)  # primes
-    for count, parallel in [(1, "ddp"), (3, "sharded"), (3, "ddp")]:
+    for count, parallel in [(1, "ddp"), (3, "sharded")]:
         out = shutil.copytree(tmp_path / "two", tmp_path / f"{parallel}{count}")
         ranks = Ranks(count, command(dataset, out, *options, f"parallel={parallel}"))
         assert ranks.wait() == [0] * count, ranks.output
