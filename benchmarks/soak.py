@@ -115,7 +115,7 @@ def rows_by_epoch(logs: list[Path]) -> dict[tuple[bool, int], Counter]:
     """The rows behind the final model: each step's, from the last attempt that made the step."""
     steps: dict[tuple[bool, int, int], list[int]] = {}
     for log in logs:
-        made = defaultdict(list)
+        made: dict[Any, list[int]] = defaultdict(list)
         for part in log.parent.glob(f"{log.name}.*"):
             for line in part.read_text().split("\n")[:-1]:
                 *step, pairs = json.loads(line)
@@ -138,7 +138,8 @@ def largest_difference(left: Run, right: Run) -> float:
 
 
 def soak(folder: Path, kills: int, rank_counts: list[int], against: int, seed: int, options: list[str]) -> bool:
-    draw, logs, marks = random.Random(seed), [], Counter[str]()
+    draw, marks = random.Random(seed), Counter[str]()
+    logs: list[Path] = []
 
     def job(name: str) -> dict[str, Any]:
         logs.append(folder / f"rows{len(logs)}")

@@ -92,7 +92,7 @@ class World:
                 result = work()
             except (UserError, OSError) as error:
                 failure = str(error)
-        outcomes = self.gather((result, failure))
+        outcomes: list[tuple[Any, str | None]] = self.gather((result, failure))
         for _, message in outcomes:
             if message is not None:
                 raise UserError(message)

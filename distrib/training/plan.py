@@ -110,7 +110,7 @@ def _plan_for(workload: Workload, num_ranks: int) -> Plan:
     return Plan(placement, num_ranks, batch_size, footprint.estimate(workload, placement, num_ranks))
 
 
-def _with_derived(train: TrainOptions, dataset: Dataset, settled: Mapping[str, Any]) -> TrainOptions:
+def _with_derived(train: TrainOptions, dataset: Dataset, settled: dict[str, Any]) -> TrainOptions:
     train = TrainOptions.from_flat(train.flat() | settled)
     return TrainOptions.from_flat(train.flat() | settings.derive(train, History(dataset, ["train"])))
 
