@@ -8,6 +8,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +66,12 @@ def _trial(given: dict[str, Any], earlier: list[Trial], dataset: Path, scratch: 
 
 
 def _run(given: dict[str, Any]) -> Record:
+    started, cpu_started = time.perf_counter(), time.process_time()
     run = train(TrainOptions.compose(given))
     metrics, splits = run.metrics, run.dataset.splits[1:]
+    if metrics["train"]["device"] == "cpu":
+        # Workers share the machine, so the time in which this one waited for a core is taken out.
+        metrics["train"]["seconds"] *= min(1, (time.process_time() - cpu_started) / (time.perf_counter() - started))
     return {
         "modes": {
             mode: {split: _kept(scores[split]) for split in splits}
