@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrib.data.history import History
+from distrib.errors import UserError
 from distrib.evaluation import metrics
 from distrib.evaluation.ranker import FixedRanker, Ranker, blocks
 from distrib.evaluation.scoring import Ranks
@@ -43,6 +44,10 @@ class SelectOptions:
         minimum=-_DIAL_LIMIT,
         maximum=_DIAL_LIMIT,
     )
+
+    def __post_init__(self) -> None:
+        if not self.flattening:
+            raise UserError("select.flattening= is empty")
 
     def dial_for(self, method: Method) -> float:
         return method.default_dial if self.default_dial is None else self.default_dial

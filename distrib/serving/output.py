@@ -79,7 +79,7 @@ class Target(ABC):
             if not all(name == MARKER or _PART.fullmatch(name) for name in names):
                 raise UserError(f"{self} holds something that is not popshift's recommendations; choose another out=")
             # Parts without the marker are what a killed job left on S3.
-            taken = MARKER in names
+            taken = MARKER in names if isinstance(self, _OnS3) else bool(names)
         else:
             taken = kind != fs.FileType.NotFound
         if taken and not self._overwrite:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from distrib import console, files
@@ -39,7 +38,11 @@ class RecommendOptions(RankingOptions):
     exclude: list[str] | None = option(
         "The splits whose items a user is not offered again. By default all, or none with repeats=true.", None
     )
-    spreadsheet: bool = option("In a CSV, put ' before ids that a spreadsheet would run as formulas.", False)
+    spreadsheet: bool | None = option(
+        "In a CSV, ids that a spreadsheet could run as formulas get a ' before them. "
+        "true does so for every id that starts with a sign; false for none.",
+        None,
+    )
     overwrite: bool = option("Replace `out` if it exists.", False)
 
 
@@ -66,8 +69,11 @@ def recommend(options: RecommendOptions) -> None:
             console.progress("Recommending", len(codes), "user") as bar,
         ):
             for num_users, table in served.tables(ranker, ids, codes, options.k, masked):
-                write(spreadsheet.escaped(table) if options.spreadsheet else table)
-                counts += _counts(table, options.k, target.is_csv and not options.spreadsheet)
+                escaped = 0
+                if target.is_csv and options.spreadsheet is not False:
+                    table, escaped = spreadsheet.escaped(table, every_sign=bool(options.spreadsheet))
+                write(table)
+                counts += table.num_rows, pc.sum(pc.equal(table["rank"], options.k), min_count=0).as_py(), escaped
                 bar.update(num_users)
         rows, full_lists, formulas = world.sum(counts)
     console.say(f"Wrote {rows:,} recommendations for {len(codes):,} users to {target}")
@@ -76,9 +82,6 @@ def recommend(options: RecommendOptions) -> None:
     if full_lists < len(codes):
         console.say(f"{len(codes) - full_lists:,} of them have fewer than {options.k:,} items left to recommend.")
     if formulas:
-        console.say(f"Note: a spreadsheet would run {formulas:,} ids as formulas; for one, add spreadsheet=true.")
-
-
-def _counts(table: pa.Table, k: int, with_formulas: bool) -> tuple[int, int, int]:
-    full_lists = pc.sum(pc.equal(table["rank"], k), min_count=0).as_py()
-    return table.num_rows, full_lists, spreadsheet.count_formulas(table) if with_formulas else 0
+        console.say(
+            f"{formulas:,} ids got a ' so that they are not formulas; spreadsheet=false or Parquet leaves them."
+        )

@@ -105,13 +105,14 @@ def _adopt(run: Run, options: TrainOptions, source: Source) -> None:
         _refuse(run, f"other data: {options.data or 'the synthetic log'} has changed or is not the same log or dataset")
     history = History(run.dataset, ["train"])
     stops_early = settings.validation_for(history, options) is not None
+    steps_per_epoch = math.ceil(history.num_rows / run.manifest["derived"]["train.batch_size"])
     limits = [
-        {"train.epochs": settings.epoch_limit(each, stops_early), "train.max_steps": each.train.max_steps or math.inf}
+        settings.step_limit(each, settings.epoch_limit(each, stops_early), steps_per_epoch)
         for each in (before, options)
     ]
-    for key in limits[0]:
-        if limits[1][key] < limits[0][key]:
-            _refuse(run, f"{key}={_shown(old[key] or limits[0][key])}, which may grow but not shrink")
+    if limits[1] < limits[0]:
+        key = next(key for key in _LIMITS if new[key] != old[key])
+        _refuse(run, f"{key}={_shown(old[key])}, {limits[0]:,} steps at most, which may grow but not shrink")
     if limits[0] != limits[1] or not run.manifest["finished"]:
         run.update_manifest({"options": new, "finished": False})
 
@@ -131,7 +132,7 @@ def _fingerprint(source: Source, run: Run) -> str:
 
 
 def _shown(value: Any) -> str:
-    return "(unset)" if value is None or value == math.inf else str(value)
+    return "(unset)" if value is None else str(value)
 
 
 def _refuse(run: Run, difference: str) -> None:

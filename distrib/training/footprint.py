@@ -76,7 +76,7 @@ def estimate(workload: Workload, placement: str, num_ranks: int) -> Footprint:
     else:
         tables = sum(spec.num_rows * (spec.dim + 1) for spec in specs)
     indexes = sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
-    indexes += workload.num_rows * _BYTES_AN_EDGE.get(workload.options.backbone.form or "", 0)
+    indexes += workload.num_rows * _BYTES_AN_EDGE.get(_graph_form(workload.options), 0)
     step, ranking = _step_floats(workload, placement, num_ranks), _ranking_floats(workload, num_ranks)
     return Footprint(tables * _FLOAT, step * _FLOAT, ranking * _FLOAT, indexes, copy * _FLOAT)
 
@@ -107,7 +107,12 @@ def _ranking_floats(workload: Workload, num_ranks: int) -> int:
     width = getattr(workload.options.method, "dim", 0)
     # The rank's items' vectors.
     floats = rows_per_rank(workload.nodes["item"], num_ranks) * width
-    return floats + (3 * min(workload.nodes.values()) * width if workload.options.backbone.form else 0)
+    return floats + (3 * min(workload.nodes.values()) * width if _graph_form(workload.options) else 0)
+
+
+def _graph_form(options: TrainOptions) -> str:
+    """A method that averages over the graph when ranking holds what the scalable LightGCN does."""
+    return options.backbone.form or ("scalable" if getattr(options.method, "hops", 0) else "")
 
 
 def fit_check(placement: str, world: World) -> Callable[[TrainOptions, Dataset], None]:

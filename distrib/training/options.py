@@ -34,7 +34,9 @@ class LoopOptions:
     )
     max_epochs: int = option("The method's limit under early stopping.", 200, minimum=1)
     default_epochs: int = option("The method's length where nothing can stop it early.", 20, minimum=1)
-    max_steps: int | None = option("Stop after this many steps; the refit too.", None, minimum=1)
+    max_steps: int | None = option(
+        "Stop after this many steps, in place of the default lengths; the refit too.", None, minimum=1
+    )
     patience: int = option("Stop after this many epochs without a better score; 0 keeps the last epoch.", 5, minimum=0)
     batch_size: int | None = option(
         "Rows a step, over all ranks. By default it grows with the log, from 1,024.", None, minimum=1, maximum=1 << 24

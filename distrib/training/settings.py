@@ -50,6 +50,14 @@ def validation_for(history: History, options: TrainOptions) -> Validation | None
     return validation if validation.is_informative else None
 
 
+def step_limit(options: TrainOptions, epochs: float, steps_per_epoch: int) -> int:
+    steps = math.ceil(epochs * steps_per_epoch)
+    return min(steps, options.train.max_steps or steps)
+
+
 def epoch_limit(options: TrainOptions, validated: bool) -> int:
     train = options.train
-    return train.epochs or (train.max_epochs if validated and train.patience else train.default_epochs)
+    # That many epochs hold at least that many steps, so no default length cuts train.max_steps short.
+    return (
+        train.epochs or train.max_steps or (train.max_epochs if validated and train.patience else train.default_epochs)
+    )

@@ -1,7 +1,6 @@
 """`popshift train`: the held-out fit, its scores, and the refit on the whole log."""
 
 import gc
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -118,9 +117,11 @@ class _Job:
         validation = settings.validation_for(model.history, self._options)
         epochs = settings.epoch_limit(self._options, validation is not None)
         if validation is None and model.specs:
+            per_epoch = stream.steps_per_epoch
+            length = settings.step_limit(self._options, epochs, per_epoch) / per_epoch
             console.say(
                 f"Fewer than {selection.FEWEST_USERS} validation users have a training row, "
-                f"too few to stop early on, so this runs {epochs} epochs."
+                f"too few to stop early on, so this runs {length:.3g} epochs."
             )
         phase = self._phase("fit", model, stream, epochs)
         phase.on_epoch = self._on_epoch
@@ -140,9 +141,9 @@ class _Job:
         return Loop(self._phase("refit", model, self._stream(model), epochs)).run().checkpoint, model.history
 
     def _phase(self, name: str, model: Model, stream: Stream, epochs: float) -> Phase:
-        steps = min(math.ceil(epochs * stream.steps_per_epoch), self._options.train.max_steps or math.inf)
+        steps = settings.step_limit(self._options, epochs, stream.steps_per_epoch)
         learner = Learner(model, self._placement, self._world)
-        return Phase(name, self._run.path, self._options, learner, stream, int(steps) if model.specs else 0)
+        return Phase(name, self._run.path, self._options, learner, stream, steps if model.specs else 0)
 
     def _summary(self, fit: Outcome, stream: Stream) -> dict[str, Any]:
         progress = fit.progress

@@ -18,10 +18,9 @@ class UpdateOptions:
     input: str = option("More log, read as the run's own was: a file, a folder or a glob, local or s3://.")
     out: str = option("The new run's folder.")
     epochs: int | None = option(
-        "Passes over the new rows; by default half as many as the run was trained for. "
-        "With 0, only counts and seen items change.",
+        "Passes over the new rows; by default half as many as the run was trained for.",
         None,
-        minimum=0,
+        minimum=1,
     )
     replay: float = option("Rows of the whole log to train on beside each new row.", 1.0, minimum=0, maximum=100)
     parallel: str = option("How tables are placed on ranks.", "auto", choices=("auto", "sharded", "ddp"))

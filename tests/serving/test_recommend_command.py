@@ -95,21 +95,23 @@ def test_any_ids_come_back_unchanged(ids, form):
         else:
             pq.write_table(pa.table({"user_id": ids, "item_id": ids}), log)
         run = train(log, Path(scratch) / "run", "method=popular", "split=none")
-        popshift("recommend", f"run={run.path}", f"out={out}")
+        popshift("recommend", f"run={run.path}", f"out={out}", "spreadsheet=false")
         for rows in (read_csv(out), recommended(run)):
             pairs = sorted((str(row["user_id"]), str(row["item_id"])) for row in rows)
             assert pairs == sorted((user, item) for user in ids for item in ids if user != item)
 
 
 def test_odd_ids_stay_text_in_a_csv(tmp_path, capsys):
-    formulas, others = ["=1+1", "@SUM(A1)", "-2+3", "+1"], ['say "hi"', "a,b", "it's", "a=b", "товар", "商品"]
-    log = write_log(tmp_path / "log.csv", [(id, id) for id in formulas + others])
+    formulas, signed = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x!A0"], ["+1", "-7", "-3kQ_x-9", "@имя"]
+    others = ['say "hi"', "a,b", "it's", "a=b", "товар", "商品"]
+    log = write_log(tmp_path / "log.csv", [(id, id) for id in formulas + signed + others])
     run, out = train(log, tmp_path / "run", *QUICK), tmp_path / "a=b, 'é'.csv"
-    for arguments, expected in [([], formulas), (["spreadsheet=true"], [f"'{id}" for id in formulas])]:
+    for arguments, escaped in [([], formulas), (["spreadsheet=true"], formulas + signed), (["spreadsheet=false"], [])]:
+        expected = [f"'{id}" if id in escaped else id for id in formulas + signed]
         popshift("recommend", f"run={run.path}", f"out={out}", "overwrite=true", *arguments)
         for column in ("user_id", "item_id"):
             assert {row[column] for row in read_csv(out)} == {*expected, *others}
-        assert ("add spreadsheet=true" in capsys.readouterr().out) == (not arguments)
+        assert ("spreadsheet=false" in capsys.readouterr().out) == bool(escaped)
 
 
 @pytest.mark.parametrize("user", ["u3", "unseen"])

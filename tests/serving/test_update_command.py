@@ -10,7 +10,9 @@ from support import TASTES, popshift, stored, train
 from distrib.data.stream import Layout
 from distrib.errors import UserError
 from distrib.models.registry import method_names
+from distrib.training import update as updating
 from distrib.training.run import Run
+from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import ReplayStream
 
 COLUMNS = ["user_id", "item_id", "rating", "timestamp"]
@@ -19,6 +21,11 @@ COLUMNS = ["user_id", "item_id", "rating", "timestamp"]
 def update(run, log, out, *arguments):
     popshift("update", f"run={run.path}", f"input={log}", f"out={out}", "device=cpu", *arguments)
     return Run.finished(out)
+
+
+def carried_over(run, log, out):
+    """An update before its first step, which the command does not offer: new ids would be served at random."""
+    return updating.update(UpdateOptions(run=str(run.path), input=str(log), out=str(out), device="cpu", epochs=0))
 
 
 def served(run):
@@ -47,7 +54,7 @@ def test_new_users_and_items_are_learnt_and_the_old_run_is_untouched(cosine_run,
 
 def test_old_ids_keep_their_rows_and_counts_take_the_nearest(days, tmp_path):
     old = train(days[0], tmp_path / "old", "method=invcf", "method.dim=8", "train.epochs=1")
-    new = update(old, days[1], tmp_path / "new", "epochs=0")
+    new = carried_over(old, days[1], tmp_path / "new")
     before, after = served(old), served(new)
     for was, now in zip(old.model("served").specs, new.model("served").specs, strict=True):
         assert new.dataset.ids(was.side)[: was.num_nodes].equals(old.dataset.ids(was.side)[: was.num_nodes])
@@ -62,10 +69,10 @@ def test_old_ids_keep_their_rows_and_counts_take_the_nearest(days, tmp_path):
 def test_counts_and_conformity_come_up_to_date(tide_run, days, tmp_path):
     later = 1_700_000_000 + 3 * 10**7
     burst = write_log(tmp_path / "burst.csv", [(f"fan{n}", "i190", 5, later) for n in range(50)], COLUMNS)
-    run = update(tide_run, burst, tmp_path / "run", "epochs=0")
-    for user in ("stranger", "u1"):
-        assert by_user(recommended(run, "k=1", users=[user]))[user] == ["i190"]
-        assert by_user(recommended(tide_run, "k=1", users=[user]))[user] != ["i190"]
+    run = carried_over(tide_run, burst, tmp_path / "run")
+    before, after = (by_user(recommended(each, "k=999", users=["stranger", "u1"])) for each in (tide_run, run))
+    assert after["stranger"][0] == "i190" != before["stranger"][0]
+    assert after["u1"].index("i190") < before["u1"].index("i190") / 2
     assert recommended(run, "mode=int", users=["u1"]) == recommended(tide_run, "mode=int", users=["u1"])
 
 

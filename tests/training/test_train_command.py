@@ -42,6 +42,8 @@ def test_few_validation_users_mean_the_default_length(tmp_path, capsys):
     run = train(small_log(tmp_path / "log.parquet", users=50, rows=900), tmp_path / "run", "method=bpr")
     assert run.metrics["train"]["chosen_epoch"] == run.options.train.default_epochs
     assert "too few to stop early" in capsys.readouterr().out
+    longer = train(tmp_path / "log.parquet", tmp_path / "run", "method=bpr", "train.max_steps=50")
+    assert longer.metrics["train"]["steps"] == 50
 
 
 def test_with_no_options_it_uses_the_synthetic_log_and_the_same_folder_again(tmp_path, monkeypatch, capsys):
