@@ -20,14 +20,19 @@ from distrib.errors import UserError
 __all__ = ["PrepareOptions", "build_dataset", "dataset_target", "input_signature", "log_entries", "prepare"]
 
 
-def prepare(options: PrepareOptions) -> Dataset:
+def prepare(options: PrepareOptions, check_times: Callable[[bool], None] | None = None) -> Dataset:
+    """`check_times` learns whether the log has times as soon as that is known, and may refuse it."""
     sources = find_sources(options.input)
     out = dataset_target(options.out, sources)
     given = _given_parts(sources, options)
     parts = list(given.values()) or [sources]
-    return build_dataset(
-        options.input, lambda reader: reader.add_files(parts), list(given), out, options.overwrite, options
-    )
+
+    def read(reader: LogReader) -> None:
+        reader.add_files(parts)
+        if check_times:
+            check_times("time" in reader.columns)
+
+    return build_dataset(options.input, read, list(given), out, options.overwrite, options)
 
 
 def dataset_target(out: str, sources: list[Source]) -> Path:

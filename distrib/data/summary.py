@@ -20,7 +20,7 @@ def summarize(dataset: Dataset) -> str:
     header += ["from (UTC)", "to"] if dataset.has_times else []
     lines.append(console.table(header, [_row(manifest, name) for name in dataset.splits]))
     lines.append(
-        f"Wrote {dataset.path}: {dataset.num_users:,} users, {dataset.num_items:,} items, "
+        f"The dataset has {dataset.num_users:,} users, {dataset.num_items:,} items, "
         f"split={dataset.split_rule}, fingerprint {dataset.fingerprint[:12]}"
     )
     return "\n".join(lines)

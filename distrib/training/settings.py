@@ -18,18 +18,22 @@ _STEPS_AN_EPOCH = 400
 def derive(options: TrainOptions, history: History) -> dict[str, Any]:
     """By dotted key, a value for each option that was left open. None depends on the number of ranks."""
     method = method_class(options.method.name)
-    for needs_times, name in (
-        (method.needs_times, f"method={options.method.name}"),
-        (options.train.order == "time", "train.order=time"),
-    ):
-        if needs_times and not history.dataset.has_times:
-            raise UserError(f"{name} needs times, and this log has none; name their column with columns.time=")
+    check_times(options, history.dataset.has_times)
     backbone = BACKBONES[options.backbone.name]
     return (
         {"train.batch_size": options.train.batch_size or default_batch_size(history.num_rows)}
         | {f"method.{key}": value for key, value in method.derive(options.method, history).items()}
         | {f"backbone.{key}": value for key, value in backbone.derive(options.backbone, history).items()}
     )
+
+
+def check_times(options: TrainOptions, has_times: bool) -> None:
+    for needs_times, name in (
+        (method_class(options.method.name).needs_times, f"method={options.method.name}"),
+        (options.train.order == "time", "train.order=time"),
+    ):
+        if needs_times and not has_times:
+            raise UserError(f"{name} needs times, and this log has none; name their column with columns.time=")
 
 
 def default_batch_size(num_rows: int) -> int:

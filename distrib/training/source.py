@@ -1,20 +1,24 @@
 """What `data=` names: a dataset, a log to prepare, or nothing, which means the synthetic log."""
 
+import contextlib
 import dataclasses
+import io
 import re
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from distrib import console, files, options
 from distrib.data.dataset import Dataset
 from distrib.data.prepare_options import PrepareOptions, SplitOptions
 from distrib.errors import UserError
+from distrib.training import settings
 from distrib.training.options import TrainOptions
 
 
 class Source:
     def __init__(self, given: TrainOptions) -> None:
         self._data, self._split = given.data, given.prepare
+        self._check_times = partial(settings.check_times, given)
         self.dataset = None
         if given.data is None:
             if given.experiment:
@@ -56,8 +60,10 @@ class Source:
 
         log = self._data or str(out.with_name("synthetic.parquet"))
         if not self._data:
-            synth(SynthOptions(out=log))
-        dataset = prepare(PrepareOptions(input=log, out=str(out), **vars(self._split)))
+            # It would announce a path that is about to go.
+            with contextlib.redirect_stdout(io.StringIO()):
+                synth(SynthOptions(out=log))
+        dataset = prepare(PrepareOptions(input=log, out=str(out), **vars(self._split)), self._check_times)
         if not self._data:
             Path(log).unlink()
         return dataset
