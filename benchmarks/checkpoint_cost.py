@@ -28,13 +28,13 @@ spent = Counter[str]()
 
 
 def record(owner: Any, name: str, clock: Callable[[], float]) -> None:
-    """Adds each call's time to `spent`, less that of any `publish` inside it."""
+    """Adds each call's time to `spent`, less that of any `advance` inside it."""
     original = getattr(owner, name)
 
     def timed(*arguments: Any) -> Any:
-        start, published = clock(), spent["publish"]
+        start, advanced = clock(), spent["advance"]
         result = original(*arguments)
-        inside = spent["publish"] - published if name == "save" else 0
+        inside = spent["advance"] - advanced if name == "save" else 0
         spent.update({name: clock() - start - inside, f"{name} calls": 1})  # type: ignore[dict-item]
         return result
 
@@ -47,7 +47,8 @@ def main() -> None:
     arguments, rest = parser.parse_known_args()
     data, options = next((each for each in rest if "=" not in each), None), [each for each in rest if "=" in each]
     record(Checkpoints, "save", time.perf_counter)
-    record(Checkpoints, "publish", time.perf_counter)
+    record(Checkpoints, "advance", time.perf_counter)
+    record(Checkpoints, "_commit", time.thread_time)
     record(weights, "write_part", time.thread_time)
     results = []
     # Under the current folder, since /tmp is often memory and would hide the disk.
@@ -60,8 +61,9 @@ def main() -> None:
             spent.clear()
             cli.dispatch(["train", f"data={data}", f"out={folder}/run{repeat}", *JOB, *options])
             seconds = Run(Path(folder) / f"run{repeat}").metrics["train"]["seconds"]
-            waited = spent["save"] + spent["publish"]
-            results.append([spent["save calls"], seconds, waited / seconds, (waited + spent["write_part"]) / seconds])
+            waited = spent["save"] + spent["advance"]
+            behind = spent["write_part"] + spent["_commit"]
+            results.append([spent["save calls"], seconds, waited / seconds, (waited + behind) / seconds])
     saves, seconds, waited, in_all = map(statistics.median, zip(*results, strict=True))
     header = ["Saves", "Training, s", "Waited", "Waited, and the writer's CPU"]
     print(console.table(header, [[f"{saves:g}", f"{seconds:.1f}", f"{waited:.1%}", f"{in_all:.1%}"]]))

@@ -1,7 +1,7 @@
 """One phase's checkpoints: written behind the step, published atomically, pruned, and found again."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,17 @@ _HEADROOM = 3
 
 
 class _Pending(NamedTuple):
-    progress: dict[str, Any]
-    part: Future
+    """A save has two stages: every rank writes its part, and then the first commits them."""
+
+    work: Future
+    uncommitted: dict[str, Any] | None  # the progress, during the first stage
+
+
+def _start(work: Callable[[], Any], behind: bool = True) -> Future:
+    thread = ThreadPoolExecutor(1, "checkpoint")
+    future = thread.submit(work)
+    thread.shutdown(wait=not behind)
+    return future
 
 
 class Checkpoints:
@@ -62,10 +71,8 @@ class Checkpoints:
         self._on_all(lambda: self._clear_staging() if world.is_first else None)
         size = sum(spec.num_rows * (spec.dim + 1) * 4 for spec in tables.specs.values()) // world.size
         behind = world.device.type != "cpu" or _HEADROOM * size < resources.free_host_bytes(world.local_size)
-        writer = ThreadPoolExecutor(1, "checkpoint")
-        part = writer.submit(weights.write_part, self._staging, tables, weights.snapshot(tables, dense, copy=behind))
-        writer.shutdown(wait=not behind)
-        self._pending = _Pending(progress, part)
+        tensors = weights.snapshot(tables, dense, copy=behind)
+        self._pending = _Pending(_start(lambda: weights.write_part(self._staging, tables, tensors), behind), progress)
 
     @property
     def is_pending(self) -> bool:
@@ -74,14 +81,21 @@ class Checkpoints:
     @property
     def is_writing(self) -> bool:
         """On this rank."""
-        return self._pending is not None and not self._pending.part.done()
+        return self._pending is not None and not self._pending.work.done()
+
+    def advance(self) -> None:
+        """Waits for the save's current stage, and starts its next one behind the step."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            parts, progress = self._on_all(pending.work.result), pending.uncommitted
+            if progress is not None:
+                commit = _start(lambda: self._commit(parts, progress) if self._world.is_first else None)
+                self._pending = _Pending(commit, None)
 
     def publish(self) -> None:
         """Waits for the save in progress, if there is one, and makes it the latest checkpoint."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            parts = self._on_all(pending.part.result)
-            self._on_all(lambda: self._commit(parts, pending.progress) if self._world.is_first else None)
+        while self.is_pending:
+            self.advance()
 
     def _on_all(self, work: Any) -> list[Any]:
         try:

@@ -154,7 +154,7 @@ class Loop:
         signal_number, overdue, writing = self._world.max(flags)
         if signal_number or overdue or (self._checkpoints.is_pending and not writing):
             with self._off_the_clock():
-                self._checkpoints.publish()
+                self._checkpoints.advance()
                 if signal_number or overdue:
                     self._save()
                 self._stop_if_asked(int(signal_number))
