@@ -89,7 +89,8 @@ def _markdown(rows: Sequence[Row], columns: Sequence[tuple[str, str, str]]) -> s
 
 def _chart(title: str, curves: dict[str, tuple[list[Row], str]], spell: Callable[[float], str] = charts.plain) -> Chart:
     """Each curve is some rows and the key to draw."""
-    series, ticks = [], {}
+    series = []
+    ticks: dict[float, str] = {}
     for number, (name, (rows, key)) in enumerate(curves.items()):
         places = {math.log2(row["ranks"]): str(row["ranks"]) for row in rows}
         series.append(Series(name, charts.pen(number), charts.points_of(places, [row[key] for row in rows])))
