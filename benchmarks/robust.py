@@ -3,7 +3,7 @@
 Examples:
   python -m benchmarks.robust longtail work tencent.parquet
   python -m benchmarks.robust temporal work ciao.csv ml-latest-small.csv movietweetings.dat
-  python -m benchmarks.robust ablation work tencent.parquet ciao.csv movietweetings.dat
+  python -m benchmarks.robust ablation work tencent.parquet yahoo ciao.csv movietweetings.dat
 """
 
 import argparse
@@ -81,7 +81,7 @@ def ablation(work: Path, logs: list[Path]) -> Iterator[str]:
 
 
 def _dataset(work: Path, log: Path) -> Dataset:
-    split = "longtail" if log.stem == "tencent" else "temporal"
+    split = "longtail" if log.stem == "tencent" else None
     return measure.prepared(log, work / log.stem / "dataset", split=split)
 
 

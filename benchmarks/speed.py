@@ -7,7 +7,6 @@ Examples:
 """
 
 import argparse
-import itertools
 import statistics
 import tempfile
 import time
@@ -80,7 +79,7 @@ class Speed:
                 yield f"{method} reaches only {max(point['valid'] for point in curve):.4f} in {epochs} epochs"
 
     def tune_implicit(self) -> Iterator[str]:
-        for rate, penalty in itertools.product([0.02, 0.05, 0.15], [0.001, 0.01]):
+        for rate, penalty in [(0.05, 0.01), (0.05, 0.001), (0.15, 0.01), (0.15, 0.001)]:
             settings = IMPLICIT_BPR | {"learning_rate": rate, "regularization": penalty}
             yield "{}: NDCG@20 {:.4f} at iteration {}".format(settings, *self._implicit_best(settings))
 

@@ -1,13 +1,15 @@
 """The exact best items of one rank's part of the catalogue, in bounded memory."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distrib import threads
+from distrib.evaluation import scan
 from distrib.jit import float_kernel, kernel
 from distrib.models.gather import array_of
 from distrib.models.method import Link
@@ -15,9 +17,13 @@ from distrib.models.method import Link
 # float32 picks this many finalists more than asked for, so that its rounding does not decide the list.
 MARGIN = 12
 # Scores held at once: on the CPU a tile stays in cache between its matrix product and its scan.
-TILE_SCORES = {"cpu": 1 << 20, "cuda": 1 << 27}
+TILE_SCORES = {"cpu": 1 << 18, "cuda": 1 << 27}
 _USERS_AT_ONCE = {"cpu": 512, "cuda": 4096}
-_LANES = 64
+# Users, items and dimensions. PyTorch's 8-bit product is also wrong for one dimension.
+FEWEST_SCREENED = (64, 4096, 16)
+
+# The (row of the users, column) pairs to leave out, sorted by row.
+Seen = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -29,17 +35,21 @@ class Catalogue:
     scale: np.ndarray | None  # [n] float64
     bias: np.ndarray | None  # [n] float64
 
-    def best(self, users: Tensor, k: int, seen: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Columns and float64 scores [users, k], sorted by (score, column) and padded with −1 and −inf.
-
-        `seen` is the (row of `users`, column) pairs to leave out, sorted by row.
-        """
+    def best(self, users: Tensor, k: int, seen: Seen) -> tuple[np.ndarray, np.ndarray]:
+        """Columns and float64 scores [users, k], sorted by (score, column) and padded with −1 and −inf."""
         step = _USERS_AT_ONCE[users.device.type]
         find = self._finalists_on_cpu if users.is_cpu else self._finalists_on_gpu
+        if users.is_cpu and self._is_worth_screening(len(users)):
+            find = partial(self._finalists_in_8_bits, *self._screen)
         finalists = np.empty((len(users), k + MARGIN), np.int64)
-        for start in range(0, len(users), step):
+
+        def find_from(start: int) -> None:
             pairs = slice(*seen[0].searchsorted([start, start + step]))
-            find(users[start : start + step], seen[0][pairs] - start, seen[1][pairs], finalists[start : start + step])
+            own = seen[0][pairs] - start, np.ascontiguousarray(seen[1][pairs])
+            find(users[start : start + step], own, finalists[start : start + step])
+
+        starts = range(0, len(users), step)
+        threads.run_each(find_from, starts, torch.get_num_threads() if users.is_cpu else 1)
         finalists.sort(axis=1)
         rows, places = np.nonzero(finalists >= 0)
         scores = np.full(finalists.shape, -np.inf)
@@ -76,14 +86,38 @@ class Catalogue:
             scores.mul_(scale[start : start + width])
         return scores if bias is None else scores.add_(bias[start : start + width])
 
-    def _finalists_on_cpu(self, users: Tensor, rows: np.ndarray, columns: np.ndarray, finalists: np.ndarray) -> None:
-        width = max(1, TILE_SCORES["cpu"] // len(users))
-        finalists.fill(-1)
-        heaps = np.full(finalists.shape, -np.inf, np.float32)
+    def _finalists_on_cpu(self, users: Tensor, seen: Seen, finalists: np.ndarray) -> None:
+        width, heaps = _start_scan(finalists)
+        flags = scan.new_flags(width)
         for start in range(0, len(self.vectors), width):
-            _scan(self._tile(users, start, width).numpy(), start, rows, columns, heaps, finalists)
+            scan.scan(self._tile(users, start, width).numpy(), start, seen, *flags, heaps, finalists)
 
-    def _finalists_on_gpu(self, users: Tensor, rows: np.ndarray, columns: np.ndarray, finalists: np.ndarray) -> None:
+    def _is_worth_screening(self, num_users: int) -> bool:
+        """With VNNI an 8-bit matrix product is several times faster than a float32 one; without, it is slower."""
+        is_large = np.greater_equal((num_users, *self.vectors.shape), FEWEST_SCREENED).all()
+        return bool(is_large) and self.link == "identity" and self.scale is None and torch.cpu._is_vnni_supported()
+
+    @cached_property
+    def _screen(self) -> tuple[scan.Quantised, np.ndarray]:
+        biases = np.zeros(len(self.vectors)) if self.bias is None else self.bias
+        return scan.Quantised.of(self._host_vectors), biases.astype(np.float32)
+
+    def _finalists_in_8_bits(
+        self, items: scan.Quantised, biases: np.ndarray, users: Tensor, seen: Seen, finalists: np.ndarray
+    ) -> None:
+        width, heaps = _start_scan(finalists)
+        flags, vectors = scan.new_flags(width), array_of(users)
+        rough = scan.Quantised.of(vectors)
+        user_levels, item_levels = torch.from_numpy(rough.levels), torch.from_numpy(items.levels)
+        exact = vectors, rough, self._host_vectors, items, biases, np.empty(width, np.float32)
+        room = torch.empty(len(users) * width, dtype=torch.int32)
+        for start in range(0, len(item_levels), width):
+            tile = item_levels[start : start + width]
+            products = torch._int_mm(user_levels, tile.T, out=room[: len(users) * len(tile)].view(len(users), -1))
+            scan.scan_bounds(products.numpy(), start, seen, *flags, heaps, finalists, *exact)
+
+    def _finalists_on_gpu(self, users: Tensor, seen: Seen, finalists: np.ndarray) -> None:
+        rows, columns = seen
         width, count = max(1, TILE_SCORES["cuda"] // len(users)), finalists.shape[1]
         best = users.new_full(finalists.shape, -torch.inf)
         best_columns = torch.full_like(best, -1, dtype=torch.int64)
@@ -95,6 +129,12 @@ class Catalogue:
             best, kept = torch.cat([best, values], 1).topk(count, sorted=False)
             best_columns = torch.cat([best_columns, places + start], 1).gather(1, kept)
         finalists[:] = best_columns.masked_fill(best == -torch.inf, -1).cpu().numpy()
+
+
+def _start_scan(finalists: np.ndarray) -> tuple[int, np.ndarray]:
+    """The width of a tile, and empty heaps."""
+    finalists.fill(-1)
+    return max(1, TILE_SCORES["cpu"] // len(finalists)), np.full(finalists.shape, -np.inf, np.float32)
 
 
 def keep_best(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -131,44 +171,3 @@ def _exact_dots(users: np.ndarray, rows: np.ndarray, items: np.ndarray, columns:
             total += np.float64(user[column]) * np.float64(item[column])
         dots[pair] = total
     return dots
-
-
-@kernel
-def _scan(
-    scores: np.ndarray, start: int, rows: np.ndarray, columns: np.ndarray, heaps: np.ndarray, finalists: np.ndarray
-) -> None:
-    """Adds a tile to each row's heap, whose root is its worst finalist. Most runs of scores never pass that root."""
-    width = scores.shape[1]
-    for pair in range(len(rows)):
-        if start <= columns[pair] < start + width:
-            scores[rows[pair], columns[pair] - start] = -np.inf
-    for row in range(len(scores)):
-        heap, held = heaps[row], finalists[row]
-        worst = heap[0]
-        for base in range(0, width, _LANES):
-            run = scores[row, base : base + _LANES]
-            passing = np.uint64(0)
-            if len(run) == _LANES:
-                for lane in range(_LANES):
-                    passing |= np.uint64(run[lane] > worst)
-                if not passing:
-                    continue
-            for lane in range(len(run)):
-                if run[lane] > worst:
-                    _replace_root(heap, held, run[lane], start + base + lane)
-                    worst = heap[0]
-
-
-@kernel
-def _replace_root(heap: np.ndarray, held: np.ndarray, score: float, column: int) -> None:
-    node, child = 0, 1
-    while child < len(heap):
-        if child + 1 < len(heap):
-            left, right = heap[child], heap[child + 1]
-            child += (right < left) | ((right == left) & (held[child + 1] > held[child]))
-        # The newcomer has the highest column so far, so it loses a tie.
-        if heap[child] >= score:
-            break
-        heap[node], held[node] = heap[child], held[child]
-        node, child = child, 2 * child + 1
-    heap[node], held[node] = score, column

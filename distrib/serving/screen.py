@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from distrib.evaluation import topk
+from distrib.evaluation.scan import Quantised
 from distrib.jit import float_kernel
 from distrib.models.method import Link
 
 _LANES = 256
 _IDENTITY, _SOFTPLUS, _ELU_PLUS_ONE = (get_args(Link).index(name) for name in ("identity", "softplus", "elu_plus_one"))
-# Covers the rounding of a float32 inner product, as a share of the two norms.
-_ROUNDING = 1e-4
 
 
 class Screen:
@@ -27,10 +26,12 @@ class Screen:
         count, dim = self._vectors.shape
         blocks = -(-count // _LANES)
         # Lanes are items, so that a block's sums vectorise; dimensions are padded to be read four at a time.
-        self._levels = np.zeros((blocks, -(-dim // 4) * 4, _LANES), np.int8)
+        rough = Quantised.of(self._vectors)
+        levels = np.pad(rough.levels, ((0, -count % _LANES), (0, -dim % 4)))
+        self._levels = levels.reshape(blocks, _LANES, levels.shape[1]).swapaxes(1, 2).copy()
         # For each item: the size of a level, the norm of what rounding lost, the scale and the bias.
         self._terms = np.zeros((4, blocks * _LANES), np.float32)
-        _quantise(self._vectors, self._levels, self._terms[0], self._terms[1])
+        self._terms[:2, :count] = rough.steps, rough.errors
         self._terms[2, :count] = 1 if catalogue.scale is None else catalogue.scale
         self._terms[3, :count] = 0 if catalogue.bias is None else catalogue.bias
 
@@ -41,21 +42,6 @@ class Screen:
         scores = self.catalogue.exact_scores(torch.from_numpy(vector[None]), np.zeros_like(columns), columns)
         order = (-scores).argsort(kind="stable")[:k]
         return columns[order], scores[order]
-
-
-@float_kernel
-def _quantise(vectors: np.ndarray, levels: np.ndarray, steps: np.ndarray, errors: np.ndarray) -> None:
-    for item in range(len(vectors)):
-        vector, largest, lost, whole = vectors[item], 1e-30, 0.0, 0.0
-        for value in vector:
-            largest = max(largest, abs(value))
-        steps[item] = largest / 127
-        for column in range(len(vector)):
-            value, step = np.float64(vector[column]), np.float64(steps[item])
-            level = np.rint(value / step)
-            levels[item // _LANES, column, item % _LANES] = level
-            lost, whole = lost + (value - level * step) ** 2, whole + value**2
-        errors[item] = np.sqrt(lost) + _ROUNDING * np.sqrt(whole)
 
 
 @float_kernel

@@ -11,10 +11,14 @@ from distrib.parallel import resources
 from distrib.parallel.world import World
 
 _MOST_WORKERS = 12
+# With fewer rows a rank, handing the interpreter lock back and forth costs more than the thread saves.
+_FEWEST_ROWS_FOR_A_WORKER = 4096
 
 
-def default_workers(world: World) -> int:
+def default_workers(world: World, batch_size: int) -> int:
     """A thread needs a core of its own to help. On the CPU one keeps up with the step."""
+    if world.device.type == "cpu" and batch_size < _FEWEST_ROWS_FOR_A_WORKER * world.size:
+        return 0
     spare_cores = resources.cores_per_rank(world.local_size) - 1
     return min(spare_cores, 1 if world.device.type == "cpu" else _MOST_WORKERS)
 

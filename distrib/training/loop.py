@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distrib import console
+from distrib import console, threads
 from distrib.data.stream import Stream
 from distrib.errors import Diverged
 from distrib.evaluation.selection import Verdict
+from distrib.parallel import resources
 from distrib.training import loader, preemption, profiling
 from distrib.training.checkpoints import Checkpoints
 from distrib.training.learner import Learner
@@ -107,12 +108,18 @@ class Loop:
 
     def _train(self, stop: preemption.StopRequest) -> None:
         phase, progress, options = self._phase, self._progress, self._options
-        workers = loader.default_workers(self._world) if options.train.workers is None else options.train.workers
+        workers = options.train.workers
+        if workers is None:
+            workers = loader.default_workers(self._world, phase.stream.layout.batch_size)
+        all_threads = torch.get_num_threads()
+        # PyTorch's idle threads spin, and would take the workers' cores.
+        for_steps = max(1, min(all_threads, resources.cores_per_rank(self._world.local_size) - workers))
         steps = phase.stream.steps(progress.step, phase.limit)
         every_steps = options.checkpoint.every_steps
         self._tracker = Tracker(phase.folder / "tensorboard", phase.name, progress.step, phase.limit)
         with (
             closing(self._tracker),
+            threads.torch_threads(for_steps),
             closing(loader.prefetch(steps, phase.limit - progress.step, self._learner.stage, workers)) as batches,
             profiling.traced(
                 phase.folder / "profile" if options.train.profile else None, phase.name, self._world
@@ -129,7 +136,7 @@ class Loop:
                 if progress.step % options.train.log_every == 0:
                     self._read_loss()
                 if progress.step % phase.stream.steps_per_epoch == 0:
-                    with self._off_the_clock():
+                    with self._off_the_clock(), threads.torch_threads(all_threads):
                         self._end_epoch()
                 if progress.best_step == progress.step or (every_steps and progress.step % every_steps == 0):
                     with self._off_the_clock():
