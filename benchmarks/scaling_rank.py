@@ -60,7 +60,8 @@ def measure(given: TrainOptions, steps: int, folder: Path, world: World) -> dict
     with peaks.during("idle"):
         history = History(Dataset(Path(str(given.data))), ["train"])
     # A rank has the same threads at every point, although few ranks leave cores to spare.
-    workers = min(loader.default_workers(world), torch.get_num_threads() - 1)
+    batch_size = settings.derive(given, history)["train.batch_size"]
+    workers = min(loader.default_workers(world, batch_size), torch.get_num_threads() - 1)
     workers = workers if given.train.workers is None else given.train.workers
     given = TrainOptions.from_flat(given.flat() | settings.derive(given, history) | {"train.workers": workers})
     model, layout = Model(given.method, given.backbone, history, given.seed), settings.layout_of(given)
