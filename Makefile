@@ -25,7 +25,7 @@ demo: install
 	OMP_NUM_THREADS=1 $(TORCHRUN) $(DEMO) method=tide out=runs/demo-tide
 
 test: install
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: install
 	$(BIN)/ruff check .

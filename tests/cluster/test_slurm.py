@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -78,7 +79,14 @@ class Slurm:
 
     def run_until(self, job, condition):
         wait_until(lambda: condition() or self.state(job) in ENDED, lambda: self.output(job))
-        assert condition(), self.output(job)
+        assert condition(), (self.state(job), self.output(job), (self.folder / "daemons.log").read_text()[-3000:])
+
+    def restart(self, job):
+        """Skips the wait after a requeue, but not the end of the old script, whose exit would fail the new start."""
+        wait_until(lambda: "slurmstepd" not in self.programs(), lambda: self.output(job))
+        # Slurm revokes a job's credential by the second.
+        time.sleep(2)
+        self("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     def run_to(self, job, state):
         self.run_until(job, lambda: self.state(job) == state)
@@ -128,7 +136,7 @@ def test_a_warned_job_saves_requeues_and_finishes(slurm, dataset, ungated, gate,
     step = progress_of(out)["step"]
     assert f"SIGUSR1: saved step {step} of the fit" in slurm.output(job), slurm.output(job)
     gate.unlink()
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.restart(job)
     slurm.run_to(job, "COMPLETED")
     assert f"Resuming the fit from step {step}." in slurm.output(job)
     assert Run(out).metrics["train"]["ranks"] == 2
@@ -141,7 +149,7 @@ def test_a_signal_at_start_up_requeues_and_a_cancelled_job_saves(slurm, dataset,
     # To the step alone, as when a preempted job's grace time begins.
     slurm("scancel", "--signal=USR1", job)
     slurm.run_to(job, "PENDING")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.restart(job)
     slurm.run_until(job, lambda: has_checkpoint(tmp_path / "run"))
     slurm("scancel", job)
     slurm.run_to(job, "CANCELLED")

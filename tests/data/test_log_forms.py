@@ -229,7 +229,7 @@ def test_any_ids_come_back_unchanged_in_recommendations(tmp_path):
     cli.dispatch(["train", f"data={dataset.path}", f"out={tmp_path / 'run'}", "method=popular", "device=cpu"])
     unseen = {(one[0], other[1]) for one in rows for other in rows} - {row[:2] for row in rows}
     for name in ("lists.csv", "lists.parquet"):
-        cli.dispatch(["recommend", f"run={tmp_path / 'run'}", f"out={tmp_path / name}", "k=60", "device=cpu"])
+        cli.dispatch(["recommend", f"run={tmp_path / 'run'}", f"out={tmp_path / name}", "k=60", "spreadsheet=false"])
     with open(tmp_path / "lists.csv", encoding="utf-8", newline="") as text:
         for lists in (csv.DictReader(text), pq.read_table(tmp_path / "lists.parquet").to_pylist()):
             assert {(row["user_id"], row["item_id"]) for row in lists} == unseen

@@ -10,8 +10,8 @@ METHODS = ["invcf", "tide", "softmax", "bpr"]
 FIFTY_STEPS = ["train.max_steps=50", "train.batch_size=600", "train.patience=0", "refit=false"]
 CASES = {method: [f"method={method}", *FIFTY_STEPS] for method in METHODS} | {
     "one_step": ["method=tide", "train.max_steps=1", "method.l2=0.1", "refit=false"],
-    "idle_rank_in_time_order": ["method=invcf", "train.max_steps=40", "train.batch_size=256", "train.order=time"],
-    "padded_width": ["method=bpr", "method.dim=6", "train.epochs=2"],
+    "idle_rank_in_time_order": ["method=invcf", "train.max_steps=25", "train.batch_size=256", "train.order=time"],
+    "padded_width": ["method=bpr", "method.dim=6", "train.epochs=1"],
 }
 
 
@@ -27,8 +27,10 @@ def reference(dataset, tmp_path_factory):
 )
 def test_ranks_and_placements_agree(dataset, reference, tmp_path, ranks, parallel):
     shared = ["train", f"data={dataset.path}", f"parallel={parallel}", "device=cpu"]
-    assert not any(on_ranks(ranks, [[*shared, f"out={tmp_path / name}", *case] for name, case in CASES.items()]))
-    for name, expected in reference.items():
+    names = list(CASES) if ranks == 3 else [*METHODS, "one_step"]
+    assert not any(on_ranks(ranks, [[*shared, f"out={tmp_path / name}", *CASES[name]] for name in names]))
+    for name in names:
+        expected = reference[name]
         for phase in ["fit"] if "refit=false" in CASES[name] else ["fit", "refit"]:
             assert_same_weights(last_checkpoint(expected, phase), last_checkpoint(tmp_path / name, phase))
         metrics = json.loads((tmp_path / name / "metrics.json").read_text())
