@@ -11,8 +11,9 @@ import torch
 
 from distrib.evaluation import topk
 from distrib.evaluation.scan import Quantised
-from distrib.jit import float_kernel
+from distrib.jit import float_kernel, inline_kernel, tight_kernel
 from distrib.models.method import Link
+from distrib.models.vector_math import fill, inner
 
 _LANES = 256
 _IDENTITY, _SOFTPLUS, _ELU_PLUS_ONE = (get_args(Link).index(name) for name in ("identity", "softplus", "elu_plus_one"))
@@ -73,7 +74,7 @@ def _finalists(
         for item in range(start, start + _LANES):
             if bounds[item - start] < worst or is_out[item]:
                 continue
-            score = terms[2, item] * _linked(_dot(user, vectors[item]), link) + terms[3, item]
+            score = terms[2, item] * _linked(np.float64(inner(user, vectors[item])), link) + terms[3, item]
             if score > worst:
                 columns[held], scores[held] = item, score
                 held += 1
@@ -84,11 +85,11 @@ def _finalists(
     return columns[: min(held, count)]
 
 
-@float_kernel
+@tight_kernel
 def _bound(
     user: np.ndarray, norm: float, levels: np.ndarray, terms: np.ndarray, start: int, link: int, bounds: np.ndarray
 ) -> None:
-    bounds[:] = 0
+    fill(bounds, np.float32(0))
     for first in range(0, len(user), 4):
         a, b, c, d = user[first], user[first + 1], user[first + 2], user[first + 3]
         of_a, of_b, of_c, of_d = levels[first], levels[first + 1], levels[first + 2], levels[first + 3]
@@ -105,20 +106,12 @@ def _bound(
         bounds[lane] = scales[lane] * linked + biases[lane] if scales[lane] >= 0 else np.float32(np.inf)
 
 
-@float_kernel
+@inline_kernel
 def _any_above(values: np.ndarray, floor: float) -> bool:
     above = 0
     for place in range(len(values)):
         above += values[place] >= floor
     return above > 0
-
-
-@float_kernel
-def _dot(left: np.ndarray, right: np.ndarray) -> np.float64:
-    total = np.float32(0)
-    for column in range(len(left)):
-        total += left[column] * right[column]
-    return np.float64(total)
 
 
 @float_kernel
