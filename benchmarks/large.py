@@ -13,6 +13,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,7 @@ class LargeOptions:
     size: str = option("The size at scale 1.", "tencent", choices=[*SIZES])
     methods: list[str] = option("The methods to train.", ["invcf", "tide"])
     steps: int = option("Training steps.", 1000, minimum=1)
+    rounds: int = option("For speed: the runs at each scale, of which the median counts.", 3, minimum=1)
     users: int = option("Users to recommend for.", 10_000, minimum=1)
     limit_gb: float = option("Each command's `ulimit -d`, in 10⁹ bytes.", 8.0, above=0)
     prepare: list[str] = option("More options for prepare, such as [split=none].", [])
@@ -121,6 +123,12 @@ def speed(given: LargeOptions) -> None:
     logs = [_log(given, scale) for scale in (1, given.scale)]
     # Scoring and the refit are off the clock of rows/s, so they are cut short.
     short = [f"train.batch_size={_SPEED_BATCH}", "train.scored_users=100", "refit=false", *given.train]
+
+    def rate_on(dataset: Path, method: str) -> float:
+        run = dataset.with_name("run")
+        measured([*_train(dataset, method, given.steps), *short, f"out={run}", "overwrite=true"], given.limit_gb)
+        return files.read_json(run / "metrics.json")["train"]["rows_per_second"]
+
     with tempfile.TemporaryDirectory(dir=logs[0].parent) as folder:
         datasets = [Path(folder) / f"dataset-{place}" for place in range(2)]
         small, large = (
@@ -129,11 +137,9 @@ def speed(given: LargeOptions) -> None:
         )
         rows = [["prepare, seconds", f"{small:,.1f}", f"{large:,.1f}", f"{large / small:.1f} times"]]
         for method in given.methods:
-            rates = []
-            for dataset in datasets:
-                run = Path(f"{dataset}-{method}")
-                measured([*_train(dataset, method, given.steps), *short, f"out={run}"], given.limit_gb)
-                rates.append(files.read_json(run / "metrics.json")["train"]["rows_per_second"])
+            # The scales take turns, so that a slow spell of the machine falls on both.
+            rounds = [[rate_on(dataset, method) for dataset in datasets] for _ in range(given.rounds)]
+            rates = [statistics.median(each) for each in zip(*rounds, strict=True)]
             rows.append([f"{method}, rows/s", *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.0%} kept"])
     print(console.table(["", "Scale 1", f"Scale {given.scale}", ""], rows))
 

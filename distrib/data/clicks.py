@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distrib.cache_hints import will_read
 from distrib.data.dataset import NANOSECONDS, SplitIndex
 from distrib.jit import kernel
 
@@ -83,6 +84,7 @@ def _add_sums_at(
         for query in range(size):
             found[query] = offsets[items[base + query]]
             left[query] = offsets[items[base + query] + 1] - found[query]
+            will_read(clicks, found[query] + (left[query] >> 1), 1)
             open_searches[num_open] = query
             num_open += left[query] > 1
         while num_open:
@@ -91,6 +93,7 @@ def _add_sums_at(
                 half = left[query] >> 1
                 found[query] += half * (clicks[found[query] + half] < times[base + query])
                 left[query] -= half
+                will_read(clicks, found[query] + (left[query] >> 1), 1)
                 open_searches[still_open] = query
                 still_open += left[query] > 1
             num_open = still_open

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from distrib.jit import kernel
+from distrib.cache_hints import ROWS_AHEAD, will_read
+from distrib.jit import inline_kernel, kernel
 
 _BUCKETS = 4096
 
 
-@kernel
+@inline_kernel
 def _holds(items: np.ndarray, start: int, length: int, wanted: int) -> bool:
     if length == 0:
         return False
@@ -25,6 +26,8 @@ def mark_own(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked: n
     starts = offsets[users]
     lengths = offsets[users + 1] - starts
     for row in range(len(users)):
+        ahead = min(row + ROWS_AHEAD, len(users) - 1)
+        will_read(items, starts[ahead], lengths[ahead])
         for column in range(asked.shape[1]):
             seen[row, column] |= _holds(items, starts[row], lengths[row], asked[row, column])
 
@@ -43,6 +46,8 @@ def mark_shared(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked
         starts = offsets[users[group]]
         stops = offsets[users[group] + 1]
         for row in range(users.shape[1]):
+            ahead = min(row + ROWS_AHEAD, len(starts) - 1)
+            will_read(items, starts[ahead], stops[ahead] - starts[ahead])
             start, stop = starts[row], stops[row]
             if stop - start > 8 * count:  # searching a very long list beats walking it
                 for column in range(count):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distrib.cache_hints import ROWS_AHEAD, will_read
 from distrib.jit import kernel, tight_kernel
 
 
@@ -14,6 +15,15 @@ def take(rows: Tensor, places: Tensor) -> Tensor:
     flat = places.reshape(-1)
     taken = _Take.apply(rows, flat) if rows.is_cpu else rows.index_select(0, flat)
     return taken.view(*places.shape, rows.shape[1])
+
+
+def read_rows(table: Tensor, places: Tensor) -> Tensor:
+    """table[places], with no gradient."""
+    if not table.is_cpu:
+        return table.index_select(0, places)
+    rows = table.new_empty(len(places), table.shape[1])
+    copy_rows(table.numpy(), array_of(places), rows.numpy())
+    return rows
 
 
 def pair_dots(users: Tensor, user_places: Tensor, items: Tensor, item_places: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,6 +83,7 @@ class _Take(torch.autograd.Function):
 @tight_kernel
 def copy_rows(table: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
     for position in range(len(places)):
+        will_read(table, places[min(position + ROWS_AHEAD, len(places) - 1)], 1)
         target, source = rows[position], table[places[position]]
         for column in range(len(source)):
             target[column] = source[column]

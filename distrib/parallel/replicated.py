@@ -1,11 +1,13 @@
 """`parallel=ddp`: every rank holds every table, and ranks exchange only the touched rows' ids and gradients."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distrib.cache_hints import CACHE_LINE, ROWS_AHEAD, will_read
 from distrib.jit import float_kernel
 from distrib.models import gather
 from distrib.models.table import Table
@@ -17,11 +19,7 @@ class ReplicatedTables(Tables):
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         super().__init__(specs, world)
         self.shards = {
-            spec.name: Shard(
-                0,
-                torch.empty(spec.num_rows, spec.dim, device=world.device),
-                torch.empty(spec.num_rows, device=world.device),
-            )
+            spec.name: Shard(0, _empty(world.device, spec.num_rows, spec.dim), _empty(world.device, spec.num_rows))
             for spec in specs
         }
 
@@ -29,7 +27,7 @@ class ReplicatedTables(Tables):
         self._host_rows = rows
         self._rows = {name: self._to_device(rows[name]) for name in self.shards}
         self._vectors = {
-            name: shard.weights.index_select(0, self._rows[name]).requires_grad_()
+            name: gather.read_rows(shard.weights, self._rows[name]).requires_grad_()
             for name, shard in self.shards.items()
         }
         return dict(self._vectors)
@@ -76,6 +74,15 @@ class ReplicatedTables(Tables):
         return summed
 
 
+def _empty(device: torch.device, *shape: int) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, device=device)
+    # NumPy asks Linux for huge pages and PyTorch does not. Scattered rows of a large table are read faster from them.
+    size = 4 * math.prod(shape)
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return torch.from_numpy(raw[-raw.ctypes.data % CACHE_LINE :][:size].view(np.float32).reshape(shape))
+
+
 def _descend(shard: Shard, rows: Tensor, gradients: Tensor, rate: float) -> None:
     if gradients.is_cpu:
         _adagrad(shard.weights.numpy(), shard.accumulators.numpy(), rows.numpy(), gather.array_of(gradients), rate)
@@ -101,6 +108,7 @@ def _adagrad(
         accumulators[rows[position]] += steps[position]
         steps[position] = np.float32(rate) / (np.sqrt(accumulators[rows[position]]) + np.float32(EPSILON))
     for position in range(len(rows)):
+        will_read(weights, rows[min(position + ROWS_AHEAD, len(rows) - 1)], 1)
         row, gradient, step = weights[rows[position]], gradients[position], steps[position]
         for column in range(dim):
             row[column] -= step * gradient[column]
