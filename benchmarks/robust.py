@@ -72,7 +72,8 @@ def ablation(work: Path, logs: list[Path]) -> Iterator[str]:
         cells = []
         for dataset in datasets:
             validation = Validation(History(dataset, ["train"]), SelectOptions(shift="mean"))
-            if "select.shift" in settings and not validation.is_reweighted:
+            is_default = {"select.shift": not validation.is_reweighted, "method.negative_power": not dataset.has_times}
+            if any(is_default.get(key) for key in settings):
                 cells.append("does not apply")
                 continue
             run = _run(dataset, name, settings)

@@ -37,7 +37,7 @@ _MOST_NODES, _MOST_ROWS = 500_000, 50_000_000
 class RobustOptions(CosineOptions):
     temperature: float = option("The softmax's τ.", 0.15, above=0)
     negative_power: float | None = option(
-        "p: negatives are drawn by count^p. By default 1 with times and 0.5 without.", None, minimum=0, maximum=2
+        "p: negatives are drawn by count^p. By default 1 with times and 0 without.", None, minimum=0, maximum=2
     )
     hops: int | None = option(
         f"Hops of the graph to average over when ranking. By default {_HOPS}, or 0 on a very large log.",
@@ -53,7 +53,7 @@ class Robust(CosineMethod):
     @classmethod
     def derive(cls, options: RobustOptions, history: History) -> dict[str, Any]:
         fits = min(history.num_users, history.num_items) <= _MOST_NODES and history.num_rows <= _MOST_ROWS
-        usual = {"hops": _HOPS * fits, "negative_power": 1.0 if history.dataset.has_times else 0.5}
+        usual = {"hops": _HOPS * fits, "negative_power": 1.0 if history.dataset.has_times else 0.0}
         return {name: value for name, value in usual.items() if getattr(options, name) is None}
 
     @property
