@@ -26,7 +26,7 @@ from distrib.evaluation.selection import SelectOptions, Validation
 REPEATS = 3
 BATCH_SIZES = [1024, 8192, 32768, 131072]
 # The best on the validation split of those that `--only tune_implicit` tries.
-IMPLICIT_BPR = {"learning_rate": 0.05, "regularization": 0.01, "iterations": 100}
+IMPLICIT_BPR = {"learning_rate": 0.15, "regularization": 0.01, "iterations": 100}
 
 
 class Speed:
