@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from distrib import cli, console, files
-from distrib.training import weights
+from distrib.runs import weights
+from distrib.runs.run import Run
 from distrib.training.checkpoints import Checkpoints
-from distrib.training.run import Run
 
 JOB = ["train.epochs=5", "refit=false"]
 spent = Counter[str]()

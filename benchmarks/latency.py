@@ -18,7 +18,7 @@ import numpy as np
 import distrib
 from benchmarks import peers
 from distrib import console, files
-from distrib.training.run import Run
+from distrib.runs.run import Run
 
 K = 20
 

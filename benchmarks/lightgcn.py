@@ -6,8 +6,6 @@ Examples:
 """
 
 import argparse
-import contextlib
-import io
 import multiprocessing
 import sys
 import tempfile
@@ -19,11 +17,11 @@ from typing import Any
 import torch
 
 from benchmarks import peers
+from distrib.commands.train_options import train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.data.prepare import PrepareOptions, prepare
 from distrib.parallel import resources
-from distrib.training.options import TrainOptions
 from distrib.training.train import train
 
 LAYERS, BATCH_SIZE = 2, 1024
@@ -42,9 +40,9 @@ def fit(dataset: Path, settings: Settings, label: str = "") -> dict[str, Any]:
             print(label, "epoch {epoch}: valid {valid:.5f} after {seconds:.0f} s".format(**point), file=sys.stderr)
 
     shared = {"method": "bpr", "backbone": "lightgcn", "backbone.layers": LAYERS, "train.batch_size": BATCH_SIZE}
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder:
         places = {"data": dataset, "out": Path(folder) / "run", "refit": False}
-        return train(TrainOptions.compose(shared | places | settings), show).metrics
+        return train(train_options(shared | places | settings), show).metrics
 
 
 def speed(dataset: Dataset, arguments: argparse.Namespace) -> Iterator[str]:

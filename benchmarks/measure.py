@@ -1,7 +1,5 @@
 """What the benchmarks share: quiet runs of the real commands, and other tools' vectors under our evaluation."""
 
-import contextlib
-import io
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distrib.commands.train_options import train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.data.prepare import PrepareOptions, prepare
-from distrib.evaluation.ranker import Ranker
-from distrib.evaluation.scorer import Scorer
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.method import PairwiseOptions
 from distrib.models.model import Model
 from distrib.parallel.world import World
-from distrib.training.options import TrainOptions
-from distrib.training.run import Run
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.scorer import Scorer
+from distrib.runs.run import Run
 from distrib.training.train import train
 
 CPU = World(torch.device("cpu"))
@@ -29,14 +27,12 @@ def prepared(log: Path, out: Path, **settings: Any) -> Dataset:
     """One that is already at `out` is reused."""
     if out.exists():
         return Dataset(out)
-    with contextlib.redirect_stdout(io.StringIO()):
-        return prepare(PrepareOptions(input=str(log), out=str(out), **settings))
+    return prepare(PrepareOptions(input=str(log), out=str(out), **settings))
 
 
 def trained(dataset: Dataset, out: Path, settings: dict[str, Any]) -> Run:
     """One that has already finished at `out` is reused."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        return train(TrainOptions.compose({"data": dataset.path, "out": out, "refit": False} | settings))
+    return train(train_options({"data": dataset.path, "out": out, "refit": False} | settings))
 
 
 class _Vectors:

@@ -19,10 +19,10 @@ import numpy as np
 import psutil
 
 from distrib import console, options
+from distrib.commands.plan import parse, plan
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import prepare_table
 from distrib.training.footprint import size_text
-from distrib.training.plan import PlanOptions, plan
 
 JOB = ["device=cpu", "method=invcf", "method.dim=256", "train.max_steps=30", "checkpoint.every_steps=10"]
 LAUNCHER = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -70,7 +70,7 @@ def main() -> None:
             tiny = make_dataset(Path(folder) / "tiny", 2000, 500)
             large = make_dataset(Path(folder) / "large", arguments.users, arguments.items)
         given = options.split_arguments([f"data={large}", f"ranks_per_node={arguments.ranks}", *job])
-        planned = plan(PlanOptions.compose(given)).footprint.peaks("cpu")[1]
+        planned = plan(parse(given)).footprint.peaks("cpu")[1]
         measured = peaks(large, arguments.ranks, job) - peaks(tiny, arguments.ranks, job)
     rows = [
         [name, size_text(size), size_text(planned), f"{planned / size - 1:+.0%}"]

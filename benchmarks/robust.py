@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks import measure, peers
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.evaluation.ranker import Ranker
 from distrib.evaluation.scoring import score_split
 from distrib.evaluation.selection import SelectOptions, Validation
 from distrib.evaluation.truth import Truth
-from distrib.training.run import Run
+from distrib.ranking.ranker import Ranker
+from distrib.runs.run import Run
 
 NDCG, SEEDS = "ndcg@20", 3
 ABLATIONS: dict[str, dict[str, Any]] = {

@@ -21,8 +21,9 @@ import torch
 from benchmarks import scaling_output
 from benchmarks.scaling_launch import Cluster, allocated_nodes
 from distrib import files, options
+from distrib.commands.train_options import train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import Dataset
-from distrib.data.prepare import PrepareOptions, prepare
 from distrib.data.synth import SIZES, SynthOptions, synth
 from distrib.errors import UserError
 from distrib.models.method import Method
@@ -31,7 +32,7 @@ from distrib.options import option
 from distrib.parallel import resources
 from distrib.parallel.placement import choose_placement, has_torchrec
 from distrib.parallel.world import choose_device
-from distrib.training.options import TrainOptions
+from distrib.runs.options import TrainOptions
 
 # Options of `train` that the sweep sets, and what sets them.
 _TAKEN = {"train.batch_size": "rows_per_rank", "train.max_steps": "steps", "train.epochs": "steps"}
@@ -103,7 +104,7 @@ def _checked(given: ScalingOptions, train: list[str]) -> TrainOptions:
     typed = options.split_arguments(train)
     for key in _TAKEN.keys() & typed.keys():
         raise UserError(f"the sweep sets {key}; use {_TAKEN[key]}=")
-    training = TrainOptions.compose(typed)
+    training = train_options(typed)
     if method_class(training.method.name).tables is Method.tables:
         raise UserError(f"method={training.method.name} has nothing to train")
     if given.rows_per_rank % training.train.group_size:

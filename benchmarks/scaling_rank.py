@@ -14,19 +14,19 @@ import torch
 
 from benchmarks.scaling_split import PARTS, split_steps
 from distrib import files, options
+from distrib.commands.train_options import train_options
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.stream import open_stream
-from distrib.evaluation.ranker import Ranker
-from distrib.evaluation.scorer import Scorer
 from distrib.evaluation.selection import K
 from distrib.models.model import Model
-from distrib.parallel import world as ranks
-from distrib.parallel.world import World
+from distrib.parallel.world import World, join
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.scorer import Scorer
+from distrib.runs.options import TrainOptions
 from distrib.training import loader, settings
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Phase
-from distrib.training.options import TrainOptions
 
 _WARM_UP_STEPS, _MOST_SPLIT_STEPS = 5, 100
 _RANKED_USERS = 256
@@ -101,8 +101,8 @@ def measure(given: TrainOptions, steps: int, folder: Path, world: World) -> dict
 
 def main(folder: Path) -> None:
     job = files.read_json(folder / "job.json")
-    given = TrainOptions.compose(options.split_arguments(job["train"]))
-    with ranks.join(given.device, given.train.timeout, need_group=given.parallel == "sharded") as world:
+    given = train_options(options.split_arguments(job["train"]))
+    with join(given.device, given.train.timeout, need_group=given.parallel == "sharded") as world:
         measured = measure(given, job["steps"], folder, world)
         world.on_first(lambda: files.write_json(folder / "measured.json", measured))
 

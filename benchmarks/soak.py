@@ -33,13 +33,13 @@ import torch
 
 from distrib import cli
 from distrib.data.history import History
-from distrib.evaluation.ranker import Ranker
 from distrib.models.model import Staged
 from distrib.parallel.placement import has_torchrec
 from distrib.parallel.world import World
-from distrib.training import weights
+from distrib.ranking.ranker import Ranker
+from distrib.runs import weights
+from distrib.runs.run import Run
 from distrib.training.learner import Learner
-from distrib.training.run import Run
 
 JOB = ["device=cpu", "method=invcf", "method.dim=16", "train.epochs=3", "train.batch_size=1024", "train.patience=5"]
 JOB += ["checkpoint.every_steps=4"]

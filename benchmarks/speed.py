@@ -20,8 +20,8 @@ from benchmarks import measure, peers, textbook
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.synth import SynthOptions, synth
-from distrib.evaluation.ranker import Ranker, blocks
 from distrib.evaluation.selection import SelectOptions, Validation
+from distrib.ranking.ranker import Ranker, blocks
 
 REPEATS = 3
 BATCH_SIZES = [1024, 8192, 32768, 131072]

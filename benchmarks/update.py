@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from distrib import cli, console, files
 from distrib.data.dataset import Dataset
 from distrib.evaluation.truth import Truth
-from distrib.training.run import Run
+from distrib.runs.run import Run
 
 CHAIN = 10
 

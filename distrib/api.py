@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
 import pyarrow.parquet as pq
 
+from distrib.commands.printing import printing_events
 from distrib.data.dataset import Dataset
 from distrib.options import build, flatten
 
@@ -54,9 +55,10 @@ class PrepareKeywords(TypedDict, total=False):
     encoding: str
 
 
+@printing_events()
 def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpack[PrepareKeywords]) -> Dataset:
     """Turns a log, in files or in memory, into a dataset at `out`."""
-    from distrib.data import prepare as command
+    from distrib.commands import prepare as command
     from distrib.data.prepare_options import SplitOptions
     from distrib.data.tables import prepare_table
 
@@ -66,6 +68,7 @@ def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpa
     return prepare_table(log, out, build(SplitOptions, given), overwrite)
 
 
+@printing_events()
 def train(
     data: Dataset | Log,
     out: Location,
@@ -80,13 +83,12 @@ def train(
     options: Mapping[str, Any] | None = None,
 ) -> "Recommender":
     """Trains a run at `out`, or resumes it. `options` takes any option of `popshift train`: {"method.dim": 32}."""
-    from distrib.training import train as command
-    from distrib.training.options import TrainOptions
+    from distrib.commands import train as command
 
     given = flatten(options or {}) | _given(**{"train.epochs": epochs}, out=out, overwrite=overwrite or None)
     given |= _given(method=method, backbone=backbone, experiment=experiment, seed=seed, device=device)
     with _located(data.path if isinstance(data, Dataset) else data) as location:
-        return load(command.train(TrainOptions.compose(given | {"data": location})).path)
+        return load(command.train(command.parse(given | {"data": location})).path)
 
 
 def load(run: Location, *, device: Device = "cpu") -> "Recommender":
@@ -96,6 +98,7 @@ def load(run: Location, *, device: Device = "cpu") -> "Recommender":
     return Recommender(run, device)
 
 
+@printing_events()
 def update(
     run: "Recommender | Location",
     log: Log,
@@ -107,23 +110,25 @@ def update(
     overwrite: bool = False,
 ) -> "Recommender":
     """Continues a run on more log, as a new run at `out`."""
-    from distrib.training import update as command
+    from distrib.commands import update as command
 
     given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
     with _located(log) as location:
         return load(command.update(build(command.UpdateOptions, given | {"input": location})).path)
 
 
+@printing_events()
 def evaluate(
     run: "Recommender | Location", *, k: int | Sequence[int] = 20, popularity: float = 0.0, device: Device = "auto"
 ) -> dict[str, Any]:
     """The held-out fit's metrics over all users, laid out as metrics.json is."""
-    from distrib.evaluation import evaluate as command
+    from distrib.commands import evaluate as command
 
     given = _given(run=_folder(run), k=k, popularity=popularity, device=device)
     return command.evaluate(build(command.EvaluateOptions, given))
 
 
+@printing_events()
 def export(
     run: "Recommender | Location",
     out: Location,
@@ -134,7 +139,7 @@ def export(
     overwrite: bool = False,
 ) -> None:
     """Writes the vectors and their scoring rule to the folder `out`."""
-    from distrib.serving import export as command
+    from distrib.commands import export as command
 
     given = _given(run=_folder(run), out=out, mode=mode, popularity=popularity, device=device, overwrite=overwrite)
     command.export(build(command.ExportOptions, given))

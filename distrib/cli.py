@@ -5,35 +5,29 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import NamedTuple, get_type_hints
+from typing import get_type_hints
 
 from distrib import console, options
+from distrib.commands.printing import printing_events, say
 from distrib.errors import UserError
 
-
-class Command(NamedTuple):
-    """`function` takes one options dataclass, whose docstring is the command's help."""
-
-    module: str
-    function: str
-    summary: str
-
-
+# distrib/commands/NAME.py has the function NAME, which takes one options dataclass whose docstring is its help.
 COMMANDS = {
-    "prepare": Command("distrib.data.prepare", "prepare", "Turn a log into a dataset"),
-    "train": Command("distrib.training.train", "train", "Train a model, score it and refit it on the whole log"),
-    "tune": Command("distrib.tuning.tune", "tune", "Search a method's options on the validation split"),
-    "evaluate": Command("distrib.evaluation.evaluate", "evaluate", "Score a run on its held-out rows"),
-    "recommend": Command("distrib.serving.recommend", "recommend", "Write each user's top items"),
-    "export": Command("distrib.serving.export", "export", "Write the vectors and their scoring rule"),
-    "update": Command("distrib.training.update", "update", "Continue a run on more log"),
-    "plan": Command("distrib.training.plan", "plan", "Show what training would need on a cluster"),
-    "report": Command("distrib.report.report", "report", "Compare runs in one HTML page that says which to ship"),
-    "splits": Command("distrib.data.split_files", "write_splits", "Write a dataset's splits with the log's own ids"),
-    "download": Command("distrib.data.download", "download", "Fetch one of the papers' data sets"),
-    "synth": Command("distrib.data.synth", "synth", "Write a synthetic log with planted effects"),
+    "prepare": "Turn a log into a dataset",
+    "train": "Train a model, score it and refit it on the whole log",
+    "tune": "Search a method's options on the validation split",
+    "evaluate": "Score a run on its held-out rows",
+    "recommend": "Write each user's top items",
+    "export": "Write the vectors and their scoring rule",
+    "update": "Continue a run on more log",
+    "plan": "Show what training would need on a cluster",
+    "report": "Compare runs in one HTML page that says which to ship",
+    "splits": "Write a dataset's splits with the log's own ids",
+    "download": "Fetch one of the papers' data sets",
+    "synth": "Write a synthetic log with planted effects",
 }
 
+_HELP = {"-h", "--help"}
 # How long a later rank lets the first one report an error that they probably share.
 FIRST_RANK_GRACE_SECONDS = 10
 
@@ -52,20 +46,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def dispatch(arguments: list[str]) -> None:
-    if not arguments or arguments[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:<10} {command.summary}" for name, command in COMMANDS.items())
-        console.say(f"Usage: popshift COMMAND [key=value ...]\n\n{listing}\n\nEach command has its own --help.")
+    if not arguments or arguments[0] in _HELP:
+        listing = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+        say(f"Usage: popshift COMMAND [key=value ...]\n\n{listing}\n\nEach command has its own --help.")
         return
     name, *rest = arguments
     if name not in COMMANDS:
         raise UserError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    function = getattr(importlib.import_module(COMMANDS[name].module), COMMANDS[name].function)
+    command = importlib.import_module(f"distrib.commands.{name}")
+    function = getattr(command, name)
     schema = get_type_hints(function)["options"]
-    wants_help = not {"-h", "--help"}.isdisjoint(rest)
-    given = options.split_arguments([argument for argument in rest if argument not in ("-h", "--help")])
-    # Commands that take a method compose Hydra's groups first.
-    composes = hasattr(schema, "compose")
-    if wants_help:
-        console.say(schema.help_text(given) if composes else options.help_text(schema))
-    else:
-        function(schema.compose(given) if composes else options.build(schema, given))
+    given = options.split_arguments([argument for argument in rest if argument not in _HELP])
+    # A command that takes a method has options that depend on it, and parses them itself.
+    parses = hasattr(command, "parse")
+    if not _HELP.isdisjoint(rest):
+        say(command.help_text(given) if parses else options.help_text(schema))
+        return
+    with printing_events():
+        function(command.parse(given) if parses else options.build(schema, given))

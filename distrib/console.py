@@ -1,18 +1,16 @@
-"""What a command prints. Only the first rank speaks."""
+"""How long work shows what it is doing: progress bars, and a logger that the commands print."""
 
+import logging
 import os
 from collections.abc import Sequence
 
 from tqdm import tqdm
 
+logger = logging.getLogger("distrib")
+
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
-
-
-def say(text: str) -> None:
-    if is_first_rank():
-        tqdm.write(text)
 
 
 def progress(description: str, total: int, unit: str, initial: int = 0) -> tqdm:

@@ -6,7 +6,8 @@ import torch
 from hypothesis import settings
 from support import small_log
 
-from distrib.data.prepare import PrepareOptions, prepare
+from distrib.commands.printing import printing_events
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.parallel.placement import has_torchrec
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +23,13 @@ def pytest_runtest_setup(item):
         pytest.skip("TorchRec is not installed, so only parallel=ddp is tested")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def printed_events():
+    """As under a command, so that `capsys` sees what a library logs."""
+    with printing_events():
+        yield
 
 
 @pytest.fixture(scope="session")

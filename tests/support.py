@@ -15,8 +15,8 @@ import torch
 
 from distrib import cli
 from distrib.parallel.world import World
-from distrib.training.run import Run
-from distrib.training.weights import StoredWeights
+from distrib.runs.run import Run
+from distrib.runs.weights import StoredWeights
 
 ROOT = Path(__file__).parent.parent
 TASTES = 5

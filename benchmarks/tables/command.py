@@ -13,7 +13,8 @@ from benchmarks.tables.options import PresetOptions, TableOptions, parse
 from benchmarks.tables.presets import write_presets
 from benchmarks.tables.progress import Progress
 from benchmarks.tables.records import Records
-from distrib import console, files
+from distrib import files
+from distrib.commands.printing import say
 from distrib.errors import UserError
 from distrib.options import help_text, split_arguments
 from distrib.parallel.world import choose_device
@@ -23,7 +24,7 @@ from distrib.tuning.options import spell
 def dispatch(arguments: list[str], started: float | None = None) -> None:
     name, *rest = arguments or ["--help"]
     if {"-h", "--help"} & {name, *rest}:
-        console.say(help_text(PresetOptions if name == "presets" else TableOptions))
+        say(help_text(PresetOptions if name == "presets" else TableOptions))
     elif name == "presets":
         write_presets(*parse(PresetOptions, split_arguments(rest)))
     elif name in TABLES:
@@ -62,12 +63,12 @@ def make_table(name: str, options: TableOptions, shared: dict[str, Any], started
         try:
             failures = schedule.work(wanted, datasets, records, options, started + (options.seconds or math.inf))
         finally:
-            console.say(f"\n{render.write(stem, sections)}\n\nWrote {stem}.md and {stem}.csv from {records.path}")
+            say(f"\n{render.write(stem, sections)}\n\nWrote {stem}.md and {stem}.csv from {records.path}")
     for section, rows in sections:
         used = [progress.budget for progress in rows]
         for budget in records.budgets(section.data.name):
             if budget not in used and any(progress.missing() for progress in rows):
                 spelled = " ".join(f"{key}={spell(value)}" for key, value in budget.items()) or "no options"
-                console.say(f"Not shown: records of {section.data.name} that were made with {spelled}.")
+                say(f"Not shown: records of {section.data.name} that were made with {spelled}.")
     if failures:
         raise UserError(f"{failures} trials or runs failed, as shown above; the same command tries them again")

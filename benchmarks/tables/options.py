@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distrib import files, options
+from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.models import registry
 from distrib.options import option
-from distrib.training.options import TrainOptions
 
 _PASSED_ON = ("train.", "select.", "backbone.")
 
@@ -73,5 +73,5 @@ def parse(schema: type[Chosen], given: Mapping[str, Any]) -> tuple[Chosen, dict[
     own = options.build(schema, {key: value for key, value in given.items() if key not in passed})
     for name in own.methods or []:
         registry.method_class(name)
-    checked = TrainOptions.compose(passed | {"method": "bpr", "backbone": "lightgcn"}).flat()
+    checked = train_options(passed | {"method": "bpr", "backbone": "lightgcn"}).flat()
     return own, {key: checked[key] for key in sorted(passed)}

@@ -8,7 +8,8 @@ from benchmarks.tables.catalogue import TABLES
 from benchmarks.tables.options import PresetOptions
 from benchmarks.tables.progress import Progress
 from benchmarks.tables.records import Records
-from distrib import console, files
+from distrib import files
+from distrib.commands.printing import say
 from distrib.errors import UserError
 
 # Tencent's table is on a part of the paper's log, so its name stays with the paper's settings.
@@ -32,13 +33,13 @@ def write_presets(options: PresetOptions, shared: dict[str, Any]) -> None:
         row = progress.row
         path = files.path_of(options.to) / f"{progress.data.name}_{row.method}_{row.backbone}.yaml"
         if path.exists() and not path.read_text(encoding="utf-8").startswith(_START):
-            console.say(f"Kept {path}, which this command did not write.")
+            say(f"Kept {path}, which this command did not write.")
         elif path.exists() and not options.overwrite:
-            console.say(f"Kept {path}; overwrite=true replaces it.")
+            say(f"Kept {path}; overwrite=true replaces it.")
         else:
             with files.staged_file(path, overwrite=True) as staging:
                 staging.write_text(_preset(progress, values), encoding="utf-8")
-            console.say(f"Wrote {path}")
+            say(f"Wrote {path}")
 
 
 def _preset(progress: Progress, values: dict[str, Any]) -> str:

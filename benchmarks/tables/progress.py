@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.tables.catalogue import Data, Row
 from benchmarks.tables.records import Record, Records
-from distrib.training.options import read_config
+from distrib.commands.train_options import read_config
 from distrib.tuning.search import Trial, best_of
 
 

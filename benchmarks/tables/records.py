@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from distrib import console
+from distrib.commands.printing import say
 from distrib.errors import UserError
 
 FORMAT = 1
@@ -38,7 +38,7 @@ class Records:
             try:
                 record = json.loads(line) if line else None
             except ValueError:
-                console.say(f"Line {number} of {path} was cut short, and is ignored.")
+                say(f"Line {number} of {path} was cut short, and is ignored.")
             else:
                 if record:
                     self._index(record)

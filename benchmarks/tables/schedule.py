@@ -13,7 +13,7 @@ from benchmarks.tables import worker
 from benchmarks.tables.options import TableOptions
 from benchmarks.tables.progress import Progress
 from benchmarks.tables.records import Record, Records, key_of
-from distrib import console
+from distrib.commands.printing import say
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 
@@ -50,10 +50,10 @@ def work(
                 except Exception as error:
                     # One method's fault should not cost the other rows their night.
                     failures += 1
-                    console.say(f"{_name(question)} failed: {type(error).__name__}: {error}")
+                    say(f"{_name(question)} failed: {type(error).__name__}: {error}")
                 else:
                     records.add(record | {"fingerprint": datasets[record["data"]].fingerprint, "jobs": options.jobs})
-                    console.say(f"{_name(question)}: {_outcome(record)}")
+                    say(f"{_name(question)}: {_outcome(record)}")
     return failures
 
 

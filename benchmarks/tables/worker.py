@@ -16,8 +16,8 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.tables.records import Record
-from distrib.parallel import world as ranks
-from distrib.training.options import TrainOptions
+from distrib.commands.train_options import config_of, train_options
+from distrib.parallel.world import choose_device, join
 from distrib.training.train import train
 from distrib.tuning.search import Search, Trial
 from distrib.tuning.space import search_space
@@ -52,22 +52,24 @@ def answer(question: Record, earlier: list[Trial], dataset: Path, device: str) -
         else:
             found = _run(given | question["values"] | {"seed": question["seed"], "out": f"{scratch}/run"})
     gc.collect()
-    on_gpu = ranks.choose_device(device).type == "cuda"
+    on_gpu = choose_device(device).type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()
     return question | found | {"device": torch.cuda.get_device_name() if on_gpu else "cpu"}
 
 
 def _trial(given: dict[str, Any], earlier: list[Trial], dataset: Path, scratch: Path) -> Record:
-    options = TrainOptions.compose(given)
-    with ranks.join(options.device) as world:
-        trial = Search(options, search_space(options, given), dataset, scratch).next_trial(earlier, world)
+    options = train_options(given)
+    with join(options.device) as world:
+        trial = Search(options, search_space(options, config_of(options), given), dataset, scratch).next_trial(
+            earlier, world
+        )
     return dataclasses.asdict(trial)
 
 
 def _run(given: dict[str, Any]) -> Record:
     started, cpu_started = time.perf_counter(), time.process_time()
-    run = train(TrainOptions.compose(given))
+    run = train(train_options(given))
     metrics, splits = run.metrics, run.dataset.splits[1:]
     if metrics["train"]["device"] == "cpu":
         # Workers share the machine, so the time in which this one waited for a core is taken out.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distrib.data import clicks, seen
 from distrib.data.dataset import NANOSECONDS, Dataset, Side
 from distrib.errors import UserError
+from distrib.kernels import conformity, seen
 
 HEAD, MID, TAIL = range(3)
 
@@ -50,7 +50,7 @@ class History:
         counts = np.zeros(self.num_items)
         rate = math.log(2) / (half_life_seconds * NANOSECONDS)
         for index in self.indexes:
-            clicks.add_decayed_counts(index.item_offsets, index.times, rate, self.end_time, counts)
+            conformity.add_decayed_counts(index.item_offsets, index.times, rate, self.end_time, counts)
         return counts
 
     def seen_own(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:

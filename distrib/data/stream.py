@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib import randomness
 from distrib.data.dataset import SHUFFLED_ROW_GROUP
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.kernels import randomness
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`popshift synth`: a log drawn from a known model.
+"""A log drawn from a known model.
 
 Users and items belong to topics. Each item has a fixed quality, and a fashion that rises and fades around a time of its
 own. In each period a user picks, without repeating an item, in proportion to
@@ -10,6 +10,7 @@ where conformity grows with the item's recent picks. A rating reflects quality a
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -48,9 +49,8 @@ class SynthOptions:
     overwrite: bool = option("Replace a file that is already there.", False)
 
 
-def synth(options: SynthOptions) -> None:
-    out = files.path_of(options.out)
-    num_users, num_items, num_rows = _sizes(options)
+def synth(options: SynthOptions) -> Path:
+    out, num_rows = files.path_of(options.out), sizes(options)[2]
     with (
         files.staged_file(out, options.overwrite) as staging,
         pq.ParquetWriter(staging, SCHEMA, compression="zstd", use_dictionary=["rating"]) as writer,
@@ -59,15 +59,15 @@ def synth(options: SynthOptions) -> None:
         for period in _periods(options):
             writer.write_table(period)
             bar.update(len(period))
-    console.say(f"Wrote {out}: {num_users:,} users, {num_items:,} items, {num_rows:,} rows")
+    return out
 
 
 def planted_quality(options: SynthOptions) -> np.ndarray:
     """Each item id's quality, as a standard normal score."""
-    return np.random.default_rng([options.seed, 0]).standard_normal(_sizes(options)[1])
+    return np.random.default_rng([options.seed, 0]).standard_normal(sizes(options)[1])
 
 
-def _sizes(options: SynthOptions) -> tuple[int, int, int]:
+def sizes(options: SynthOptions) -> tuple[int, int, int]:
     num_users, num_items, num_rows = SIZES[options.size]
     return num_users * options.scale, num_items * options.scale, num_rows * options.scale
 
@@ -142,7 +142,7 @@ class _PairFilter:
 
 
 def _periods(options: SynthOptions) -> Iterator[pa.Table]:
-    num_users, _, num_rows = _sizes(options)
+    num_users, _, num_rows = sizes(options)
     random = np.random.default_rng([options.seed, 1])
     catalogue, pairs = _Catalogue(planted_quality(options), random), _PairFilter(num_rows)
     tastes = np.full((num_users, len(TASTE)), -1, np.int8)

@@ -5,12 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from distrib.data.build.prepare import build_dataset, dataset_target
 from distrib.data.database import first_line
 from distrib.data.dataset import Dataset
-from distrib.data.log import LogReader
-from distrib.data.prepare import build_dataset, dataset_target
+from distrib.data.logs.log import LogReader
+from distrib.data.logs.readers import Relation
 from distrib.data.prepare_options import SplitOptions
-from distrib.data.readers import Relation
 from distrib.errors import UserError
 
 NAME = "the table"

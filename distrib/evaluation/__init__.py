@@ -1,1 +1,1 @@
-"""Exact top-k, metrics and intervals."""
+"""What was held out, metrics, intervals, and the choices made on validation."""

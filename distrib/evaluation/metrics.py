@@ -16,17 +16,17 @@ class Found(NamedTuple):
     """Liked pairs, and where the lists put them."""
 
     pairs: Pairs
-    ranks: np.ndarray  # from 0; huge for a miss
+    positions: np.ndarray  # from 0; huge for a miss
     num_users: int
 
     def per_user(self, values: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(self.pairs.rows, values, minlength=self.num_users).astype(np.float64)
 
     def gains(self, k: int) -> np.ndarray:
-        return (self.ranks < k) / np.log2(self.ranks + 2.0)
+        return (self.positions < k) / np.log2(self.positions + 2.0)
 
     def recall(self, k: int, among: np.ndarray) -> np.ndarray:
-        return ratio(self.per_user((self.ranks < k) & among), self.per_user(among))
+        return ratio(self.per_user((self.positions < k) & among), self.per_user(among))
 
 
 def find(lists: np.ndarray, pairs: Pairs) -> Found:
@@ -37,9 +37,9 @@ def find(lists: np.ndarray, pairs: Pairs) -> Found:
     listed = (rows << 32) | lists[rows, places]
     nearest = keys.searchsorted(listed)
     hit = np.append(keys, -1)[nearest] == listed
-    ranks = np.full(len(keys), 2**62)
-    ranks[nearest[hit]] = places[hit]
-    return Found(liked, ranks, len(lists))
+    positions = np.full(len(keys), 2**62)
+    positions[nearest[hit]] = places[hit]
+    return Found(liked, positions, len(lists))
 
 
 def ideal_gain(hits: np.ndarray) -> np.ndarray:
@@ -53,7 +53,7 @@ def ndcg(found: Found, k: int) -> np.ndarray:
 
 
 def clicks(found: Found, k: int) -> PerUser:
-    hits = found.per_user(found.ranks < k)
+    hits = found.per_user(found.positions < k)
     return {
         f"recall@{k}": hits / found.per_user(),
         f"ndcg@{k}": ndcg(found, k),
@@ -86,8 +86,8 @@ def preference(pairs: Pairs, scores: np.ndarray, top_rating: float, num_users: i
     """Ranks each user's own held-out items; `pairs` holds only users with preferences. An unranked item is a miss."""
     order = np.lexsort((pairs.items, -scores, pairs.rows))
     is_top = _is_top(pairs, top_rating)
-    ranks = np.arange(len(order)) - pairs.rows.searchsorted(pairs.rows)
-    hit = (is_top & (scores > -np.inf))[order] & (ranks < PREFERENCE_K)
+    positions = np.arange(len(order)) - pairs.rows.searchsorted(pairs.rows)
+    hit = (is_top & (scores > -np.inf))[order] & (positions < PREFERENCE_K)
     hits, tops = (np.bincount(pairs.rows, values, minlength=num_users) for values in (hit, is_top))
     return {
         f"preference_recall@{PREFERENCE_K}": ratio(hits, tops),

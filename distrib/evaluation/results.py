@@ -5,10 +5,10 @@ from typing import Any
 
 from distrib import console
 from distrib.evaluation.metrics import PREFERENCE_K
-from distrib.evaluation.ranker import FixedRanker, Ranker
-from distrib.evaluation.scorer import Scorer
 from distrib.evaluation.scoring import score_split
 from distrib.evaluation.truth import Truth
+from distrib.ranking.ranker import FixedRanker, Ranker
+from distrib.ranking.scorer import Scorer
 
 Results = dict[str, Any]
 

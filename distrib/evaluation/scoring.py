@@ -8,12 +8,12 @@ import numpy as np
 
 from distrib.data.history import TAIL, History
 from distrib.evaluation import intervals, metrics
-from distrib.evaluation.ranker import Lists, blocks
 from distrib.evaluation.truth import Truth
 from distrib.parallel.world import World
+from distrib.ranking.ranker import Lists, blocks
 
 
-class Ranks(Protocol):
+class ListSource(Protocol):
     """A ranker that also has `pair_scores` gets the preference metrics."""
 
     history: History
@@ -22,7 +22,7 @@ class Ranks(Protocol):
     def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists: ...
 
 
-def per_user(ranker: Ranks, truth: Truth, users: np.ndarray, ks: Sequence[int]) -> Iterator[tuple[Lists, dict]]:
+def per_user(ranker: ListSource, truth: Truth, users: np.ndarray, ks: Sequence[int]) -> Iterator[tuple[Lists, dict]]:
     """Block by block, the lists and every metric for this rank's share of the users."""
     history, dataset = ranker.history, truth.dataset
     cold_items = (0, dataset.num_items - history.num_items)
@@ -47,7 +47,7 @@ def per_user(ranker: Ranks, truth: Truth, users: np.ndarray, ks: Sequence[int]) 
         yield lists, values
 
 
-def score_split(ranker: Ranks, truth: Truth, ks: Sequence[int], limit: int | None = None) -> dict[str, Any]:
+def score_split(ranker: ListSource, truth: Truth, ks: Sequence[int], limit: int | None = None) -> dict[str, Any]:
     """The split's object in metrics.json. Past `limit` users, it covers a sample."""
     users, world = truth.users(limit), ranker.world
     sums: dict[str, Any] = defaultdict(lambda: np.zeros((2, 3)))

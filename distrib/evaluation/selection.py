@@ -8,12 +8,12 @@ import numpy as np
 from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.evaluation import metrics
-from distrib.evaluation.ranker import FixedRanker, Ranker, blocks
-from distrib.evaluation.scoring import Ranks
+from distrib.evaluation.scoring import ListSource
 from distrib.evaluation.truth import Truth
 from distrib.models.method import Method
 from distrib.options import option
 from distrib.parallel.world import World
+from distrib.ranking.ranker import FixedRanker, Ranker, blocks
 
 K = 20
 MOST_USERS = 10_000
@@ -53,7 +53,7 @@ class SelectOptions:
         return method.default_dial if self.default_dial is None else self.default_dial
 
 
-class Verdict(NamedTuple):
+class Validated(NamedTuple):
     score: float
     dial: float
 
@@ -74,15 +74,15 @@ class Validation:
         """With few users the choice of an epoch is noise. A research split follows its paper regardless."""
         return len(self.warm_users) >= (FEWEST_USERS if self._history.dataset.is_everyday else 1)
 
-    def judge(self, ranker: Ranker, dial: float) -> Verdict:
+    def judge(self, ranker: Ranker, dial: float) -> Validated:
         """Where the dial is to be chosen, climbs from `dial` while the score rises."""
-        best = Verdict(self._score(ranker.dialed(dial)), dial)
+        best = Validated(self._score(ranker.dialed(dial)), dial)
         for step in (_DIAL_STEP, -_DIAL_STEP) if self._options.dial else ():
             while abs(best.dial + step) <= _DIAL_LIMIT:
                 score = self._score(ranker.dialed(best.dial + step))
                 if score <= best.score:
                     break
-                best = Verdict(score, best.dial + step)
+                best = Validated(score, best.dial + step)
             if best.dial != dial:
                 break
         return best
@@ -95,7 +95,7 @@ class Validation:
         scores = [self.scores(FixedRanker.popular(history, world, each), users, [0.0])[0] for each in candidates]
         return candidates[int(np.argmax(scores))]
 
-    def scores(self, ranker: Ranks, users: np.ndarray, flattening: list[float]) -> np.ndarray:
+    def scores(self, ranker: ListSource, users: np.ndarray, flattening: list[float]) -> np.ndarray:
         return shifted_ndcg(ranker, self._truth, users, flattening)
 
     def _score(self, ranker: Ranker) -> float:
@@ -103,7 +103,7 @@ class Validation:
         return float(scores.min() if self._options.shift == "worst" else scores.mean())
 
 
-def shifted_ndcg(ranker: Ranks, truth: Truth, users: np.ndarray, flattening: list[float]) -> np.ndarray:
+def shifted_ndcg(ranker: ListSource, truth: Truth, users: np.ndarray, flattening: list[float]) -> np.ndarray:
     """NDCG@20 with each held-out item weighted by count^−f, for each f. With f = 0 it is the plain mean over users."""
     counts, world = ranker.history.item_counts, ranker.world
     sums = np.zeros((2, len(flattening)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distrib.data.history import History
-from distrib.evaluation.scorer import Scorer
+from distrib.ranking.scorer import Scorer
 
 _PAIRS_AT_ONCE = 1 << 20
 

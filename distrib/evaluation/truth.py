@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib import randomness
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.kernels import randomness
 
 _USERS_AT_ONCE = 100_000
 

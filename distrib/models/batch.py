@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distrib.data.dataset import Side
 from distrib.data.stream import Layout
-from distrib.models import gather
+from distrib.kernels import gather
 
 
 class Ids(NamedTuple):

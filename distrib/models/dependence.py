@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from distrib.data.stream import Rows
-from distrib.jit import tight_kernel
+from distrib.kernels.jit import tight_kernel
 
 _LEAST_ROWS = 128
 _WIDEST_STRIDE = 8

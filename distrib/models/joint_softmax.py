@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.models import gather
+from distrib.kernels import gather
+from distrib.kernels.joint_softmax_kernel import loss_and_gradients
 from distrib.models.batch import Batch
-from distrib.models.joint_softmax_kernel import loss_and_gradients
 from distrib.models.losses import dot, inverse_norm
 
 # The vectors of some drawn ids in a table: (table, ids).

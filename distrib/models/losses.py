@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from distrib.models.sampled_softmax import sampled_softmax
-
-# Keeps the cosine of a zero vector finite.
-TINY = 1e-24
+from distrib.kernels.sampled_softmax import sampled_softmax
+from distrib.kernels.vector_math import TINY
 
 
 def bpr(scores: Tensor, unseen: Tensor) -> Tensor:

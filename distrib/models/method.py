@@ -1,8 +1,7 @@
 """What a method declares. The loop names no method, and a method never knows how its tables are placed."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,22 +12,10 @@ from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.stream import Rows
 from distrib.models import negatives
-from distrib.models.backbones.backbone import VectorSource
 from distrib.models.batch import Batch, Draw
+from distrib.models.scoring import ItemTerms, Read, Scoring
 from distrib.models.table import Table
 from distrib.options import option
-
-Link = Literal["identity", "softplus", "elu_plus_one"]
-# Gives a table's vectors [n, dim] for the users or items at hand, after the backbone.
-Read = Callable[[str], Tensor]
-
-
-class ItemTerms(NamedTuple):
-    """An item's part in the score, scale · link(user · vector) + bias."""
-
-    vectors: Tensor  # [n, D]
-    scale: Tensor | None = None  # [n]
-    bias: Tensor | None = None  # [n]
 
 
 @dataclass(kw_only=True)
@@ -43,11 +30,10 @@ class EmbeddingOptions(MethodOptions):
     init_std: float = option("Standard deviation of the initial vectors.", 0.01, above=0)
 
 
-class Method(torch.nn.Module):
+class Method(Scoring, torch.nn.Module):
     """Its parameters are trained as dense ones, at `options.dense_rate`; they and its buffers are checkpointed."""
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
-    modes: ClassVar[tuple[str, ...]] = ("default",)  # the ways to rank; the first is the default
     needs_times: ClassVar[bool] = False
 
     def __init__(self, options: Any, history: History) -> None:
@@ -80,27 +66,6 @@ class Method(torch.nn.Module):
     def loss(self, batch: Batch) -> Tensor:
         """This rank's part of the batch's loss; the parts add up across ranks."""
         raise NotImplementedError
-
-    def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
-        """Changes what `read` gives for each table, when ranking only."""
-        return sources
-
-    def link(self, mode: str) -> Link:
-        return "identity"
-
-    def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
-        return read("user")
-
-    def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
-        return ItemTerms(read("item"))
-
-    def user_free_scores(self, read: Read, items: np.ndarray, mode: str) -> Tensor | None:
-        """[n] scores for users with no training row. With None they get `popular`'s ranking."""
-        return None
-
-    def item_traits(self, read: Read, items: np.ndarray) -> dict[str, Tensor]:
-        """Learned values [n] that are worth reporting, by name."""
-        return {}
 
     def table(self, name: str, side: Side, **settings: Any) -> Table:
         """A table with the options' `dim`, `rate` and `init_std`, unless `settings` has others."""

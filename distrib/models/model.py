@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib import randomness
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.stream import Rows
 from distrib.errors import UserError
-from distrib.models import gather
+from distrib.kernels import gather, randomness
 from distrib.models.backbones import BACKBONES
 from distrib.models.backbones.backbone import BackboneOptions, VectorSource
 from distrib.models.batch import Batch, Ids

@@ -13,7 +13,7 @@ from distrib.models.method import Method
 _BUILT_IN = Path(__file__).parent / "methods"
 
 
-def outside_methods() -> dict[str, Path]:
+def custom_methods() -> dict[str, Path]:
     """The users' own: each NAME.py with a NAME.yaml beside it, in the folder that POPSHIFT_METHODS names."""
     folder = os.environ.get("POPSHIFT_METHODS")
     sources = sorted(Path(folder).glob("*.py")) if folder else []
@@ -21,16 +21,16 @@ def outside_methods() -> dict[str, Path]:
 
 
 def method_names() -> list[str]:
-    return sorted({path.stem for path in _BUILT_IN.glob("[!_]*.py")} | set(outside_methods()))
+    return sorted({path.stem for path in _BUILT_IN.glob("[!_]*.py")} | set(custom_methods()))
 
 
 def method_class(name: str) -> type[Method]:
     if name not in method_names():
         raise UserError(f"method={name} is not one of {', '.join(method_names())}; POPSHIFT_METHODS adds your own")
-    outside = outside_methods().get(name)
-    if outside and (_BUILT_IN / outside.name).exists():
-        raise UserError(f"{outside} has the name of a built-in method; rename it")
-    module = _import_file(outside) if outside else f"distrib.models.methods.{name}"
+    custom = custom_methods().get(name)
+    if custom and (_BUILT_IN / custom.name).exists():
+        raise UserError(f"{custom} has the name of a built-in method; rename it")
+    module = _import_file(custom) if custom else f"distrib.models.methods.{name}"
     found = [
         value
         for value in vars(importlib.import_module(module)).values()

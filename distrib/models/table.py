@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from distrib import randomness
 from distrib.data.dataset import Side
-from distrib.jit import kernel
+from distrib.kernels import randomness
+from distrib.kernels.jit import kernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ class DenseParameters:
         self._accumulators = torch.zeros(sum(self._sizes), device=world.device)
 
     @torch.no_grad()
-    def descend(self) -> None:
+    def apply_gradients(self) -> None:
         if not self._parameters:
             return
         own = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in self._parameters]

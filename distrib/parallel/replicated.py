@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.cache_hints import CACHE_LINE, ROWS_AHEAD, will_read
-from distrib.jit import float_kernel
-from distrib.models import gather
+from distrib.kernels import gather
+from distrib.kernels.cache_hints import CACHE_LINE, ROWS_AHEAD, will_read
+from distrib.kernels.jit import float_kernel
 from distrib.models.table import Table
 from distrib.parallel.tables import EPSILON, Shard, Tables
 from distrib.parallel.world import World
@@ -32,7 +32,7 @@ class ReplicatedTables(Tables):
         }
         return dict(self._vectors)
 
-    def descend(self, loss: Tensor) -> None:
+    def apply_gradients(self, loss: Tensor) -> None:
         loss.backward()
         updates = {
             name: (self._rows[name], torch.zeros_like(vectors) if vectors.grad is None else vectors.grad)
@@ -41,7 +41,7 @@ class ReplicatedTables(Tables):
         if self.world.size > 1:
             updates = self._sum_over_ranks(updates)
         for name, (rows, gradients) in updates.items():
-            _descend(self.shards[name], rows, gradients, self.specs[name].rate)
+            _apply_gradients(self.shards[name], rows, gradients, self.specs[name].rate)
 
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         return self.shards[table].weights.index_select(0, self._to_device(torch.from_numpy(rows)))
@@ -83,7 +83,7 @@ def _empty(device: torch.device, *shape: int) -> Tensor:
     return torch.from_numpy(raw[-raw.ctypes.data % CACHE_LINE :][:size].view(np.float32).reshape(shape))
 
 
-def _descend(shard: Shard, rows: Tensor, gradients: Tensor, rate: float) -> None:
+def _apply_gradients(shard: Shard, rows: Tensor, gradients: Tensor, rate: float) -> None:
     if gradients.is_cpu:
         _adagrad(shard.weights.numpy(), shard.accumulators.numpy(), rows.numpy(), gather.array_of(gradients), rate)
         return

@@ -79,7 +79,7 @@ class ShardedTables(Tables):
             for name, vectors in found.items()
         }
 
-    def descend(self, loss: Tensor) -> None:
+    def apply_gradients(self, loss: Tensor) -> None:
         # A table left out of one rank's backward pass would hang every rank.
         zeros = [vectors.new_zeros(()).expand_as(vectors) for vectors in self._looked_up]
         torch.autograd.backward([loss, *self._looked_up], [torch.ones_like(loss), *zeros])

@@ -47,7 +47,7 @@ class Shard:
 
 
 class Tables(ABC):
-    """A step is one `lookup` and one `descend`, by row-wise Adagrad."""
+    """A step is one `lookup` and one `apply_gradients`, by row-wise Adagrad."""
 
     shards: dict[str, Shard]
 
@@ -60,7 +60,7 @@ class Tables(ABC):
         """Each table's vectors for its distinct rows, which are given on the CPU."""
 
     @abstractmethod
-    def descend(self, loss: Tensor) -> None:
+    def apply_gradients(self, loss: Tensor) -> None:
         """Backpropagates this rank's loss and updates the looked-up rows with the sum of all ranks' gradients."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrib.errors import UserError
-from distrib.parallel.meeting import fresh_store
+from distrib.parallel.rendezvous import fresh_store
 
 Result = TypeVar("Result")
 

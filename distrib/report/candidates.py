@@ -8,7 +8,7 @@ from distrib import files
 from distrib.data import locations
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
-from distrib.training.run import Run
+from distrib.runs.run import Run
 
 POPULAR = "popular"
 MOST_CANDIDATES = 24

@@ -17,10 +17,10 @@ _LOG_PENS = (charts.GREY, *map(charts.pen, (6, 4, 5, 7)))
 
 
 def movement(evidence: Evidence) -> Section:
-    plan, dataset = evidence.plan, evidence.plan.dataset
-    splits = ["train", *plan.truths]
+    scope, dataset = evidence.scope, evidence.scope.dataset
+    splits = ["train", *scope.truths]
     tenths = [
-        Series(split, _log_pen(number), points_of(range(11), popularity.shares_by_decile(plan.history, split)))
+        Series(split, _log_pen(number), points_of(range(11), popularity.shares_by_decile(scope.history, split)))
         for number, split in enumerate(splits)
     ]
     ticks: dict[float, str] = {tenth: str(tenth + 1) for tenth in range(10)} | {10: "new"}
@@ -38,11 +38,11 @@ def movement(evidence: Evidence) -> Section:
     ]
     if cohorts := popularity.cohorts(dataset, splits):
         blocks.append(_cohorts_figure(cohorts))
-    for title, movers in zip(("Rose", "Fell"), popularity.movers(dataset, plan.main, _MOVERS), strict=True):
+    for title, movers in zip(("Rose", "Fell"), popularity.movers(dataset, scope.main, _MOVERS), strict=True):
         rows = [[Cell(mover.id), Cell(f"{mover.before:.2%}"), Cell(f"{mover.after:.2%}")] for mover in movers]
         if rows:
             blocks.append(
-                Table(f"{title} most, in share of liked rows", ["Item", "train", plan.main], rows, size="half")
+                Table(f"{title} most, in share of liked rows", ["Item", "train", scope.main], rows, size="half")
             )
     return Section("log", "How popularity moved", "From the log alone; no model is involved.", blocks)
 
@@ -72,7 +72,7 @@ def _cohorts_figure(cohorts: popularity.Cohorts) -> Figure:
 
 
 def papers(evidence: Evidence) -> Section:
-    plan, dataset = evidence.plan, evidence.plan.dataset
+    scope, dataset = evidence.scope, evidence.scope.dataset
     blocks: list[Figure | Table] = [
         Table(
             f"Liked rows of {split}",
@@ -83,7 +83,7 @@ def papers(evidence: Evidence) -> Section:
             ],
             size="small",
         )
-        for split, shares in popularity.shares_by_thirds(plan.history, ["train", *plan.truths]).items()
+        for split, shares in popularity.shares_by_thirds(scope.history, ["train", *scope.truths]).items()
     ]
     if angles := _traits(evidence, "angle"):
         edges = np.linspace(0, 180, 61)
@@ -97,7 +97,7 @@ def papers(evidence: Evidence) -> Section:
             )
         )
     if dataset.has_ratings:
-        blocks += _rating_figures(evidence, Ratings(plan.history))
+        blocks += _rating_figures(evidence, Ratings(scope.history))
     return Section(
         "papers",
         "The papers' analyses",
@@ -130,10 +130,10 @@ def _rating_figures(evidence: Evidence, ratings: Ratings) -> list[Figure]:
     figures = [against("popularity", {"popularity": (charts.GREY, ratings.counts)}, caption)]
     if qualities := _traits(evidence, "quality"):
         caption = "TIDE means q to be an item's lasting quality, so ratings should rise with it."
-        if evidence.plan.dataset.manifest["min_rating"] is not None:
+        if evidence.scope.dataset.manifest["min_rating"] is not None:
             caption += " Here it learns from liked rows only, which helps."
         figures.append(against("q", {name: (evidence.pens[name], q) for name, q in qualities.items()}, caption))
-    if evidence.plan.dataset.has_times and len((found := ratings.correlations()).values):
+    if evidence.scope.dataset.has_times and len((found := ratings.correlations()).values):
         sample = f", from a fixed sample of the {found.sampled_from:,} that have enough" if found.sampled_from else ""
         name = f"{counted(len(found.values), 'item')}, mean {signed(found.values.mean(), '.3f')}"
         figures.append(

@@ -10,20 +10,20 @@ import numpy as np
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.evaluation import intervals, metrics, outside, scoring, selection
-from distrib.evaluation.ranker import Ranker, blocks
-from distrib.evaluation.scoring import Ranks
+from distrib.evaluation import external, intervals, metrics, scoring, selection
+from distrib.evaluation.scoring import ListSource
 from distrib.evaluation.truth import Truth
 from distrib.parallel.world import World
+from distrib.ranking.ranker import Ranker, blocks
 from distrib.report.candidates import Candidate
 from distrib.report.estimates import Estimate, Mean
-from distrib.training.run import Run
+from distrib.runs.run import Run
 
 FLATTENING = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SPREAD_POINTS = 60
 
 
-class Plan:
+class Scope:
     """Which splits and users are scored."""
 
     def __init__(self, dataset: Dataset, split: str, k: int, max_users: int) -> None:
@@ -78,64 +78,64 @@ class Measured:
         return self.candidate.name
 
 
-def measure(candidate: Candidate, plan: Plan, dials: Sequence[float], world: World) -> Measured:
+def measure(candidate: Candidate, scope: Scope, dials: Sequence[float], world: World) -> Measured:
     measured = Measured(candidate)
     if candidate.run:
         scorer = candidate.run.scorer("held_out", world)
         ranker = Ranker(scorer)
-        measured.splits = _every_split(ranker.dialed(candidate.run.dial), plan, list(plan.truths))
+        measured.splits = _every_split(ranker.dialed(candidate.run.dial), scope, list(scope.truths))
         if not candidate.is_popular:
-            measured.dial = _turn_dial(ranker, candidate.run, plan, dials)
+            measured.dial = _turn_dial(ranker, candidate.run, scope, dials)
             measured.traits = {name: values.astype(np.float32) for name, values in scorer.item_traits().items()}
     elif file := candidate.file:
-        measured.splits, measured.faults = world.on_first(lambda: _score_file(file, plan), patient=True)
+        measured.splits, measured.faults = world.on_first(lambda: _score_file(file, scope), patient=True)
     else:
-        measured.splits = _every_split(outside.popular_ranker(plan.history, world), plan, list(plan.truths))
+        measured.splits = _every_split(external.popular_ranker(scope.history, world), scope, list(scope.truths))
     return measured
 
 
-def measure_dial(candidate: Candidate, plan: Plan, dials: Sequence[float], world: World) -> Measured:
+def measure_dial(candidate: Candidate, scope: Scope, dials: Sequence[float], world: World) -> Measured:
     assert candidate.run
     ranker = Ranker(candidate.run.scorer("held_out", world))
-    return Measured(candidate, dial=_turn_dial(ranker, candidate.run, plan, dials))
+    return Measured(candidate, dial=_turn_dial(ranker, candidate.run, scope, dials))
 
 
-def _score_file(file: str, plan: Plan) -> tuple[dict[str, SplitScores], list[str]]:
+def _score_file(file: str, scope: Scope) -> tuple[dict[str, SplitScores], list[str]]:
     # Lists that were made for a test set leave out the validation items, and would score 0 there.
-    splits = [name for name in plan.truths if name != "valid" or name == plan.main]
-    with outside.open_lists(file, plan.dataset) as lists:
-        scores, faults = _every_split(lists, plan, splits), [outside.describe_file(lists.entries.counts)]
+    splits = [name for name in scope.truths if name != "valid" or name == scope.main]
+    with external.open_lists(file, scope.dataset) as lists:
+        scores, faults = _every_split(lists, scope, splits), [external.describe_file(lists.entries.counts)]
         for name in splits:
-            counts = lists.shortfalls(plan.truths[name], plan.users[name], plan.k)
-            faults.append(outside.describe_split(name, counts, plan.k, has_hits=scores[name].ndcg[0].value > 0))
+            counts = lists.shortfalls(scope.truths[name], scope.users[name], scope.k)
+            faults.append(external.describe_split(name, counts, scope.k, has_hits=scores[name].ndcg[0].value > 0))
         return scores, list(filter(None, faults))
 
 
-def _every_split(ranker: Ranks, plan: Plan, splits: list[str]) -> dict[str, SplitScores]:
+def _every_split(ranker: ListSource, scope: Scope, splits: list[str]) -> dict[str, SplitScores]:
     return {
-        name: _score(ranker, plan, name, plan.users[name], FLATTENING if name == plan.main else [0.0])
+        name: _score(ranker, scope, name, scope.users[name], FLATTENING if name == scope.main else [0.0])
         for name in splits
     }
 
 
-def _turn_dial(ranker: Ranker, run: Run, plan: Plan, dials: Sequence[float]) -> list[DialPoint]:
+def _turn_dial(ranker: Ranker, run: Run, scope: Scope, dials: Sequence[float]) -> list[DialPoint]:
     points = []
     for dial in sorted({0.0, *dials}):
-        scores = _score(ranker.dialed(run.dial + dial), plan, plan.dial_split, plan.dial_users, [0.0, 1.0])
+        scores = _score(ranker.dialed(run.dial + dial), scope, scope.dial_split, scope.dial_users, [0.0, 1.0])
         points.append(DialPoint(dial, scores.ndcg[0].mean(), scores.ndcg[1].mean(), scores.coverage))
     return points
 
 
-def _score(ranker: Ranks, plan: Plan, split: str, users: np.ndarray, flattening: Sequence[float]) -> SplitScores:
-    truth, world, k = plan.truths[split], ranker.world, plan.k
+def _score(ranker: ListSource, scope: Scope, split: str, users: np.ndarray, flattening: Sequence[float]) -> SplitScores:
+    truth, world, k = scope.truths[split], ranker.world, scope.k
     moments: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    exposure, terms = np.zeros(plan.history.num_items, np.int64), []
+    exposure, terms = np.zeros(scope.history.num_items, np.int64), []
     for block, (lists, values) in zip(blocks(len(users), k), scoring.per_user(ranker, truth, users, [k]), strict=True):
         for name, column in (values | {"warm_ndcg": values[f"ndcg@{k}"][~lists.fallback]}).items():
             moments[name] += intervals.moments(column)
         np.add.at(exposure, lists.items[(lists.items >= 0) & (lists.items < len(exposure))], 1)
         found = metrics.find(lists.items, truth.pairs(world.share(users[block])))
-        terms += world.gather(np.array([_weighted_ndcg(found, plan, each) for each in flattening]))
+        terms += world.gather(np.array([_weighted_ndcg(found, scope, each) for each in flattening]))
     by_flattening = zip(flattening, np.concatenate(terms, axis=-1), strict=True)
     totals = zip(moments, world.sum(np.stack(list(moments.values()))), strict=True)
     exposure = world.sum(exposure)
@@ -146,15 +146,15 @@ def _score(ranker: Ranks, plan: Plan, split: str, users: np.ndarray, flattening:
         means={name: mean_of(sums) for name, sums in totals if sums[0]},
         coverage=np.count_nonzero(exposure) / len(exposure),
         gini=metrics.gini(exposure),
-        places_by_third=np.bincount(plan.history.thirds("item"), exposure, minlength=3) / places,
+        places_by_third=np.bincount(scope.history.thirds("item"), exposure, minlength=3) / places,
         spread={n: running[n - 1] for n in np.geomspace(1, len(running), _SPREAD_POINTS).round().astype(int)},
     )
 
 
-def _weighted_ndcg(found: metrics.Found, plan: Plan, flattening: float) -> tuple[np.ndarray, np.ndarray]:
+def _weighted_ndcg(found: metrics.Found, scope: Scope, flattening: float) -> tuple[np.ndarray, np.ndarray]:
     """Each user's terms in the numerator and the denominator of `selection.shifted_ndcg`."""
-    weights, sizes = plan.weights(found.pairs.items, flattening), found.per_user()
-    gains = found.per_user(weights * found.gains(plan.k)) / metrics.ideal_gain(np.minimum(sizes, plan.k))
+    weights, sizes = scope.weights(found.pairs.items, flattening), found.per_user()
+    gains = found.per_user(weights * found.gains(scope.k)) / metrics.ideal_gain(np.minimum(sizes, scope.k))
     return gains, found.per_user(weights) / sizes
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distrib.data.writer import popularity_shift
+from distrib.data.build.writer import popularity_shift
 from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
 from distrib.report.estimates import Estimate, Mean, Standings
@@ -20,9 +20,9 @@ Contest = dict[str, Estimate]
 
 
 def shift(evidence: Evidence) -> Section:
-    plan, dataset = evidence.plan, evidence.plan.dataset
-    train, main = item_counts(dataset, "train"), item_counts(dataset, plan.main)
-    sizes = {split: popularity_shift(train, item_counts(dataset, split)) for split in plan.truths}
+    scope, dataset = evidence.scope, evidence.scope.dataset
+    train, main = item_counts(dataset, "train"), item_counts(dataset, scope.main)
+    sizes = {split: popularity_shift(train, item_counts(dataset, split)) for split in scope.truths}
     own = {
         f"{split.removeprefix('test_')}\nKL {sizes[split]:.2f}": {
             each.name: each.splits[split].ndcg[0] for each in evidence.measured if split in each.splits
@@ -31,10 +31,10 @@ def shift(evidence: Evidence) -> Section:
     }
     reweighted = {}
     for flattening in FLATTENING:
-        counts = main * plan.weights(np.arange(len(main)), flattening)
+        counts = main * scope.weights(np.arange(len(main)), flattening)
         size = popularity_shift(train, counts * main.sum() / counts.sum())
         reweighted[f"f = {flattening:g}\nKL {size:.2f}"] = {
-            each.name: each.splits[plan.main].ndcg[flattening] for each in evidence.measured
+            each.name: each.splits[scope.main].ndcg[flattening] for each in evidence.measured
         }
     return Section(
         "shift",
@@ -49,13 +49,13 @@ def shift(evidence: Evidence) -> Section:
                 "split=valid.",
             ),
             Figure(
-                f"On {plan.main}, as popularity flattens",
+                f"On {scope.main}, as popularity flattens",
                 _contests_chart(evidence, reweighted, "Flattening"),
                 "Each held-out item is weighted by its training count to the power −f. At 0 the split is as logged; "
                 "at 1 popularity in training brings no advantage.",
             ),
             _contests_table(evidence, own, "Paired tests on the dataset's own splits"),
-            _contests_table(evidence, reweighted, f"Paired tests on {plan.main}, as popularity flattens"),
+            _contests_table(evidence, reweighted, f"Paired tests on {scope.main}, as popularity flattens"),
         ],
     )
 
@@ -108,11 +108,11 @@ def _dial_series(evidence: Evidence, place: Callable[[DialPoint], Point]) -> lis
 
 
 def dial_basis(evidence: Evidence) -> str:
-    plan = evidence.plan
-    total = len(plan.truths[plan.dial_split].users())
-    sample = f"a fixed sample of {len(plan.dial_users):,} of " * (len(plan.dial_users) < total)
+    scope = evidence.scope
+    total = len(scope.truths[scope.dial_split].users())
+    sample = f"a fixed sample of {len(scope.dial_users):,} of " * (len(scope.dial_users) < total)
     return (
-        f"Measured on {plan.dial_split}, over {sample}its {counted(total, 'user')}. "
+        f"Measured on {scope.dial_split}, over {sample}its {counted(total, 'user')}. "
         "Flattened weights each held-out item by one over its training count. The ring is the run's own setting."
     )
 
@@ -163,8 +163,8 @@ def dial(evidence: Evidence) -> Section | None:
 
 
 def reach(evidence: Evidence) -> Section:
-    plan, k = evidence.plan, evidence.plan.k
-    scores = {each.name: each.splits[plan.main] for each in evidence.measured}
+    scope, k = evidence.scope, evidence.scope.k
+    scores = {each.name: each.splits[scope.main] for each in evidence.measured}
     recalls, exposure = [], []
     for name, each in scores.items():
         means = [each.means.get(f"{third}_recall@{k}") for third in THIRDS]
@@ -176,14 +176,14 @@ def reach(evidence: Evidence) -> Section:
     if any(f"preference_precision@{PREFERENCE_K}" in each.means for each in scores.values()):
         accuracy[f"preference_precision@{PREFERENCE_K}"] = f"Preference\nP@{PREFERENCE_K}"
     thirds = Axis("Held-out items", ticks=dict(enumerate(THIRDS)), margin=0.3)
-    powers = range(len(str(plan.history.num_items)))
+    powers = range(len(str(scope.history.num_items)))
     most_shown = Axis(
         "Number of items, most recommended first", ticks={power: _power_of_ten(power) for power in powers}
     )
     return Section(
         "reach",
         "Head, tail and coverage",
-        f"On {plan.main}. The {counted(plan.history.num_items, 'item')} with a training row are cut into equal "
+        f"On {scope.main}. The {counted(scope.history.num_items, 'item')} with a training row are cut into equal "
         "thirds by their count.",
         [
             Figure(
@@ -223,7 +223,7 @@ def reach(evidence: Evidence) -> Section:
                     ]
                     for name, each in scores.items()
                 ],
-                f"Over the lists of {counted(len(plan.users[plan.main]), 'user')}; coverage grows with that number.",
+                f"Over the lists of {counted(len(scope.users[scope.main]), 'user')}; coverage grows with that number.",
             ),
         ],
     )

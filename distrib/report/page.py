@@ -27,7 +27,7 @@ def render(evidence: Evidence, verdict: Verdict) -> str:
         lstrip_blocks=True,
     )
     return environment.get_template("page.html").render(
-        dataset=evidence.plan.dataset,
+        dataset=evidence.scope.dataset,
         verdict=verdict,
         sections=[section for build in _SECTIONS if (section := build(evidence))],
         swatch=charts.swatch,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from distrib.report import charts
 from distrib.report.charts import Chart, Pen
 from distrib.report.estimates import Comparison, Mean
-from distrib.report.measure import Measured, Plan
+from distrib.report.measure import Measured, Scope
 
 
 class Bar(NamedTuple):
@@ -57,14 +57,14 @@ class Section:
 class Evidence:
     """Everything that was measured, and the pen that each candidate keeps throughout the page."""
 
-    def __init__(self, plan: Plan, measured: list[Measured]) -> None:
-        self.plan, self.measured = plan, measured
+    def __init__(self, scope: Scope, measured: list[Measured]) -> None:
+        self.scope, self.measured = scope, measured
         self.by_name = {each.name: each for each in measured}
         self.pens = {
             each.name: charts.GREY if each.candidate.is_popular else charts.pen(number)
             for number, each in enumerate(measured)
         }
-        self.metric = f"NDCG@{plan.k}"
+        self.metric = f"NDCG@{scope.k}"
 
     def label(self, name: str, note: str = "") -> Cell:
         return Cell(name, note, pen=self.pens[name])

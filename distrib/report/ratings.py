@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib import randomness
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.evaluation import intervals, traits
+from distrib.kernels import randomness
 from distrib.report.estimates import Mean
 from distrib.report.measure import mean_of
 from distrib.report.popularity import stream_rows

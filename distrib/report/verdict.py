@@ -18,10 +18,10 @@ class Verdict(NamedTuple):
 
 
 def decide(evidence: Evidence) -> Verdict:
-    plan = evidence.plan
+    scope = evidence.scope
     standings = Standings(
         {
-            each.name: Estimate.average([each.splits[split].ndcg[0] for split in plan.deciding])
+            each.name: Estimate.average([each.splits[split].ndcg[0] for split in scope.deciding])
             for each in evidence.measured
         }
     )
@@ -57,11 +57,11 @@ def _finding(evidence: Evidence, standings: Standings) -> tuple[str, str]:
 
 
 def _basis(evidence: Evidence, standings: Standings) -> str:
-    plan, users = evidence.plan, counted(len(standings.estimates[standings.leader].users), "user")
-    splits = f"the {plan.main} split" if len(plan.deciding) == 1 else f"the mean of {listing(plan.deciding)}"
+    scope, users = evidence.scope, counted(len(standings.estimates[standings.leader].users), "user")
+    splits = f"the {scope.main} split" if len(scope.deciding) == 1 else f"the mean of {listing(scope.deciding)}"
     caveat = (
         "Runs stop early and are tuned on that split, which flatters them; no test row was used."
-        if plan.main == "valid"
+        if scope.main == "valid"
         else "The scored fits never saw those rows. To keep them out of your tuning too, use split=valid."
     )
     return f"This rests on {evidence.metric} on {splits}, over {users}. {caveat}"
@@ -91,18 +91,18 @@ def _table(evidence: Evidence, standings: Standings) -> Table:
 
 
 def _notes(evidence: Evidence, standings: Standings) -> list[str]:
-    plan, notes = evidence.plan, []
-    for split in plan.truths:
+    scope, notes = evidence.scope, []
+    for split in scope.truths:
         there = Standings({each.name: each.splits[split].ndcg[0] for each in evidence.measured if split in each.splits})
         if standings.leader in there.gaps and there.gaps[standings.leader].is_clear:
             notes.append(f"The splits disagree: on {split}, {there.leader} beats {standings.leader}.")
-    for split, users in plan.users.items():
-        if len(users) < (total := len(plan.truths[split].users())):
+    for split, users in scope.users.items():
+        if len(users) < (total := len(scope.truths[split].users())):
             notes.append(f"{split} is scored on a fixed sample of {len(users):,} of its {total:,} users (max_users=).")
-    users = plan.users[plan.main]
-    if cold := int((users >= plan.history.num_users).sum()):
+    users = scope.users[scope.main]
+    if cold := int((users >= scope.history.num_users).sum()):
         notes.append(
-            f"{cold:,} of the {counted(len(users), 'user')} scored on {plan.main} have no training row. "
+            f"{cold:,} of the {counted(len(users), 'user')} scored on {scope.main} have no training row. "
             "A run gives them all one ranking, which for most methods is popular's."
         )
     return notes + [f"{each.name}: {' '.join(each.faults)}" for each in evidence.measured if each.faults]

@@ -1,8 +1,7 @@
-"""`popshift export`: the served model's vectors and scoring rule, for another index."""
+"""The served model's vectors and scoring rule, for another index."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib import console, files
+from distrib import files
 from distrib.errors import UserError
-from distrib.evaluation.ranker import Ranker
-from distrib.evaluation.topk import Catalogue
-from distrib.options import option
-from distrib.parallel import world as ranks
 from distrib.parallel.world import World
-from distrib.serving.options import RankingOptions
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.topk import ItemIndex
 from distrib.serving.served import Served
-from distrib.training.run import Run
 
 FORMAT = 1
 _ROWS_AT_ONCE = 65536
@@ -28,53 +23,33 @@ _DOT = "dot(user.vector, item.vector)"
 _LINKS = {"identity": _DOT, "softplus": f"log(1 + exp({_DOT}))", "elu_plus_one": f"(elu({_DOT}) + 1)"}
 
 
-@dataclass(kw_only=True)
-class ExportOptions(RankingOptions):
-    """Write the user and item vectors as Parquet, with the log's own ids, and the rule that scores them.
-
-    Example:
-      popshift export run=runs/first out=vectors
-    """
-
-    run: str = option("The run's folder.")
-    out: str = option("The folder to write to.")
-    mode: str | None = option("The way to rank to export, for a method with several.", None)
-    overwrite: bool = option("Replace an export that is already there.", False)
-
-
-def export(options: ExportOptions) -> None:
-    if "://" in options.out:
-        raise UserError(f"out={options.out}: an export is a local folder")
-    out = files.path_of(options.out)
-    with ranks.join(options.device) as world, ExitStack() as publishing:
-        run = Run.finished(files.path_of(options.run))
-        folder = world.on_first(lambda: publishing.enter_context(files.staged_folder(out, "export", options.overwrite)))
-        served = Served(run, world)
-        ranker = served.ranker(options.mode, options.popularity)
-        if ranker.catalogue is None:
+def export_vectors(served: Served, mode: str | None, popularity: float, out: Path, overwrite: bool) -> dict[str, Any]:
+    """Returns the export's manifest."""
+    run, world = served.run, served.world
+    with ExitStack() as publishing:
+        folder = world.on_first(lambda: publishing.enter_context(files.staged_folder(out, "export", overwrite)))
+        ranker = served.ranker(mode, popularity)
+        if ranker.item_index is None:
             raise UserError(f"method={run.options.method.name} has no vectors to export; recommend writes its lists")
-        vectors = _Vectors(served, ranker, ranker.catalogue)
+        vectors = _Vectors(served, ranker, ranker.item_index)
         _write(folder / "items.parquet", vectors.items(), world)
         _write(folder / "users.parquet", vectors.users(), world)
-        manifest = vectors.manifest() | {"popularity": run.dial + options.popularity}
+        manifest = vectors.manifest() | {"popularity": run.dial + popularity}
         world.on_first(lambda: files.write_json(folder / "manifest.json", manifest))
         world.on_first(publishing.close, patient=True)
-    console.say(
-        f"Wrote {manifest['users']:,} user and {manifest['items']:,} item vectors of length {manifest['dim']} to {out}"
-        f"\nscore = {manifest['score']}"
-    )
+    return manifest
 
 
 class _Vectors:
     """Without a link, each item's scale and bias are folded into its vector, so that the score is an inner product."""
 
-    def __init__(self, served: Served, ranker: Ranker, catalogue: Catalogue) -> None:
-        self._served, self._ranker, self._catalogue, self._world = served, ranker, catalogue, served.world
-        self._is_inner_product = catalogue.link == "identity"
-        self._has_bias_column = self._is_inner_product and catalogue.bias is not None
+    def __init__(self, served: Served, ranker: Ranker, item_index: ItemIndex) -> None:
+        self._served, self._ranker, self._item_index, self._world = served, ranker, item_index, served.world
+        self._is_inner_product = item_index.link == "identity"
+        self._has_bias_column = self._is_inner_product and item_index.bias is not None
 
     def manifest(self) -> dict[str, Any]:
-        run, history, link = self._served.run, self._ranker.history, self._catalogue.link
+        run, history, link = self._served.run, self._ranker.history, self._item_index.link
         return {
             "popshift": "export",
             "format": FORMAT,
@@ -83,7 +58,7 @@ class _Vectors:
             "mode": self._ranker.mode,
             "users": history.num_users,
             "items": history.num_items,
-            "dim": self._catalogue.vectors.shape[1] + self._has_bias_column,
+            "dim": self._item_index.vectors.shape[1] + self._has_bias_column,
             "inner_product": self._is_inner_product,
             "link": link,
             "score": _DOT if self._is_inner_product else f"item.scale * {_LINKS[link]} + item.bias",
@@ -105,10 +80,10 @@ class _Vectors:
                 yield world.gather(self._own_items(places, fallback) if rank == world.rank else None)[rank]
 
     def _own_items(self, places: np.ndarray, fallback: np.ndarray) -> pa.Table:
-        catalogue, items = self._catalogue, self._ranker.own_items[places]
-        vectors = catalogue.vectors[places[0] : places[-1] + 1].cpu().numpy()
-        scale = np.ones(len(items)) if catalogue.scale is None else catalogue.scale[places]
-        bias = np.zeros(len(items)) if catalogue.bias is None else catalogue.bias[places]
+        item_index, items = self._item_index, self._ranker.own_items[places]
+        vectors = item_index.vectors[places[0] : places[-1] + 1].cpu().numpy()
+        scale = np.ones(len(items)) if item_index.scale is None else item_index.scale[places]
+        bias = np.zeros(len(items)) if item_index.bias is None else item_index.bias[places]
         if self._is_inner_product:
             vectors = np.column_stack([vectors * scale[:, None], *[bias] * self._has_bias_column])
         columns = {"item_id": self._served.item_ids.take(items), "vector": _list_column(vectors)}

@@ -15,14 +15,14 @@ from torch.nn.functional import normalize
 
 from distrib import files
 from distrib.errors import UserError
-from distrib.evaluation.ranker import Ranker
-from distrib.evaluation.topk import Catalogue
 from distrib.options import build
 from distrib.parallel.world import World, choose_device
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.screen import Screen
+from distrib.ranking.topk import ItemIndex
+from distrib.runs.run import Run
 from distrib.serving.options import RankingOptions
-from distrib.serving.screen import Screen
 from distrib.serving.served import Served
-from distrib.training.run import Run
 
 Id = str | int
 Filter = tuple[str, ...] | None
@@ -111,7 +111,7 @@ class Recommender:
     ) -> Ranking:
         """The other items whose vectors have the highest cosine with this one's."""
         directions, code = self._directions(), self._items.find(item)
-        vectors = directions.catalogue.vectors
+        vectors = directions.item_index.vectors
         if not 0 <= code < len(vectors):
             reason = "is not in the log" if code < 0 else "has no liked row that the model trained on"
             raise UserError(f"the item {item!r} {reason}, so it has no vector")
@@ -123,14 +123,14 @@ class Recommender:
         return self._served.ranker(mode, popularity, self._served.allowed(items, exclude_items))
 
     def _make_screen(self, mode: str | None, popularity: float) -> Screen | None:
-        catalogue = self._ranker(mode, popularity, None, None).catalogue
-        return None if catalogue is None else Screen(catalogue)
+        item_index = self._ranker(mode, popularity, None, None).item_index
+        return None if item_index is None else Screen(item_index)
 
     def _make_directions(self) -> Screen:
-        catalogue = self._ranker(None, 0.0, None, None).catalogue
-        if catalogue is None:
+        item_index = self._ranker(None, 0.0, None, None).item_index
+        if item_index is None:
             raise UserError(f"method={self.method} has no item vectors to compare")
-        return Screen(Catalogue(normalize(catalogue.vectors), "identity", None, None))
+        return Screen(ItemIndex(normalize(item_index.vectors), "identity", None, None))
 
     def _make_denied(self, items: Filter, exclude_items: Filter) -> np.ndarray:
         allowed = self._served.allowed(items, exclude_items)

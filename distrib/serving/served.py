@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from distrib import console
+from distrib.console import logger
 from distrib.data.ids import codes_of
 from distrib.errors import UserError
-from distrib.evaluation.ranker import Lists, Ranker, blocks
 from distrib.parallel.world import World
-from distrib.training.run import Run
+from distrib.ranking.ranker import Lists, Ranker, blocks
+from distrib.runs.run import Run
 
 _IDS_SHOWN = 5
 
@@ -43,7 +43,7 @@ class Served:
         if items is not None:
             allowed[self._known_items("items", items)] = True
             if cold := np.count_nonzero(allowed[warm:]):
-                console.say(f"items: {cold:,} have no liked row that the model trained on, so they are not ranked.")
+                logger.info(f"items: {cold:,} have no liked row that the model trained on, so they are not ranked.")
         if exclude_items is not None:
             allowed[self._known_items("exclude_items", exclude_items)] = False
         if not allowed[:warm].any():
@@ -109,4 +109,4 @@ def _report_unknown(option: str, ids: Sequence[str], codes: np.ndarray) -> None:
     if len(unknown := np.flatnonzero(codes < 0)):
         shown = ", ".join(repr(ids[place]) for place in unknown[:_IDS_SHOWN]) + ", …" * (len(unknown) > _IDS_SHOWN)
         verb = "is" if len(unknown) == 1 else "are"
-        console.say(f"{option}: {len(unknown):,} of {len(ids):,} ids {verb} not in the log ({shown}).")
+        logger.info(f"{option}: {len(unknown):,} of {len(ids):,} ids {verb} not in the log ({shown}).")

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from distrib import console, files
+from distrib import files
+from distrib.console import logger
 from distrib.errors import UserError
 from distrib.parallel import resources
 from distrib.parallel.tables import Tables
-from distrib.training import weights
-from distrib.training.weights import Damaged, StoredWeights
+from distrib.runs import weights
+from distrib.runs.weights import Damaged, StoredWeights
 
 # A copy is made only if this many of them would fit.
 _HEADROOM = 3
@@ -55,12 +56,12 @@ class Checkpoints:
                 if stored.progress["best_step"] not in (None, step):
                     StoredWeights(self.path(stored.progress["best_step"]), self._world)
             except Damaged as error:
-                console.say(f"Checkpoint {self.path(step).name} cannot be used: {error}.")
+                logger.info(f"Checkpoint {self.path(step).name} cannot be used: {error}.")
             else:
                 found = stored
                 break
         if candidates and not found:
-            console.say(f"No whole checkpoint is left, so the {self._phase} starts again.")
+            logger.info(f"No whole checkpoint is left, so the {self._phase} starts again.")
         self._world.on_first(lambda: self._remove([s for s in steps if not found or s > found.progress["step"]]))
         return found
 

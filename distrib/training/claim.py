@@ -12,14 +12,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from distrib import console, files
+from distrib import files
+from distrib.console import logger
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.runs.options import TrainOptions
+from distrib.runs.run import Run, write_new_manifest
 from distrib.training import settings
-from distrib.training.options import TrainOptions
-from distrib.training.run import Run, write_new_manifest
-from distrib.training.source import Source
+from distrib.training.source import TrainingData
 
 # These leave the result alone, so they may differ when a run resumes. The data is compared by its content.
 _FREE = re.compile(
@@ -34,7 +35,7 @@ Check = Callable[[TrainOptions, Dataset], None]
 
 def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options, dataset: None) -> Path:
     """The run's folder, locked until `held` closes. A new run that `check` refuses is never made."""
-    source = Source(options)
+    source = TrainingData(options)
     out = files.path_of(options.out or _default_out(options, source))
     # Once for the rest of the job, and once for here, where an error goes to the other ranks first.
     held.enter_context(_naming_a_full_disk(out))
@@ -43,7 +44,7 @@ def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options,
     return out
 
 
-def _open_or_make(out: Path, options: TrainOptions, source: Source, held: ExitStack, check: Check) -> None:
+def _open_or_make(out: Path, options: TrainOptions, source: TrainingData, held: ExitStack, check: Check) -> None:
     if files.kind_of(out) == "run":
         held.enter_context(files.locked(out / ".lock", out))
         run = Run(out)
@@ -71,14 +72,14 @@ def _naming_a_full_disk(out: Path) -> Iterator[None]:
         raise UserError(f"cannot write to {out}: {error.strerror}; make room, and the same command resumes") from error
 
 
-def _default_out(options: TrainOptions, source: Source) -> str:
+def _default_out(options: TrainOptions, source: TrainingData) -> str:
     """The same for the same command, so that it resumes."""
     fixed = {key: value for key, value in options.flat().items() if not _FREE.fullmatch(key) and key not in _LIMITS}
     digest = hashlib.sha256(json.dumps([source.signature, fixed], sort_keys=True).encode()).hexdigest()
     return f"runs/{source.label}-{options.method.name}-{digest[:8]}"
 
 
-def _resumes(run: Run, options: TrainOptions, source: Source) -> bool:
+def _resumes(run: Run, options: TrainOptions, source: TrainingData) -> bool:
     """Otherwise it is to be replaced. A restarted job repeats its overwrite=true, and must not lose its work to it."""
     restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
     if options.overwrite and run.manifest["finished"] and not restarted:
@@ -92,7 +93,7 @@ def _resumes(run: Run, options: TrainOptions, source: Source) -> bool:
     return True
 
 
-def _adopt(run: Run, options: TrainOptions, source: Source) -> None:
+def _adopt(run: Run, options: TrainOptions, source: TrainingData) -> None:
     """Refuses what would change the result, and records longer limits."""
     if "updated_from" in run.manifest:
         raise UserError(f"{run.path} was made by update; choose another out= or add overwrite=true")
@@ -117,10 +118,10 @@ def _adopt(run: Run, options: TrainOptions, source: Source) -> None:
         run.update_manifest({"options": new, "finished": False})
 
 
-def _fingerprint(source: Source, run: Run) -> str:
+def _fingerprint(source: TrainingData, run: Run) -> str:
     if source.dataset:
         return source.dataset.fingerprint
-    console.say("The log's files have changed; checking whether its rows have.")
+    logger.info("The log's files have changed; checking whether its rows have.")
     scratch = run.path / ".check"
     # A killed job may have left one.
     shutil.rmtree(scratch, ignore_errors=True)

@@ -19,8 +19,8 @@ from distrib.models.table import Table
 from distrib.parallel import resources
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
+from distrib.runs.options import TrainOptions
 from distrib.training import settings
-from distrib.training.options import TrainOptions
 
 _FLOAT = 4
 # Counts, codes, orders and scores that a rank holds for every user and item.

@@ -29,9 +29,9 @@ class Learner:
             looked_up = self.tables.lookup(staged.lookups)
         with record_function("loss"):
             loss = self.model.loss(staged, looked_up, self.world.sum_tensor)
-        with record_function("descend"):
-            self.tables.descend(loss)
-            self.dense.descend()
+        with record_function("apply_gradients"):
+            self.tables.apply_gradients(loss)
+            self.dense.apply_gradients()
         return loss.detach()
 
     def warm_up(self, idle: Rows) -> None:

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distrib import console, threads
+from distrib.console import logger
 from distrib.data.stream import Stream
 from distrib.errors import Diverged
-from distrib.evaluation.selection import Verdict
+from distrib.evaluation.selection import Validated
+from distrib.kernels import threads
 from distrib.parallel import resources
+from distrib.runs.options import TrainOptions
 from distrib.training import loader, preemption, profiling
 from distrib.training.checkpoints import Checkpoints
 from distrib.training.learner import Learner
-from distrib.training.options import TrainOptions
 from distrib.training.tracking import Tracker
 
 # Steps between the ranks' agreements on stopping and saving.
@@ -45,7 +46,7 @@ class Progress:
 class Outcome(NamedTuple):
     checkpoint: Path  # of the chosen step
     step: int
-    verdict: Verdict | None
+    validated: Validated | None
     progress: Progress
 
 
@@ -58,7 +59,7 @@ class Phase:
     stream: Stream
     limit: int  # steps
     # Scores the current weights, given the latest dial. Without it the last step is the chosen one.
-    judge: Callable[[float], Verdict] | None = None
+    judge: Callable[[float], Validated] | None = None
     # Changes the freshly initialised weights before the first step.
     warm_start: Callable[[Learner], None] | None = None
     # Sees each epoch's point of the curve on every rank; it may raise to abandon the run.
@@ -104,7 +105,7 @@ class Loop:
         stored.load_dense(self._learner.dense.state())
         self._progress = Progress(**stored.progress)
         self._saved_step = self._read_step = self._progress.step
-        console.say(f"Resuming the {self._phase.name} from step {self._progress.step:,}.")
+        logger.info(f"Resuming the {self._phase.name} from step {self._progress.step:,}.")
 
     def _train(self, stop: preemption.StopRequest) -> None:
         phase, progress, options = self._phase, self._progress, self._options
@@ -169,7 +170,7 @@ class Loop:
     def _stop_if_asked(self, signal_number: int) -> None:
         if signal_number:
             self._checkpoints.publish()
-            console.say(
+            logger.info(
                 f"{signal.Signals(signal_number).name}: saved step {self._progress.step:,} of the {self._phase.name} "
                 "and stopped. The same command resumes."
             )
@@ -195,11 +196,11 @@ class Loop:
         epoch = progress.step // phase.stream.steps_per_epoch
         loss, progress.epoch_loss = progress.epoch_loss / phase.stream.num_rows, 0.0
         point = {"epoch": epoch, "step": progress.step, "seconds": progress.seconds, "loss": loss}
-        if verdict := self._verdict():
-            point |= {"valid": verdict.score, "dial": verdict.dial}
-            self._tracker.record(progress.step, valid=verdict.score)
-            if progress.best_step is None or verdict.score > progress.best_score:
-                progress.best_step, progress.best_score, progress.best_dial = progress.step, *verdict
+        if validated := self._validate():
+            point |= {"valid": validated.score, "dial": validated.dial}
+            self._tracker.record(progress.step, valid=validated.score)
+            if progress.best_step is None or validated.score > progress.best_score:
+                progress.best_step, progress.best_score, progress.best_dial = progress.step, *validated
                 progress.stale_epochs = 0
             else:
                 progress.stale_epochs += 1
@@ -207,7 +208,7 @@ class Loop:
         if phase.on_epoch:
             phase.on_epoch(point)
 
-    def _verdict(self) -> Verdict | None:
+    def _validate(self) -> Validated | None:
         phase, progress = self._phase, self._progress
         if not phase.judge or progress.step <= self._learner.model.method.warm_up_epochs * phase.stream.steps_per_epoch:
             return None
@@ -223,14 +224,14 @@ class Loop:
         """A stop in mid-epoch competes with the best epoch but leaves no trace, so that a longer run can go on."""
         progress, step = self._progress, self._progress.step
         if step % self._phase.stream.steps_per_epoch:
-            verdict = self._verdict()
+            validated = self._validate()
         else:
             last = progress.curve[-1] if progress.curve else {}
-            verdict = Verdict(last["valid"], last["dial"]) if "valid" in last else None
+            validated = Validated(last["valid"], last["dial"]) if "valid" in last else None
         if (
             self._options.train.patience
             and progress.best_step
-            and (not verdict or verdict.score <= progress.best_score)
+            and (not validated or validated.score <= progress.best_score)
         ):
-            step, verdict = progress.best_step, Verdict(progress.best_score, progress.best_dial)
-        return Outcome(self._checkpoints.path(step), step, verdict, progress)
+            step, validated = progress.best_step, Validated(progress.best_score, progress.best_dial)
+        return Outcome(self._checkpoints.path(step), step, validated, progress)

@@ -1,28 +1,24 @@
-"""`popshift plan`: what `train` would need on a cluster, before anyone queues for it."""
+"""What `train` would need on a cluster, before anyone queues for it."""
 
-import contextlib
 import dataclasses
-import io
 import math
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distrib import console, options
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.models.backbones.lightgcn import MOST_EXACT_ROWS
 from distrib.options import option
-from distrib.parallel.placement import choose_placement, has_torchrec
+from distrib.parallel.placement import choose_placement
+from distrib.runs.options import TrainOptions
 from distrib.training import footprint, settings
-from distrib.training.footprint import Footprint, Workload, size_text
-from distrib.training.options import TrainOptions
-from distrib.training.source import Source
+from distrib.training.footprint import Footprint, Workload
+from distrib.training.source import TrainingData
 
 _MOST_CODES = 2**31 - 1
 _ROWS_A_USER = 20
@@ -53,18 +49,6 @@ class PlanOptions:
     shape: Shape
     train: TrainOptions
 
-    @classmethod
-    def compose(cls, given: Mapping[str, Any]) -> "PlanOptions":
-        own = {field.name for field in dataclasses.fields(Shape)}
-        return cls(
-            options.build(Shape, {key: value for key, value in given.items() if key in own}),
-            TrainOptions.compose({key: value for key, value in given.items() if key not in own}),
-        )
-
-    @classmethod
-    def help_text(cls, given: Mapping[str, Any]) -> str:
-        return options.help_text(Shape)
-
     @property
     def device(self) -> str:
         return "cuda" if self.train.device == "cuda" or self.shape.gpus_per_node else "cpu"
@@ -82,14 +66,11 @@ class Plan:
     footprint: Footprint
 
 
-def plan(options: PlanOptions) -> Plan:
+def workload_of(options: PlanOptions) -> Workload:
     _check(options)
     with tempfile.TemporaryDirectory() as scratch:
         find = _of_data if options.train.data else _of_counts
-        workload = find(options, Path(scratch) / "dataset")
-    made = _plan_for(workload, options.shape.nodes * options.local_ranks)
-    console.say("\n".join([*_describe(made, workload, options), *_verdict(made, workload, options)]))
-    return made
+        return find(options, Path(scratch) / "dataset")
 
 
 def _check(options: PlanOptions) -> None:
@@ -102,7 +83,7 @@ def _check(options: PlanOptions) -> None:
         raise UserError("gpus_per_node= means one rank a GPU; leave out ranks_per_node= and device=cpu")
 
 
-def _plan_for(workload: Workload, num_ranks: int) -> Plan:
+def plan_for(workload: Workload, num_ranks: int) -> Plan:
     wanted, layout = workload.options.parallel, settings.layout_of(workload.options)
     placement = choose_placement(wanted, num_ranks) if wanted == "auto" else wanted
     groups_each = math.ceil(layout.num_groups / num_ranks)
@@ -116,7 +97,7 @@ def _with_derived(train: TrainOptions, dataset: Dataset, settled: dict[str, Any]
 
 
 def _of_data(options: PlanOptions, scratch: Path) -> Workload:
-    source = Source(options.train)
+    source = TrainingData(options.train)
     dataset = source.dataset or source.write(scratch)
     return Workload.of(_with_derived(options.train, dataset, {}), dataset)
 
@@ -134,8 +115,7 @@ def _of_counts(options: PlanOptions, scratch: Path) -> Workload:
     if train.backbone.name == "lightgcn":
         settled["backbone.form"] = train.backbone.form or ("exact" if num_rows <= MOST_EXACT_ROWS else "scalable")
     row = np.arange(500)
-    with contextlib.redirect_stdout(io.StringIO()):
-        dataset = prepare_table({"user_id": row % 47, "item_id": row % 29, "timestamp": 10**9 + row}, scratch)
+    dataset = prepare_table({"user_id": row % 47, "item_id": row % 29, "timestamp": 10**9 + row}, scratch)
     tiny = Workload.of(_with_derived(train, dataset, settled), dataset)
     # Distinct counts add up to the rows at most, which bounds a table with a row for each count.
     most_counts = math.isqrt(2 * num_rows)
@@ -148,54 +128,3 @@ def _of_counts(options: PlanOptions, scratch: Path) -> Workload:
         for spec in tiny.specs
     ]
     return dataclasses.replace(tiny, specs=specs, nodes=nodes, num_rows=num_rows)
-
-
-def _describe(made: Plan, workload: Workload, options: PlanOptions) -> list[str]:
-    train, layout, parts = workload.options, settings.layout_of(workload.options), made.footprint
-    device = "GPU" if options.device == "cuda" else "host"
-    on_gpu, on_host = parts.peaks(options.device)
-    rows = [
-        ("Tables and optimizer", device, parts.tables),
-        ("A step", device, parts.step),
-        ("Ranking", device, parts.ranking),
-        ("Counts and indexes", "host", parts.indexes),
-        ("A checkpoint's copy", "host", parts.copy),
-        *([("Peak", "GPU", on_gpu)] if options.device == "cuda" else []),
-        ("Peak", "host", on_host),
-    ]
-    idle = made.num_ranks - layout.num_groups
-    feeding = f"; train.batch_size={layout.batch_size} would leave {idle:,} without rows" if idle > 0 else ""
-    missing = train.parallel != "ddp" and made.num_ranks > 1 and not has_torchrec()
-    checkpoint = parts.copy * made.num_ranks
-    return [
-        f"{train.method.name} on {train.backbone.name}: {workload.nodes['user']:,} users, "
-        f"{workload.nodes['item']:,} items, {workload.num_rows:,} rows.",
-        f"Placement: parallel={made.placement}, {made.num_ranks:,} rank{'s' * (made.num_ranks > 1)} on "
-        f"{options.device}.{' TorchRec is not installed here; parallel=sharded needs it.' * missing}",
-        f"Batch: train.batch_size={made.batch_size} gives each rank {made.batch_size // made.num_ranks:,} rows a "
-        f"step{feeding}.",
-        "",
-        console.table(["Each rank", "Where", "Memory"], [[name, where, size_text(size)] for name, where, size in rows]),
-        "",
-        "The peak leaves out the idle process and mapped files.",
-        f"Disk: {size_text(checkpoint)} a checkpoint, and up to "
-        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept.",
-    ]
-
-
-def _verdict(made: Plan, workload: Workload, options: PlanOptions) -> list[str]:
-    if options.shape.memory_gb is None:
-        return []
-    room = options.shape.memory_gb * 1e9 / (1 if options.device == "cuda" else options.local_ranks)
-
-    def fits(candidate: Plan) -> bool:
-        # A rank without room for the copy writes its checkpoints in place.
-        on_gpu, on_host = candidate.footprint._replace(copy=0).peaks(options.device)
-        return (on_gpu if options.device == "cuda" else on_host) <= room
-
-    if fits(made):
-        return [f"It fits in the {size_text(room)} that a rank has."]
-    more = range(options.shape.nodes + 1, 1025)
-    enough = next((count for count in more if fits(_plan_for(workload, count * options.local_ranks))), None)
-    advice = f"nodes={enough} would" if enough else "more nodes would not help, so lower method.dim"
-    return [f"It does not fit in the {size_text(room)} that a rank has; {advice}."]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from distrib import console
+from distrib.console import logger
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -61,7 +61,7 @@ def stopping_at_once() -> Iterator[None]:
                 raise
     if request.signal_number:
         name = signal.Signals(request.signal_number).name
-        console.say(f"{name}: stopped with no step unsaved. The same command resumes.")
+        logger.info(f"{name}: stopped with no step unsaved. The same command resumes.")
         raise Preempted(request.signal_number) from None
 
 

@@ -9,7 +9,7 @@ from distrib.errors import UserError
 from distrib.evaluation.selection import Validation
 from distrib.models.backbones import BACKBONES
 from distrib.models.registry import method_class
-from distrib.training.options import TrainOptions
+from distrib.runs.options import TrainOptions
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 1024, 65536
 _STEPS_AN_EPOCH = 400

@@ -1,21 +1,20 @@
 """What `data=` names: a dataset, a log to prepare, or nothing, which means the synthetic log."""
 
-import contextlib
 import dataclasses
-import io
 import re
 from functools import cached_property, partial
 from pathlib import Path
 
-from distrib import console, files, options
+from distrib import files, options
+from distrib.console import logger
 from distrib.data.dataset import Dataset
 from distrib.data.prepare_options import PrepareOptions, SplitOptions
 from distrib.errors import UserError
+from distrib.runs.options import TrainOptions
 from distrib.training import settings
-from distrib.training.options import TrainOptions
 
 
-class Source:
+class TrainingData:
     def __init__(self, given: TrainOptions) -> None:
         self._data, self._split = given.data, given.prepare
         self._check_times = partial(settings.check_times, given)
@@ -23,7 +22,7 @@ class Source:
         if given.data is None:
             if given.experiment:
                 raise UserError(f"experiment={given.experiment} needs data=, the folder that holds its data set")
-            console.say("No data= was given, so this trains on the built-in synthetic log.")
+            logger.info("No data= was given, so this trains on the built-in synthetic log.")
         elif (kind := files.kind_of(files.path_of(given.data))) == "dataset":
             self.dataset = Dataset(files.path_of(given.data))
             self._refuse_split_options(given)
@@ -41,7 +40,7 @@ class Source:
         if self.dataset:
             return self.dataset.fingerprint
         # DuckDB is loaded only where there is a log to read.
-        from distrib.data.prepare import input_signature
+        from distrib.data.build.prepare import input_signature
 
         return input_signature(self._data) if self._data else "synthetic"
 
@@ -55,14 +54,12 @@ class Source:
         if self.dataset:
             files.link_tree(self.dataset.path, out)
             return Dataset(out)
-        from distrib.data.prepare import prepare
+        from distrib.data.build.prepare import prepare
         from distrib.data.synth import SynthOptions, synth
 
         log = self._data or str(out.with_name("synthetic.parquet"))
         if not self._data:
-            # It would announce a path that is about to go.
-            with contextlib.redirect_stdout(io.StringIO()):
-                synth(SynthOptions(out=log))
+            synth(SynthOptions(out=log))
         dataset = prepare(PrepareOptions(input=log, out=str(out), **vars(self._split)), self._check_times)
         if not self._data:
             Path(log).unlink()

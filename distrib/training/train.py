@@ -6,24 +6,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from distrib import console
+from distrib.console import logger
 from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
 from distrib.evaluation import results, selection, traits
-from distrib.evaluation.ranker import Ranker
-from distrib.evaluation.scorer import Scorer
-from distrib.evaluation.selection import Validation, Verdict
+from distrib.evaluation.selection import Validated, Validation
 from distrib.models.model import Model
-from distrib.parallel import world as ranks
 from distrib.parallel.placement import choose_placement
-from distrib.parallel.world import World
+from distrib.parallel.world import World, join
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.scorer import Scorer
+from distrib.runs.options import TrainOptions
+from distrib.runs.run import Run, open_scorer
+from distrib.runs.weights import StoredWeights
 from distrib.training import footprint, preemption, settings
 from distrib.training.claim import claim
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Outcome, Phase
-from distrib.training.options import TrainOptions
-from distrib.training.run import Run, open_scorer
-from distrib.training.weights import StoredWeights
 
 OnEpoch = Callable[[dict[str, Any]], None]
 
@@ -31,7 +30,7 @@ OnEpoch = Callable[[dict[str, Any]], None]
 def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
     """`on_epoch` sees each point of the held-out fit's curve."""
     with (
-        ranks.join(options.device, options.train.timeout, need_group=options.parallel == "sharded") as world,
+        join(options.device, options.train.timeout, need_group=options.parallel == "sharded") as world,
         preemption.stopping_at_once(),
         ExitStack() as held,
     ):
@@ -39,12 +38,10 @@ def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
         check = footprint.fit_check(placement, world)
         run = Run(world.on_first(lambda: claim(options, held, check), patient=True))
         if run.manifest["finished"]:
-            console.say(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
+            logger.info(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
         else:
             _Job(run, world, placement, on_epoch).complete()
             run = Run(run.path)
-        console.say(results.describe(run.metrics, options.method.name, selection.K))
-        console.say(f"The run is in {run.path}")
     return run
 
 
@@ -67,7 +64,7 @@ class _Job:
         self._announce(model, stream)
         half_life = self._half_life(model.history)
         fit = self._fit(model, stream, half_life)
-        dial = fit.verdict.dial if fit.verdict else options.select.dial_for(model.method)
+        dial = fit.validated.dial if fit.validated else options.select.dial_for(model.method)
         # The fit's tables must go before its checkpoint is scored.
         gc.collect()
         scorer = open_scorer(model, StoredWeights(fit.checkpoint, world), world, half_life)
@@ -97,13 +94,13 @@ class _Job:
 
     def _announce(self, model: Model, stream: Stream) -> None:
         options, world, history, layout = self._options, self._world, model.history, stream.layout
-        console.say(
+        logger.info(
             f"Training {options.method.name} on {options.backbone.name} with parallel={self._placement}, "
             f"{world.size} rank{'s' * (world.size > 1)} on {world.device.type}: {history.num_users:,} users, "
             f"{history.num_items:,} items, {history.num_rows:,} rows, {layout.batch_size:,} a step."
         )
         if layout.num_groups < world.size:
-            console.say(
+            logger.info(
                 f"{world.size - layout.num_groups} of the ranks get no rows; "
                 f"train.batch_size={world.size * layout.group_size} would use them all."
             )
@@ -119,14 +116,14 @@ class _Job:
         if validation is None and model.specs:
             per_epoch = stream.steps_per_epoch
             length = settings.step_limit(self._options, epochs, per_epoch) / per_epoch
-            console.say(
+            logger.info(
                 f"Fewer than {selection.FEWEST_USERS} validation users have a training row, "
                 f"too few to stop early on, so this runs {length:.3g} epochs."
             )
         phase = self._phase("fit", model, stream, epochs)
         phase.on_epoch = self._on_epoch
 
-        def judge(dial: float) -> Verdict:
+        def judge(dial: float) -> Validated:
             assert validation is not None
             return validation.judge(Ranker(Scorer(model, phase.learner.tables, self._world, half_life)), dial)
 
@@ -137,7 +134,7 @@ class _Job:
         # What scored the first fit must go before the second's tables are made.
         gc.collect()
         model = self._model(list(self._dataset.splits))
-        console.say(f"Refitting on all {model.history.num_rows:,} rows for {epochs:.3g} epochs.")
+        logger.info(f"Refitting on all {model.history.num_rows:,} rows for {epochs:.3g} epochs.")
         return Loop(self._phase("refit", model, self._stream(model), epochs)).run().checkpoint, model.history
 
     def _phase(self, name: str, model: Model, stream: Stream, epochs: float) -> Phase:
@@ -154,14 +151,14 @@ class _Job:
             "epochs": progress.step / stream.steps_per_epoch,
             "chosen_step": fit.step,
             "chosen_epoch": fit.step / stream.steps_per_epoch,
-            "chosen_score": fit.verdict and fit.verdict.score,
+            "chosen_score": fit.validated and fit.validated.score,
             "parallel": self._placement,
             "ranks": self._world.size,
             "device": self._world.device.type,
             "curve": progress.curve,
         }
         if progress.step:
-            console.say(
+            logger.info(
                 f"Trained {progress.step:,} steps in {progress.seconds:,.1f} s "
                 f"({summary['rows_per_second']:,.0f} rows/s) "
                 f"and kept epoch {summary['chosen_epoch']:.3g} of {summary['epochs']:.3g}."

@@ -5,17 +5,18 @@ import math
 from contextlib import ExitStack
 from functools import partial
 
-from distrib import console, files, randomness
+from distrib import files
+from distrib.console import logger
 from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
+from distrib.kernels import randomness
 from distrib.models.model import Model
-from distrib.parallel import world as ranks
 from distrib.parallel.placement import choose_placement
-from distrib.parallel.world import World
+from distrib.parallel.world import World, join
+from distrib.runs.run import Run
 from distrib.training import footprint, preemption, settings
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Phase
-from distrib.training.run import Run
 from distrib.training.update_claim import UNLEARNT, claim, publish
 from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import ReplayStream, unlearnt_files
@@ -28,7 +29,7 @@ _SHARE_OF_EPOCHS = 0.5
 def update(options: UpdateOptions) -> Run:
     with (
         preemption.stopping_at_once(),
-        ranks.join(options.device, need_group=options.parallel == "sharded") as world,
+        join(options.device, need_group=options.parallel == "sharded") as world,
         ExitStack() as held,
     ):
         placement = choose_placement(options.parallel, world.size)
@@ -36,13 +37,12 @@ def update(options: UpdateOptions) -> Run:
         check = footprint.fit_check(placement, world)
         run = Run(world.on_first(lambda: claim(parent, options, held, check), patient=True))
         if run.path == files.path_of(options.out).resolve():
-            console.say(f"{run.path} already holds this update.")
+            logger.info(f"{run.path} already holds this update.")
             return run
-        console.say(_describe_rows(run))
+        logger.info(_describe_rows(run))
         if not run.manifest["finished"]:
             _train(parent, run, options, placement, world)
         run = Run(world.on_first(lambda: publish(run.path, options), patient=True))
-    console.say(f"The run is in {run.path}")
     return run
 
 
@@ -80,9 +80,9 @@ def _train(parent: Run, run: Run, options: UpdateOptions, placement: str, world:
         "curve": outcome.progress.curve,
     }
     if steps:
-        console.say(f"Trained {epochs} epochs of {stream.num_rows:,} new and replayed rows in {seconds:,.1f} s.")
+        logger.info(f"Trained {epochs} epochs of {stream.num_rows:,} new and replayed rows in {seconds:,.1f} s.")
     else:
-        console.say("Nothing was trained; counts and seen items are up to date.")
+        logger.info("Nothing was trained; counts and seen items are up to date.")
     metrics = {"train": summary, "update": run.dataset.manifest["update"]}
     kept = {key: parent.manifest[key] for key in ("half_life", "dial")}
     world.on_first(lambda: run.finish({"served": (outcome.checkpoint, model.history)}, metrics, **kept), patient=True)

@@ -5,15 +5,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from distrib import console, files
-from distrib.data.extend import extend
+from distrib import files
+from distrib.console import logger
+from distrib.data.build.extend import extend
+from distrib.data.build.prepare import dataset_target
 from distrib.data.history import History
-from distrib.data.prepare import dataset_target
-from distrib.data.sources import find_sources, input_signature
+from distrib.data.logs.sources import find_sources, input_signature
 from distrib.errors import UserError
-from distrib.training import weights
+from distrib.runs import weights
+from distrib.runs.run import Run, write_new_manifest
 from distrib.training.claim import Check
-from distrib.training.run import Run, write_new_manifest
 from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import write_unlearnt
 
@@ -76,7 +77,7 @@ def _start(parent: Run, options: UpdateOptions, origin: dict[str, Any], folder: 
     dataset = extend(parent.dataset, old.num_users, old.num_items, options.input, folder / "dataset")
     write_unlearnt(parent.dataset, old.splits, History(dataset, ["train"]), folder / UNLEARNT)
     if held_out := [split for split in parent.dataset.splits if split not in old.splits]:
-        console.say(f"The run never trained on its {' and '.join(held_out)} rows, so it learns those too.")
+        logger.info(f"The run never trained on its {' and '.join(held_out)} rows, so it learns those too.")
     updates = parent.manifest.get("updates", 0)
     write_new_manifest(
         folder,

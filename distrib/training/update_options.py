@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from distrib.options import option
-from distrib.training.options import CheckpointOptions
+from distrib.runs.options import CheckpointOptions
 
 
 @dataclass(kw_only=True)

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib import randomness
 from distrib.data.dataset import SHUFFLED_ROW_GROUP, SIDES, Dataset
 from distrib.data.history import History
 from distrib.data.ids import codes_of
 from distrib.data.stream import Layout, Rows, ShuffledStream
+from distrib.kernels import randomness
 
 
 class ReplayStream(ShuffledStream):

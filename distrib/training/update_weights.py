@@ -3,8 +3,8 @@
 import numpy as np
 
 from distrib.models.table import Table
+from distrib.runs.weights import StoredWeights
 from distrib.training.learner import Learner
-from distrib.training.weights import StoredWeights
 
 
 def carry_over(old_specs: list[Table], stored: StoredWeights, learner: Learner) -> None:

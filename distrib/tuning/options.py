@@ -1,19 +1,14 @@
 """The options of `popshift tune`: its own, and all of `train`'s."""
 
-import dataclasses
-import inspect
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distrib import options
 from distrib.errors import UserError
 from distrib.options import option
-from distrib.training.options import TrainOptions
-from distrib.tuning.space import Space, search_space
-
-_SEARCH = "search."
+from distrib.runs.options import TrainOptions
+from distrib.tuning.space import Space
 
 
 @dataclass(kw_only=True)
@@ -39,27 +34,6 @@ class TuneOptions:
     train: TrainOptions
     space: Space
     given: dict[str, Any]  # train's options, as the user wrote them
-
-    @classmethod
-    def compose(cls, given: Mapping[str, Any]) -> "TuneOptions":
-        names = {field.name for field in dataclasses.fields(Budget)}
-        budget = options.build(Budget, {key: value for key, value in given.items() if key in names})
-        added = {key.removeprefix(_SEARCH): value for key, value in given.items() if key.startswith(_SEARCH)}
-        rest = {key: value for key, value in given.items() if key not in names and not key.startswith(_SEARCH)}
-        train = TrainOptions.compose(rest)
-        return cls(budget=budget, train=train, space=search_space(train, rest, added), given=rest)
-
-    @classmethod
-    def help_text(cls, given: Mapping[str, Any]) -> str:
-        tune = cls.compose(given)
-        ranges = [f"  {_SEARCH}{key}={spell(entry)}" for key, entry in tune.space.items()]
-        return "\n".join(
-            [
-                f"{inspect.getdoc(cls)}\n\nOptions:\n{options.describe(Budget)}\n",
-                f"The search space of method={tune.train.method.name}:",
-                *(ranges or ["  (empty)"]),
-            ]
-        )
 
     def check_space(self) -> None:
         if not self.space:

@@ -22,8 +22,8 @@ from distrib.data.prepare_options import SplitOptions
 from distrib.errors import Diverged, UserError
 from distrib.evaluation.selection import FEWEST_USERS, Validation
 from distrib.parallel.world import World
+from distrib.runs.options import TrainOptions
 from distrib.training import settings
-from distrib.training.options import TrainOptions
 from distrib.training.train import fit_only
 from distrib.tuning.space import Space, distribution_of, holds, shortened
 
@@ -94,14 +94,14 @@ class Search:
                     raise _Pruned
 
         try:
-            verdict = fit_only(options, world, on_epoch).verdict
+            validated = fit_only(options, world, on_epoch).validated
         except _Pruned:
             return Trial(number, values, "pruned", None, curve)
         except Diverged:
             return Trial(number, values, "diverged", None, curve)
-        if verdict is None:
+        if validated is None:
             raise UserError(f"method={options.method.name} is not scored before its warm-up ends; allow more epochs")
-        return Trial(number, values, "complete", verdict.score, curve)
+        return Trial(number, values, "complete", validated.score, curve)
 
     def propose(self, earlier: Sequence[Trial]) -> dict[str, Any]:
         if not earlier:

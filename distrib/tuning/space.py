@@ -10,7 +10,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from distrib.errors import UserError
 from distrib.options import Typed, build
-from distrib.training.options import TrainOptions, read_config
+from distrib.runs.options import TrainOptions
 
 # By dotted key, `{low, high, log}` or `{choices}`.
 Space = dict[str, dict[str, Any]]
@@ -21,9 +21,10 @@ _NEVER = ("method.name", "backbone.name", "select.shift", "select.flattening")
 _FORMS = "{low:X,high:Y}, {low:X,high:Y,log:true} or {choices:[X,Y]}"
 
 
-def search_space(options: TrainOptions, fixed: Mapping[str, Any], added: Mapping[str, Any] | None = None) -> Space:
+def search_space(
+    options: TrainOptions, config: Mapping[str, Any], fixed: Mapping[str, Any], added: Mapping[str, Any] | None = None
+) -> Space:
     """The config's space without the `fixed` options, and with the user's own ranges."""
-    config = read_config(None if options.experiment else options.method.name, options.experiment)
     space = {key: entry for key, entry in (config.get("search") or {}).items() if key not in fixed}
     for key, entry in (added or {}).items():
         if key in fixed:

@@ -19,7 +19,7 @@ from typing import Any
 
 from distrib import files
 from distrib.errors import UserError
-from distrib.training.source import Source
+from distrib.training.source import TrainingData
 from distrib.tuning.options import TuneOptions, spell
 from distrib.tuning.search import Trial, check_tunable
 
@@ -32,7 +32,7 @@ FREE = re.compile(
 
 def claim_study(options: TuneOptions, held: ExitStack) -> Path:
     """A new study's folder, or this command's own to resume; locked until `held` closes."""
-    train, source, terms = options.train, Source(options.train), _terms(options)
+    train, source, terms = options.train, TrainingData(options.train), _terms(options)
     digest = hashlib.sha256(json.dumps([source.signature, terms], sort_keys=True).encode()).hexdigest()
     out = files.path_of(train.out or f"runs/{source.label}-{train.method.name}-tune-{digest[:8]}")
     with ExitStack() as old:
@@ -72,7 +72,7 @@ def _terms(options: TuneOptions) -> dict[str, Any]:
     return {"method.name": None} | fixed | ranges | {"prune": options.budget.prune}
 
 
-def _difference(folder: Path, terms: dict[str, Any], source: Source) -> str | None:
+def _difference(folder: Path, terms: dict[str, Any], source: TrainingData) -> str | None:
     manifest = files.read_manifest(folder, "study", FORMAT)
     old = manifest["terms"]
     for key in terms | old:

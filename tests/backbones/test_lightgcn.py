@@ -12,17 +12,18 @@ import pytest
 import torch
 from support import assert_same_weights, last_checkpoint, popshift, train
 
+from distrib.commands.train_options import train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import History
-from distrib.data.prepare import PrepareOptions, prepare
 from distrib.data.stream import Layout, open_stream
 from distrib.errors import UserError
 from distrib.models.backbones import inference, lightgcn
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.backbones.lightgcn import LightGCN
 from distrib.models.model import Model
+from distrib.runs.options import TrainOptions
 from distrib.training import settings
-from distrib.training.options import TrainOptions
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -115,7 +116,7 @@ def test_scalable_is_exact_when_it_keeps_every_neighbour(tiny, layers, device):
 def test_a_method_gets_the_loss_and_gradients_of_propagated_tables(history, form, method, monkeypatch):
     """InvCF has tables keyed by count, and TIDE has per-item tables that must not be propagated."""
     monkeypatch.setattr(lightgcn, "MOST_PATHS", 10**6)
-    options = TrainOptions.compose({"method": method, "method.dim": 8})
+    options = train_options({"method": method, "method.dim": 8})
     options = TrainOptions.from_flat(options.flat() | settings.derive(options, history))
     model = Model(options.method, BackboneOptions(name="lightgcn", form=form, neighbours=[999, 999]), history, 0)
     rows = next(open_stream(history, "shuffle", Layout(64, 32), np.arange(2), 0, True).steps(0, 1))

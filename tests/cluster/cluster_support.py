@@ -18,8 +18,8 @@ import pytest
 from support import assert_same_weights, free_port, last_checkpoint, popshift
 
 from distrib import cli
-from distrib.training.run import Run
-from distrib.training.weights import read_manifest
+from distrib.runs.run import Run
+from distrib.runs.weights import read_manifest
 
 PATIENCE = 600
 STEP = "distrib.training.learner:Learner.step"

@@ -11,7 +11,8 @@ from cluster_support import STEP, Fault, Ranks, assert_same_run, command, finish
 from support import last_checkpoint, popshift
 
 from distrib.errors import UserError
-from distrib.training import checkpoints, weights
+from distrib.runs import weights
+from distrib.training import checkpoints
 
 OPTIONS = ["checkpoint.every_steps=10"]
 

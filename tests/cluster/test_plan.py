@@ -8,21 +8,21 @@ from cluster_support import Ranks, command
 from support import last_checkpoint, popshift, stored
 
 from distrib import options
+from distrib.commands import plan as planning
+from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.models.registry import method_names
-from distrib.training import plan as planning
-from distrib.training.options import TrainOptions
 from distrib.training.train import train
 
 
 def plan(*arguments):
-    return planning.plan(planning.PlanOptions.compose(options.split_arguments(arguments)))
+    return planning.plan(planning.parse(options.split_arguments(arguments)))
 
 
 @pytest.mark.parametrize("method", ["invcf", "tide", "dice"])
 def test_the_tables_are_those_that_train_makes(dataset, tmp_path, method):
     given = {"data": str(dataset.path), "method": method}
-    run = train(TrainOptions.compose(given | {"out": tmp_path / "run", "train.max_steps": 1}))
+    run = train(train_options(given | {"out": tmp_path / "run", "train.max_steps": 1}))
     arrays = stored(last_checkpoint(run, "refit"))
     size = sum(array.nbytes for name, array in arrays.items() if ":" not in name)
     assert plan(f"data={dataset.path}", f"method={method}").footprint.tables == size

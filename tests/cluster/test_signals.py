@@ -13,7 +13,7 @@ from distrib.errors import UserError
 from distrib.training import source
 
 SCORING = "distrib.evaluation.results:score_model"
-WRITING = "distrib.training.source:Source.write"
+WRITING = "distrib.training.source:TrainingData.write"
 
 
 @pytest.mark.parametrize("number", [SIGTERM, SIGUSR1, SIGINT])
@@ -28,7 +28,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(dataset, undisturbed, tmp_pa
 def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
     # Each attempt gets further than the last, and has this many steps saved in the fit and the refit.
     moments = [
-        (Fault("distrib.data.prepare:log_entries", 1, SIGTERM), 0, 0),
+        (Fault("distrib.data.build.prepare:log_entries", 1, SIGTERM), 0, 0),
         (Fault("distrib.evaluation.selection:Validation.best_half_life", 1, SIGUSR1), 0, 0),
         (Fault("distrib.training.learner:Learner.warm_up", 1, SIGTERM), 10, 0),
         (Fault("distrib.evaluation.selection:Validation.judge", 1, SIGUSR1), 30, 0),
@@ -52,10 +52,10 @@ def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
 def test_a_kill_inside_a_save_leaves_the_last_whole_checkpoint(dataset, undisturbed, tmp_path):
     moments = [
         (Fault(WRITING, 1, SIGKILL), None),
-        (Fault("distrib.training.weights:_digest", 3, SIGKILL), None),
-        (Fault("distrib.training.weights:write_manifest", 2, SIGKILL), 10),
+        (Fault("distrib.runs.weights:_digest", 3, SIGKILL), None),
+        (Fault("distrib.runs.weights:write_manifest", 2, SIGKILL), 10),
         (Fault("distrib.training.checkpoints:Checkpoints._remove", 2, SIGKILL), 15),
-        (Fault("distrib.training.run:Run.update_manifest", 2, SIGKILL), 20),
+        (Fault("distrib.runs.run:Run.update_manifest", 2, SIGKILL), 20),
     ]
     options = ["checkpoint.every_steps=5", "checkpoint.keep=1"]
     for fault, resumed in moments:
@@ -78,8 +78,8 @@ def test_a_dead_or_stuck_rank_ends_the_job(dataset, tmp_path, fault):
 
 
 def _prepare_slowly(rank):
-    write = source.Source.write
-    source.Source.write = lambda *arguments: time.sleep(7) or write(*arguments)
+    write = source.TrainingData.write
+    source.TrainingData.write = lambda *arguments: time.sleep(7) or write(*arguments)
 
 
 def test_preparing_may_outlast_the_timeout(dataset, tmp_path):

@@ -24,7 +24,7 @@ from cluster_support import (
 )
 from support import ROOT
 
-from distrib.training.run import Run
+from distrib.runs.run import Run
 
 CONFIG = """
 ClusterName=test

@@ -8,14 +8,14 @@ import pandas  # noqa: F401
 import pytest  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 
-from distrib import randomness
-from distrib.training import train
+from distrib.commands import train
+from distrib.kernels import randomness
 
 with contextlib.suppress(ImportError):
     import scipy.stats  # noqa: F401
 
     import distrib.parallel.sharded  # noqa: F401
 
-train.TrainOptions.compose({})
+train.parse({})
 randomness.uniform(0, np.arange(1), 1)
 gc.freeze()

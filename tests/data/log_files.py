@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from distrib import options
-from distrib.data.prepare import prepare
+from distrib.data.build.prepare import prepare
 from distrib.data.prepare_options import PrepareOptions
 from distrib.errors import UserError
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from log_files import START, csv_text, from_text, prepared, refusal, sample_rows, write
 
-from distrib.data import events
+from distrib.data.build import events
 from distrib.data.limits import MAX_ID_BYTES, MAX_LINE_CHARACTERS
 from distrib.errors import UserError
 

@@ -8,8 +8,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from log_files import csv_text, prepared, sample_rows, write
 
-from distrib.data.download import DownloadOptions, download
-from distrib.data.public_sets import PUBLIC_SETS, File, PublicSet
+from distrib.commands.download import DownloadOptions, download
+from distrib.data.samples.public_sets import PUBLIC_SETS, File, PublicSet
 from distrib.errors import UserError
 
 

@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 from log_files import SECOND, START, columns_of, csv_text, from_text, sample_rows, write
 
-from distrib.data.extend import extend
+from distrib.data.build.extend import extend
 from distrib.errors import UserError
 
 LATER = START + 10**7

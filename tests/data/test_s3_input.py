@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from log_files import HEADER, csv_text, from_text, prepared, refusal, sample_rows
 
+from distrib.data.build.prepare import input_signature
 from distrib.data.locations import locate
-from distrib.data.prepare import input_signature
 
 pytest_plugins = ["s3_server"]
 

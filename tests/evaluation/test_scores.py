@@ -13,10 +13,10 @@ from support import on_ranks, popshift, small_log, train
 
 from distrib.data.history import History
 from distrib.evaluation import metrics
-from distrib.evaluation.ranker import Ranker
 from distrib.evaluation.selection import SelectOptions, Validation, shifted_ndcg
 from distrib.evaluation.truth import Pairs, Truth
 from distrib.parallel.world import World
+from distrib.ranking.ranker import Ranker
 
 CPU = World(torch.device("cpu"))
 
@@ -34,7 +34,7 @@ def plain_metrics(run, dial, k):
     scorer = run.scorer("held_out", CPU)
     history, rows = scorer.history, pq.read_table(run.dataset.path / "rows.parquet").to_pylist()
     users = scorer.user_vectors(np.arange(history.num_users), "default").double().numpy()
-    items = scorer.catalogue(np.arange(history.num_items), "default").vectors.double().numpy()
+    items = scorer.item_index(np.arange(history.num_items), "default").vectors.double().numpy()
     had, held_out, counts, recent = defaultdict(set), defaultdict(dict), Counter(), np.zeros(history.num_items)
     end = max(row["time"] for row in rows if row["split"] == 0)
     for row in rows:

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrib import threads
-from distrib.evaluation import topk
+from distrib.kernels import threads
+from distrib.ranking import topk
 
 LINKS = {
     "identity": lambda dots: dots,
@@ -38,7 +38,7 @@ def test_it_equals_a_full_sort_whatever_the_tile(seed, items, k, link, tile, tie
     seen = random.random((11, items)) < 0.3
     scores = LINKS[link](users.astype(float) @ vectors.astype(float).T)
     scores = np.where(seen, -np.inf, scores * (scale if "scale" in terms else 1) + (bias if terms else 0))
-    catalogue = topk.Catalogue(
+    catalogue = topk.ItemIndex(
         torch.from_numpy(vectors), link, scale if "scale" in terms else None, bias if terms else None
     )
     with pytest.MonkeyPatch.context() as patch:
@@ -61,7 +61,7 @@ def test_many_users_on_threads_get_exact_lists_from_vectors_of_any_size(dim):
     vectors[:200] = vectors[vectors.norm(dim=1).argmax()] * (1 + 1e-3 * torch.randn(200, dim))
     vectors[-1] = users[0] * 1e6
     with threads.torch_threads(2):
-        found, _ = topk.Catalogue(vectors, "identity", None, None).best(users, 20, (np.empty(0, int), np.empty(0, int)))
+        found, _ = topk.ItemIndex(vectors, "identity", None, None).best(users, 20, (np.empty(0, int), np.empty(0, int)))
         assert torch.get_num_threads() == 2
     expected = (users.double() @ vectors.double().T).argsort(dim=1, descending=True, stable=True)
     np.testing.assert_array_equal(found, expected[:, :20])
@@ -69,16 +69,16 @@ def test_many_users_on_threads_get_exact_lists_from_vectors_of_any_size(dim):
 
 def test_float64_settles_what_float32_cannot():
     vectors = torch.tensor([[1.0, 1e-9], [1.0, 3e-9], [1.0, 2e-9]])
-    found, _ = topk.Catalogue(vectors, "identity", None, None).best(torch.ones(1, 2), 2, np.nonzero(np.zeros((1, 3))))
+    found, _ = topk.ItemIndex(vectors, "identity", None, None).best(torch.ones(1, 2), 2, np.nonzero(np.zeros((1, 3))))
     assert found.tolist() == [[1, 2]]
 
 
 MILLION_ITEMS = """
 import numpy as np, torch
-from distrib.evaluation.topk import Catalogue
+from distrib.ranking.topk import ItemIndex
 torch.manual_seed(0)
 users, vectors = torch.randn(1024, 4), torch.randn(1_000_000, 4)
-found, _ = Catalogue(vectors, "identity", None, None).best(users, 20, (np.empty(0, int), np.empty(0, int)))
+found, _ = ItemIndex(vectors, "identity", None, None).best(users, 20, (np.empty(0, int), np.empty(0, int)))
 assert found[-1].tolist() == (vectors.double() @ users[-1].double()).topk(20).indices.tolist()
 """
 

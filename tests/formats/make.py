@@ -17,8 +17,8 @@ sys.path.insert(0, str(HERE.parent))
 
 from support import on_ranks, popshift, small_log  # noqa: E402
 
+from distrib.commands.train_options import train_options  # noqa: E402
 from distrib.training import preemption  # noqa: E402
-from distrib.training.options import TrainOptions  # noqa: E402
 from distrib.training.train import train  # noqa: E402
 
 OPTIONS = {"data": "dataset", "method": "invcf", "method.dim": 4, "method.negatives": 8, "device": "cpu"}
@@ -34,7 +34,7 @@ def make(out):
         assert on_ranks(2, [["train", "out=finished", *(f"{key}={value}" for key, value in OPTIONS.items())]]) == [None]
         popshift("recommend", "run=finished", "out=lists.csv", "k=3", "device=cpu")
         with contextlib.suppress(preemption.Preempted):
-            train(TrainOptions.compose(OPTIONS | {"out": "interrupted"}), lambda _: signal.raise_signal(signal.SIGTERM))
+            train(train_options(OPTIONS | {"out": "interrupted"}), lambda _: signal.raise_signal(signal.SIGTERM))
         shutil.rmtree("finished/checkpoints")
         # Each run's own copy of the dataset is left out, and the test puts it back.
         for run in ("finished", "interrupted"):

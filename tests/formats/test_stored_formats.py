@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from support import assert_same_weights, popshift, train
 
+from distrib.commands import train as training
+from distrib.commands.printing import printing_events
 from distrib.data import dataset
-from distrib.training import run, weights
-from distrib.training import train as training
-from distrib.training.options import TrainOptions
+from distrib.runs import run, weights
+from distrib.runs.options import TrainOptions
 
 STORED = sorted(Path(__file__).parent.glob("[0-9]*"), key=lambda path: int(path.name))
 
@@ -48,7 +49,8 @@ def test_the_run_serves_the_same_lists_and_scores(stored):
 
 
 def test_the_checkpoint_resumes_to_the_finished_runs_model(stored, capsys):
-    resumed = training.train(TrainOptions.from_flat(run.Run(stored / "interrupted").manifest["options"]))
+    with printing_events():
+        resumed = training.train(TrainOptions.from_flat(run.Run(stored / "interrupted").manifest["options"]))
     assert "Resuming the fit from step 10." in capsys.readouterr().out
     for model in resumed.manifest["models"].values():
         assert_same_weights(*(stored / name / "models" / model["name"] for name in ("interrupted", "finished")))

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from distrib import options
+from distrib.commands.train_options import train_options
 from distrib.data.history import History
 from distrib.data.stream import open_stream
 from distrib.models.backbones import BACKBONES
 from distrib.models.method import Method
 from distrib.models.model import Model
 from distrib.models.registry import method_class, method_names
+from distrib.runs.options import TrainOptions
 from distrib.training import settings
-from distrib.training.options import TrainOptions
 
 TRAINED = [name for name in method_names() if method_class(name).loss is not Method.loss]
 _FORMS = {"lightgcn": ["exact", "scalable"]}
@@ -26,7 +27,7 @@ PLACEMENTS = ["ddp", pytest.param("sharded", marks=pytest.mark.sharded)]
 def open_model(dataset, *arguments):
     """The options as `train` would derive them, the model, and one rank's stream of whole batches."""
     history = History(dataset, ["train"])
-    chosen = TrainOptions.compose(options.split_arguments(arguments))
+    chosen = train_options(options.split_arguments(arguments))
     chosen = TrainOptions.from_flat(chosen.flat() | settings.derive(chosen, history))
     model, layout = Model(chosen.method, chosen.backbone, history, chosen.seed), settings.layout_of(chosen)
     stream = open_stream(history, "shuffle", layout, np.arange(layout.num_groups), 0, model.method.needs_times)

@@ -11,14 +11,14 @@ from method_cases import BACKBONE_CASES, PLACEMENTS, TRAINED
 from support import TASTES, assert_same_weights, last_checkpoint, on_ranks, popshift, small_log, stored
 
 from distrib import options
-from distrib.data.prepare import PrepareOptions, prepare
+from distrib.commands.train_options import train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.models.method import CosineMethod
 from distrib.models.registry import method_class, method_names
 from distrib.parallel.world import World
-from distrib.training.options import TrainOptions
-from distrib.training.run import Run
+from distrib.runs.run import Run
+from distrib.runs.weights import StoredWeights
 from distrib.training.train import fit_only
-from distrib.training.weights import StoredWeights
 
 STOP, STEPS = 14, 20
 # Three groups, the last one short, so that two ranks have unequal shares. An epoch is four steps, and its last leaves
@@ -81,7 +81,7 @@ def truth(planted):
 def fit(dataset, out, arguments):
     """On one rank, and not scored."""
     given = options.split_arguments([f"data={dataset.path}", f"out={out}", "parallel=ddp", *arguments])
-    return fit_only(TrainOptions.compose(given), World(torch.device("cpu")))
+    return fit_only(train_options(given), World(torch.device("cpu")))
 
 
 def on_two_ranks(dataset, placement, arguments_by_out):

@@ -5,9 +5,9 @@ import pytest
 from method_cases import TRAINED
 from support import train
 
-from distrib.data.prepare import PrepareOptions, prepare
+from distrib.commands.train_options import read_config, train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
-from distrib.training.options import TrainOptions, read_config
 
 NEED_TIMES = ["pda", "tide"]
 
@@ -43,4 +43,4 @@ def test_the_search_space_holds_only_valid_settings(method):
     assert "method.rate" in search and 2 <= len(search) <= 4
     for key, space in search.items():
         for value in space.get("choices") or (space["low"], space["high"]):
-            assert TrainOptions.compose({"method": method, key: value}).flat()[key] == value
+            assert train_options({"method": method, key: value}).flat()[key] == value

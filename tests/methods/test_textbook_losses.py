@@ -8,12 +8,12 @@ import torch
 from method_cases import BACKBONE_CASES, PLACEMENTS, TRAINED, open_model, rows_at
 from support import small_log
 
-from distrib.data.prepare import PrepareOptions, prepare
-from distrib.evaluation.ranker import Ranker
-from distrib.evaluation.scorer import Scorer
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.models import dependence
-from distrib.parallel import world as ranks
 from distrib.parallel.tables import EPSILON
+from distrib.parallel.world import join
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.scorer import Scorer
 from distrib.training.learner import Learner
 
 # Three groups, the last one short.
@@ -114,7 +114,7 @@ class Subject:
 
 @pytest.fixture
 def world(request):
-    with ranks.join("cpu", need_group=bool(request.node.get_closest_marker("sharded"))) as joined:
+    with join("cpu", need_group=bool(request.node.get_closest_marker("sharded"))) as joined:
         yield joined
 
 

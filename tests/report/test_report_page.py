@@ -10,8 +10,8 @@ from support import on_ranks, popshift, small_log, train
 
 from distrib.errors import UserError
 from distrib.evaluation import results, selection
-from distrib.evaluation.ranker import Ranker
 from distrib.parallel.world import World
+from distrib.ranking.ranker import Ranker
 from distrib.report import measure
 from distrib.report.candidates import Candidate, open_candidates
 
@@ -58,8 +58,8 @@ def headline(html):
 
 def test_the_figures_are_those_of_evaluate(work):
     dataset, (candidate, popular) = open_candidates([str(work / "good")], [], None)
-    plan, run = measure.Plan(dataset, "test", 20, 100_000), candidate.run
-    found = measure.measure(candidate, plan, [-1], CPU)
+    scope, run = measure.Scope(dataset, "test", 20, 100_000), candidate.run
+    found = measure.measure(candidate, scope, [-1], CPU)
     for split, scores in found.splits.items():
         expected = run.metrics[split]
         for key in ("ndcg@20", "recall@20", "tail_recall@20", "mean_popularity@20"):
@@ -67,11 +67,11 @@ def test_the_figures_are_those_of_evaluate(work):
         assert scores.ndcg[0].mean() == pytest.approx(scores.means["ndcg@20"])
         assert (scores.coverage, scores.gini) == (expected["coverage@20"], expected["gini@20"])
     ranker = Ranker(run.scorer("held_out", CPU)).dialed(run.dial)
-    shifted = selection.shifted_ndcg(ranker, plan.truths["test"], plan.users["test"], list(measure.FLATTENING))
+    shifted = selection.shifted_ndcg(ranker, scope.truths["test"], scope.users["test"], list(measure.FLATTENING))
     assert [each.value for each in found.splits["test"].ndcg.values()] == pytest.approx(shifted)
     niche = results.score_model(run.scorer("held_out", CPU), run.dial - 1, [20])["valid"]["ndcg@20"]
     assert [point.logged.value for point in found.dial] == pytest.approx([niche, run.metrics["valid"]["ndcg@20"]])
-    baseline = measure.measure(popular, plan, [], CPU).splits["test"].ndcg[0].value
+    baseline = measure.measure(popular, scope, [], CPU).splits["test"].ndcg[0].value
     assert baseline == pytest.approx(run.metrics["popular"]["test"]["ndcg@20"])
 
 

@@ -13,8 +13,8 @@ from support import TASTES, stored
 import distrib
 from distrib import api
 from distrib.data.prepare_options import SplitOptions
-from distrib.evaluation.topk import Catalogue
-from distrib.serving.screen import Screen
+from distrib.ranking.screen import Screen
+from distrib.ranking.topk import ItemIndex
 
 
 def test_importing_and_preparing_load_no_torch(log, tmp_path):
@@ -89,7 +89,7 @@ def test_the_screen_finds_what_the_full_scan_does(link, count, dim, spread):
     vectors[::7], vectors[5::11] = vectors[0], 0
     terms = [(None, None), (random.random(count), None), (random.normal(size=count), random.normal(size=count))]
     for scale, bias in terms:
-        catalogue = Catalogue(torch.from_numpy(vectors), link, scale, bias)
+        catalogue = ItemIndex(torch.from_numpy(vectors), link, scale, bias)
         screen = Screen(catalogue)
         for user, k in zip(
             random.normal(size=(6, dim)).astype(np.float32) / dim, [1, 5, 20, 20, 300, 9000], strict=True

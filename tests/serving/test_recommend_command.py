@@ -15,7 +15,7 @@ from served_lists import by_user, items_had, read_csv, recommended, write_ids, w
 from support import popshift, stored, train
 
 from distrib.errors import UserError
-from distrib.training import weights
+from distrib.runs import weights
 
 QUICK = ["method=softmax", "method.dim=4", "train.epochs=1", "split=none"]
 

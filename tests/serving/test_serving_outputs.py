@@ -15,11 +15,11 @@ from support import assert_same_weights, on_ranks, popshift
 
 from distrib.data.locations import locate
 from distrib.errors import UserError
-from distrib.evaluation import ranker
 from distrib.parallel.placement import has_torchrec
+from distrib.ranking import ranker
+from distrib.runs.run import Run
 from distrib.serving import output
 from distrib.serving.served import Served
-from distrib.training.run import Run
 
 pytest_plugins = ["s3_server"]
 

@@ -10,8 +10,8 @@ from support import TASTES, popshift, stored, train
 from distrib.data.stream import Layout
 from distrib.errors import UserError
 from distrib.models.registry import method_names
+from distrib.runs.run import Run
 from distrib.training import update as updating
-from distrib.training.run import Run
 from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import ReplayStream
 

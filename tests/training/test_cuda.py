@@ -5,10 +5,10 @@ import pytest
 import torch
 from support import assert_same_weights, last_checkpoint, on_ranks, popshift, train
 
-from distrib.evaluation.ranker import Ranker
 from distrib.models.registry import method_names
 from distrib.parallel.world import World
-from distrib.training.run import Run
+from distrib.ranking.ranker import Ranker
+from distrib.runs.run import Run
 
 pytestmark = pytest.mark.gpu
 STEPS = ["train.max_steps=30", "train.batch_size=600", "train.patience=0", "refit=false"]

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrib.data.clicks import Conformity
+from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.conformity import Conformity
 from distrib.data.history import History
-from distrib.data.prepare import PrepareOptions, prepare
 from distrib.data.stream import Layout, ShuffledStream, open_stream
-from distrib.models.gather import distinct
+from distrib.kernels.gather import distinct
 
 
 def numbered_files(folder, sizes, row_group):

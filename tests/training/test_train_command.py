@@ -124,7 +124,7 @@ def test_loader_threads_and_profiling_change_nothing(dataset, tmp_path):
     threaded = train(dataset, tmp_path / "threaded", *case, "train.workers=3", "train.profile=true")
     assert_same_weights(last_checkpoint(inline), last_checkpoint(threaded), exactly=True)
     trace = json.loads((threaded.path / "profile" / "fit-rank-00000.json").read_text())
-    assert {"load", "lookup", "loss", "descend"} <= {event.get("name") for event in trace["traceEvents"]}
+    assert {"load", "lookup", "loss", "apply_gradients"} <= {event.get("name") for event in trace["traceEvents"]}
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)

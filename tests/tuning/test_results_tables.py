@@ -11,10 +11,10 @@ from support import small_log, train
 
 from benchmarks.tables.catalogue import TABLES
 from benchmarks.tables.command import dispatch
-from distrib.data.prepare import PrepareOptions, prepare
+from distrib.commands.train_options import train_options
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
 from distrib.options import flatten
-from distrib.training.options import TrainOptions
 
 BUDGET = ["trials=2", "train.epochs=2", "train.batch_size=2048"]
 WORK = [*BUDGET, "seeds=2", "device=cpu", "methods=[tide,popular]", "backbones=[mf]"]
@@ -150,6 +150,6 @@ def test_every_row_can_be_trained_and_every_figure_has_a_row():
             named.setdefault(id(section.figures), (section.figures, set()))[1].add((row.name, row.backbone))
             assert section.data.has_times or row.method not in ("tide", "pda")
             if row.changes:
-                TrainOptions.compose({"method": row.method, **row.changes})
+                train_options({"method": row.method, **row.changes})
     for figures, names in named.values():
         assert {key[:2] for key in figures} <= names

@@ -6,13 +6,13 @@ import pyarrow.parquet as pq
 import pytest
 from support import on_ranks, popshift, small_log
 
-from distrib.data.prepare import PrepareOptions, prepare
+from distrib.commands.train_options import train_options
+from distrib.commands.tune import parse
+from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
 from distrib.options import split_arguments
-from distrib.training.options import TrainOptions
-from distrib.training.run import Run
+from distrib.runs.run import Run
 from distrib.tuning import search
-from distrib.tuning.options import TuneOptions
 
 QUICK = ["method=softmax", "device=cpu", "train.epochs=3", "train.workers=0", "train.batch_size=2048", "method.dim=16"]
 TRIALS = 7
@@ -32,7 +32,7 @@ def trials_of(folder):
 
 
 def composed(*arguments):
-    return TuneOptions.compose(split_arguments(arguments))
+    return parse(split_arguments(arguments))
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def study(log, tmp_path_factory):
 
 
 def test_it_starts_from_the_defaults_and_prunes(study):
-    trials, defaults = trials_of(study), TrainOptions.compose({"method": "softmax"}).flat()
+    trials, defaults = trials_of(study), train_options({"method": "softmax"}).flat()
     assert trials[0]["values"] == {key: defaults[key] for key in ("method.rate", "method.temperature")}
     assert len({json.dumps(trial["values"]) for trial in trials}) == TRIALS
     pruned = [trial for trial in trials if trial["state"] == "pruned"]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
-from distrib.models import gather
+from distrib.kernels import gather
 from distrib.models.backbones.backbone import VectorSource
 from distrib.models.backbones.graph import Graph
 from distrib.models.backbones.sparse import Sparse

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from distrib import randomness
 from distrib.data.dataset import SIDES, Side
-from distrib.jit import kernel
-from distrib.models import gather
+from distrib.kernels import gather, randomness
+from distrib.kernels.jit import kernel
 from distrib.models.backbones.backbone import Nodes
 from distrib.models.backbones.graph import OTHER, Graph
 from distrib.models.backbones.sparse import Linear, Sparse

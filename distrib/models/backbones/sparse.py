@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from distrib.jit import kernel
+from distrib.kernels.jit import kernel
 
 
 class Sparse(NamedTuple):

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES
+from distrib.kernels.sampled_softmax import sampled_softmax
 from distrib.models.batch import Batch
 from distrib.models.losses import cosine_softmax, dot, inverse_norm
 from distrib.models.method import CosineMethod, CosineOptions
-from distrib.models.sampled_softmax import sampled_softmax
 from distrib.models.table import Table
 from distrib.options import option
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from distrib.data.stream import Rows
-from distrib.models import gather
+from distrib.kernels import gather
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions

@@ -18,7 +18,8 @@ from torch.nn.functional import normalize
 from distrib.data.history import History
 from distrib.models.batch import Batch
 from distrib.models.losses import cosine_softmax, dot, inverse_norm
-from distrib.models.method import CosineMethod, CosineOptions, ItemTerms, Read
+from distrib.models.method import CosineMethod, CosineOptions
+from distrib.models.scoring import ItemTerms, Read
 from distrib.models.table import Table
 from distrib.options import option
 

@@ -21,7 +21,8 @@ from distrib.data.stream import Rows
 from distrib.models import dependence, negatives
 from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import bpr
-from distrib.models.method import ItemTerms, PairwiseMethod, PairwiseOptions, Read
+from distrib.models.method import PairwiseMethod, PairwiseOptions
+from distrib.models.scoring import ItemTerms, Read
 from distrib.models.table import Table
 from distrib.options import option
 

@@ -21,7 +21,8 @@ from distrib.data.stream import Rows
 from distrib.models import dependence
 from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.joint_softmax import Term, joint_softmax
-from distrib.models.method import CosineMethod, CosineOptions, Read
+from distrib.models.method import CosineMethod, CosineOptions
+from distrib.models.scoring import Read
 from distrib.models.table import Table
 from distrib.options import option
 

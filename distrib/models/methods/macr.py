@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from distrib.data.history import History
-from distrib.models import gather
+from distrib.kernels import gather
 from distrib.models.batch import Batch
-from distrib.models.method import ItemTerms, PairwiseMethod, PairwiseOptions, Read
+from distrib.models.method import PairwiseMethod, PairwiseOptions
+from distrib.models.scoring import ItemTerms, Read
 from distrib.options import option
 
 

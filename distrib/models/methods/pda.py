@@ -20,7 +20,8 @@ from torch.nn.functional import elu
 from distrib.data.stream import Rows
 from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import bpr
-from distrib.models.method import ItemTerms, Link, PairwiseMethod, PairwiseOptions, Read
+from distrib.models.method import PairwiseMethod, PairwiseOptions
+from distrib.models.scoring import ItemTerms, Link, Read
 from distrib.options import option
 
 _CLICKS_AT_ONCE = 1 << 20

@@ -18,12 +18,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from distrib.data.clicks import Conformity
+from distrib.data.conformity import Conformity
 from distrib.data.history import History
 from distrib.data.stream import Rows
 from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import bpr
-from distrib.models.method import ItemTerms, Link, PairwiseMethod, PairwiseOptions, Read
+from distrib.models.method import PairwiseMethod, PairwiseOptions
+from distrib.models.scoring import ItemTerms, Link, Read
 from distrib.models.table import Table
 from distrib.options import option
 

@@ -1,0 +1,1 @@
+"""One file a command: options in, calls, printing. Nothing below prints or parses options."""

@@ -1,0 +1,76 @@
+"""`popshift evaluate`."""
+
+from dataclasses import dataclass
+
+from distrib import files
+from distrib.commands.printing import say
+from distrib.data.dataset import Dataset
+from distrib.errors import UserError
+from distrib.evaluation import external, results
+from distrib.options import option
+from distrib.parallel.world import World, join
+from distrib.runs.run import Run
+from distrib.serving.options import RankingOptions
+
+
+@dataclass(kw_only=True)
+class EvaluateOptions(RankingOptions):
+    """Score a run's held-out fit, or another system's lists, on every held-out split, for all users, beside `popular`.
+
+    Examples:
+      popshift evaluate run=runs/first k=[20,50] out=metrics.json
+      popshift evaluate data=dataset recommendations=als.parquet
+    """
+
+    run: str | None = option("The run's folder.", None)
+    data: str | None = option("The dataset to score `recommendations` on.", None)
+    recommendations: str | None = option(
+        "In place of a run: a Parquet or CSV file, or a folder of them, with user_id, item_id, and rank or score.", None
+    )
+    out: str | None = option("A JSON file to write the metrics to.", None)
+    k: list[int] = option("The lengths of list to score.", [20], minimum=1, maximum=1_000_000)
+    overwrite: bool = option("Replace `out` if it exists.", False)
+
+
+def evaluate(options: EvaluateOptions) -> results.Results:
+    ks = list(dict.fromkeys(options.k))
+    if not ks:
+        raise UserError("k= is empty")
+    out = options.out and files.path_of(options.out)
+    with join(options.device) as world:
+        if out:
+            world.on_first(lambda: files.check_file_target(out, options.overwrite))
+        if options.run and not (options.data or options.recommendations):
+            scores = _score_run(options.run, options.popularity, ks, world)
+        elif options.data and options.recommendations and not options.run:
+            if options.popularity:
+                raise UserError("popularity= moves a run's scores, and cannot move finished lists; leave it out")
+            scores = _score_lists(options.recommendations, options.data, ks, world)
+        else:
+            raise UserError("give either run=, or both data= and recommendations=; a run's dataset is RUN/dataset")
+        if out:
+            world.on_first(lambda: files.write_json(out, scores))
+    return scores
+
+
+def _score_run(path: str, popularity: float, ks: list[int], world: World) -> results.Results:
+    run = Run.finished(files.path_of(path))
+    if len(run.dataset.splits) == 1:
+        raise UserError(f"{run.path} was trained with no rows held out, so there is nothing to score")
+    scores = results.score_model(run.scorer("held_out", world), run.dial + popularity, ks)
+    say("\n\n".join(results.describe(scores, run.options.method.name, k) for k in ks))
+    return scores
+
+
+def _score_lists(location: str, data: str, ks: list[int], world: World) -> results.Results:
+    dataset = Dataset(files.path_of(data))
+    if len(dataset.splits) == 1:
+        raise UserError(f"{dataset.path} has no held-out rows, so there is nothing to score")
+    scores = world.on_first(lambda: external.score_lists(location, dataset, ks), patient=True)
+    say("\n\n".join(results.describe(scores, "the file", k) for k in ks))
+    say(external.describe_file(scores["recommendations"]))
+    for split in dataset.splits[1:]:
+        has_hits = scores[split].get(f"recall@{max(ks)}") != 0
+        if note := external.describe_split(split, scores[split], max(ks), has_hits):
+            say(note)
+    return scores

@@ -1,0 +1,40 @@
+"""`popshift export`."""
+
+from dataclasses import dataclass
+
+from distrib import files
+from distrib.commands.printing import say
+from distrib.errors import UserError
+from distrib.options import option
+from distrib.parallel.world import join
+from distrib.runs.run import Run
+from distrib.serving.export import export_vectors
+from distrib.serving.options import RankingOptions
+from distrib.serving.served import Served
+
+
+@dataclass(kw_only=True)
+class ExportOptions(RankingOptions):
+    """Write the user and item vectors as Parquet, with the log's own ids, and the rule that scores them.
+
+    Example:
+      popshift export run=runs/first out=vectors
+    """
+
+    run: str = option("The run's folder.")
+    out: str = option("The folder to write to.")
+    mode: str | None = option("The way to rank to export, for a method with several.", None)
+    overwrite: bool = option("Replace an export that is already there.", False)
+
+
+def export(options: ExportOptions) -> None:
+    if "://" in options.out:
+        raise UserError(f"out={options.out}: an export is a local folder")
+    out = files.path_of(options.out)
+    with join(options.device) as world:
+        served = Served(Run.finished(files.path_of(options.run)), world)
+        manifest = export_vectors(served, options.mode, options.popularity, out, options.overwrite)
+    say(
+        f"Wrote {manifest['users']:,} user and {manifest['items']:,} item vectors of length {manifest['dim']} to {out}"
+        f"\nscore = {manifest['score']}"
+    )

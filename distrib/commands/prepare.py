@@ -1,0 +1,9 @@
+"""`popshift prepare`."""
+
+from distrib.data.build import prepare as preparing
+from distrib.data.dataset import Dataset
+from distrib.data.prepare_options import PrepareOptions
+
+
+def prepare(options: PrepareOptions) -> Dataset:
+    return preparing.prepare(options)

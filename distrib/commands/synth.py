@@ -1,0 +1,10 @@
+"""`popshift synth`."""
+
+from distrib.commands.printing import say
+from distrib.data import synth as synthetic
+from distrib.data.synth import SynthOptions
+
+
+def synth(options: SynthOptions) -> None:
+    num_users, num_items, num_rows = synthetic.sizes(options)
+    say(f"Wrote {synthetic.synth(options)}: {num_users:,} users, {num_items:,} items, {num_rows:,} rows")

@@ -1,0 +1,1 @@
+"""Reading a log: its files, their forms, and which columns and rows count."""

@@ -1,0 +1,143 @@
+"""Another system's lists, scored by the rules that a run is scored by.
+
+An unknown item, a repeat and a rank that the file skips each hold their place as a miss, so nothing moves up past
+them. An item that the split masks is taken out and the rest move up, because a run's lists get the same help.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from distrib.data.dataset import Dataset
+from distrib.data.history import History
+from distrib.evaluation.external_file import Entries, read_entries
+from distrib.evaluation.results import Results
+from distrib.evaluation.scoring import score_split
+from distrib.evaluation.selection import SelectOptions, Validation
+from distrib.evaluation.truth import Truth
+from distrib.kernels.jit import kernel
+from distrib.parallel.world import World
+from distrib.ranking.ranker import FixedRanker, Lists, blocks
+
+
+class ExternalLists:
+    """Looking lists up is cheap, so one rank does it alone."""
+
+    def __init__(self, entries: Entries, history: History) -> None:
+        self.entries, self.history, self.world = entries, history, World(torch.device("cpu"))
+        self._longest = int(np.diff(entries.offsets).max()) + int(entries.places.max())
+
+    def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
+        items, _ = self._lists(users, k, masked)
+        return Lists(items, np.zeros(items.shape), users >= self.history.num_users)
+
+    def shortfalls(self, truth: Truth, users: np.ndarray, k: int) -> dict[str, int]:
+        """What is amiss in the first k places of these users' lists."""
+        counts = dict.fromkeys(("missing_users", "short_lists", "seen_items", "cold_items"), 0)
+        for block in blocks(len(users), k):
+            items, seen = self._lists(users[block], k, truth.masked)
+            missing = self.entries.offsets[users[block]] == self.entries.offsets[users[block] + 1]
+            counts["missing_users"] += int(missing.sum())
+            counts["short_lists"] += int((~missing & ((items >= 0).sum(1) < k)).sum())
+            counts["seen_items"] += seen
+            counts["cold_items"] += int((items >= self.history.num_items).sum())
+        return counts
+
+    def _lists(self, users: np.ndarray, k: int, masked: Sequence[str]) -> tuple[np.ndarray, int]:
+        dataset, entries = self.history.dataset, self.entries
+        seen = [np.empty(0, np.int64)]
+        for index in (dataset.indexes[split] for split in masked):
+            rows, pairs = index.pairs_of(users)
+            seen.append((rows << 32) | index.items[pairs])
+        lists = np.full((len(users), max(1, min(k, self._longest))), -1, np.int64)
+        ordered = np.sort(np.concatenate(seen))
+        skipped = _fill(entries.offsets, entries.items, entries.places, users, ordered, dataset.num_items, lists)
+        return lists, int(skipped)
+
+
+@contextmanager
+def open_lists(location: str, dataset: Dataset) -> Iterator[ExternalLists]:
+    with read_entries(location, dataset) as entries:
+        yield ExternalLists(entries, History(dataset, ["train"]))
+
+
+def popular_ranker(history: History, world: World) -> FixedRanker:
+    """With the half-life that a run on this dataset would choose."""
+    return FixedRanker.popular(history, world, Validation(history, SelectOptions()).best_half_life(world))
+
+
+def score_lists(location: str, dataset: Dataset, ks: Sequence[int]) -> Results:
+    truths = [Truth(dataset, split) for split in dataset.splits[1:]]
+    with open_lists(location, dataset) as lists:
+        popular = popular_ranker(lists.history, lists.world)
+        return {
+            truth.split: score_split(lists, truth, ks) | lists.shortfalls(truth, truth.users(), max(ks))
+            for truth in truths
+        } | {
+            "popular": {truth.split: score_split(popular, truth, ks) for truth in truths},
+            "recommendations": lists.entries.counts,
+        }
+
+
+def describe_file(counts: dict[str, int]) -> str:
+    faults = {
+        "unknown_users": "unknown users (ignored)",
+        "unknown_items": "unknown items (misses)",
+        "repeated_items": "repeated items (misses)",
+    }
+    return f"The file has {counts['rows']:,} rows; {_tally(counts, faults) or 'no unknown id and no repeat'}."
+
+
+def describe_split(split: str, counts: dict[str, int], k: int, has_hits: bool) -> str:
+    """Empty where nothing is amiss."""
+    faults = {
+        "missing_users": "missing users (scored 0)",
+        "short_lists": f"lists with under {k} usable items",
+        "seen_items": "seen items (taken out)",
+        "cold_items": "items with no training row",
+    }
+    sentences = [f"On {split}, {tally}."] if (tally := _tally(counts, faults)) else []
+    if counts["cold_items"]:
+        sentences.append("If the system learned those items from held-out rows, its scores are too high.")
+    if not has_hits:
+        sentences.append(f"No list has a hit on {split}; were that split's items excluded from the lists?")
+    return " ".join(sentences)
+
+
+def _tally(counts: dict[str, int], faults: dict[str, str]) -> str:
+    return "; ".join(f"{words}: {counts[key]:,}" for key, words in faults.items() if counts[key])
+
+
+@kernel
+def _fill(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    places: np.ndarray,
+    users: np.ndarray,
+    seen: np.ndarray,
+    num_items: int,
+    lists: np.ndarray,
+) -> int:
+    """Writes each user's list, and returns how many seen items it took out. `seen` is row << 32 | item, sorted."""
+    seen_by, listed_by = np.full(num_items, -1, np.int32), np.full(num_items, -1, np.int32)
+    pair, total = 0, 0
+    for row in range(len(users)):
+        while pair < len(seen) and seen[pair] >> 32 == row:
+            seen_by[seen[pair] & 0xFFFFFFFF] = row
+            pair += 1
+        place, taken_out = -1, 0
+        for entry in range(offsets[users[row]], offsets[users[row] + 1]):
+            place, item = max(place + 1, places[entry]), items[entry]
+            if place - taken_out >= lists.shape[1]:
+                break
+            if item < 0 or listed_by[item] == row:
+                continue
+            listed_by[item] = row
+            if seen_by[item] == row:
+                taken_out += 1
+            else:
+                lists[row, place - taken_out] = item
+        total += taken_out
+    return total

@@ -1,0 +1,146 @@
+"""Another system's recommendations, read into each known user's entries from best to worst."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from distrib.data.database import Database, identifier, literal, open_database
+from distrib.data.dataset import SIDES, Dataset
+from distrib.data.logs.columns import USUAL_NAMES, plain
+from distrib.data.logs.log import EXACT_FLOATS
+from distrib.data.logs.readers import Reader, Relation
+from distrib.data.logs.sources import find_sources
+from distrib.data.prepare_options import SplitOptions
+from distrib.errors import UserError
+
+_NAMES = {"user": USUAL_NAMES["user"], "item": USUAL_NAMES["item"], "order": [{"rank"}, {"score"}]}
+_LAST_PLACE = 2**31 - 1
+
+
+class Entries(NamedTuple):
+    """Memory-mapped, so that a file of any length fits."""
+
+    offsets: np.ndarray  # [users + 1]
+    items: np.ndarray  # codes; −1 for an id that the dataset lacks
+    places: np.ndarray  # from 0, as the file's ranks state them; all 0 where it has only scores
+    counts: dict[str, int]  # of the whole file: its rows, and each kind of fault
+
+
+@contextmanager
+def read_entries(location: str, dataset: Dataset) -> Iterator[Entries]:
+    with tempfile.TemporaryDirectory(prefix="popshift-") as folder:
+        with open_database(Path(folder)) as database:
+            by_rank = _stage(database, location)
+            for side in SIDES:
+                ids = dataset.ids(side).cast(pa.large_string())
+                database.store(f"{side}s", pa.table({f"{side}_id": ids, f"{side}_code": np.arange(len(ids))}))
+            database.run(
+                "CREATE VIEW coded AS FROM listed LEFT JOIN users USING (user_id) LEFT JOIN items USING (item_id)"
+            )
+            counts = _count(database, location)
+            entries = _sort(database, dataset, by_rank, counts)
+        yield entries
+
+
+def _stage(database: Database, location: str) -> bool:
+    """Makes the view `listed`: ids as text, and `key`, which is lowest for the best. True if the keys are ranks."""
+    reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "staged", set()
+    folder.mkdir()
+    for number, source in enumerate(find_sources(location)):
+        try:
+            with reader.open(source) as relation:
+                if relation:
+                    orders.add(_stage_part(database, str(source), relation, folder / f"{number}.parquet"))
+        except UserError as error:
+            # The reader's own advice names an option that only `prepare` has.
+            if isinstance(error.__cause__, UnicodeError):
+                raise UserError(f"{source} is neither Parquet nor UTF-8 text") from error
+            raise
+    if not orders:
+        raise UserError(f"{location} is empty")
+    if len(orders) > 1:
+        raise UserError(f"some files of {location} have a rank and others only a score; give them the same columns")
+    parts = database.path(folder, "/*.parquet")
+    database.run(f"CREATE VIEW listed AS FROM read_parquet({parts}, hive_partitioning = false)")
+    return orders == {"rank"}
+
+
+def _stage_part(database: Database, file: str, relation: Relation, staged: Path) -> str:
+    kinds = {name: kind for name, kind, *_ in database.rows(f"DESCRIBE {relation.query}")}
+    names = {role: _column(file, list(kinds), ranks) for role, ranks in _NAMES.items()}
+    order, written = plain(names["order"]), identifier(names["order"])
+    number = f"TRY_CAST({written} AS DOUBLE)"
+    usable = f"isfinite({number}) AND {number} >= 0" if order == "rank" else f"NOT isnan({number})"
+    for (cell,) in database.rows(
+        f"SELECT {written}::VARCHAR FROM ({relation.query}) WHERE NOT coalesce({usable}, false) LIMIT 1"
+    ):
+        wanted = "a number from 0 or 1 up" if order == "rank" else "a number"
+        raise UserError(f"{file} has the {order} {(cell or '')[:40]!r}; every {order} must be {wanted}")
+    ids = [f"{_as_text(database, file, relation, names[side], kinds[names[side]])} AS {side}_id" for side in SIDES]
+    key = number if order == "rank" else f"-{number}"
+    database.run(f"COPY (SELECT {', '.join(ids)}, {key} AS key FROM ({relation.query})) TO {literal(staged)}")
+    return order
+
+
+def _column(file: str, names: list[str], ranks: list[set[str]]) -> str:
+    matches = next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
+    if len(matches) != 1:
+        found = ", ".join(repr(name[:40]) for name in names[:12])
+        raise UserError(f"{file} needs a header with user_id, item_id, and rank or score; its columns are {found}")
+    return matches[0]
+
+
+def _as_text(database: Database, file: str, relation: Relation, name: str, kind: str) -> str:
+    column = identifier(name)
+    if re.search(r"\]$|^(STRUCT|MAP|UNION|JSON)", kind):
+        raise UserError(f"{file}: {name!r} holds lists or records, not ids; write one row for each recommended item")
+    if kind not in EXACT_FLOATS:
+        return f"{column}::VARCHAR"
+    # pandas turns integer ids into floats when one is missing.
+    inexact = f"NOT isnan({column}) AND ({column} <> trunc({column}) OR abs({column}) >= {EXACT_FLOATS[kind]})"
+    for (value,) in database.rows(f"SELECT {column} FROM ({relation.query}) WHERE {inexact} LIMIT 1"):
+        raise UserError(f"{file}: {name!r} holds floats such as {value!r}, which are no exact ids; save it as text")
+    return f"TRY_CAST({column} AS BIGINT)::VARCHAR"
+
+
+def _count(database: Database, location: str) -> dict[str, int]:
+    rows, unknown_users, unknown_items, known = database.row(
+        """SELECT count(*), count(DISTINCT coalesce(user_id, '')) FILTER (user_code IS NULL),
+            count(*) FILTER (item_code IS NULL), count(user_code + item_code) FROM coded"""
+    )
+    if not rows:
+        raise UserError(f"{location} has no rows")
+    distinct = database.value(
+        "SELECT count(*) FROM (SELECT DISTINCT user_code, item_code FROM coded WHERE user_code + item_code IS NOT NULL)"
+    )
+    return {
+        "rows": rows,
+        "unknown_users": unknown_users,
+        "unknown_items": unknown_items,
+        "repeated_items": known - distinct,
+    }
+
+
+def _sort(database: Database, dataset: Dataset, by_rank: bool, counts: dict[str, int]) -> Entries:
+    place = "0"
+    if by_rank:
+        first_rank = min(database.value("SELECT ceil(min(key)) FROM listed"), 1)
+        place = f"least(ceil(key) - {first_rank}, {_LAST_PLACE})"
+    # Among equals an unknown item comes first, so that it can only cost; then the item's code, as in a run's lists.
+    query = f"""SELECT user_code, coalesce(item_code, -1)::INTEGER AS item, ({place})::INTEGER AS place
+        FROM coded WHERE user_code IS NOT NULL ORDER BY user_code, key, item"""
+    lengths, path = np.zeros(dataset.num_users + 1, np.int64), database.scratch / "entries"
+    with open(path, "wb") as file:
+        for batch in database.batches(query):
+            np.add.at(lengths, batch["user_code"] + 1, 1)
+            np.stack([batch["item"], batch["place"]], axis=1).tofile(file)
+        # An empty file cannot be mapped.
+        np.zeros(2, np.int32).tofile(file)
+    both = np.asarray(np.memmap(path, np.int32, "r")).reshape(-1, 2)
+    return Entries(lengths.cumsum(), both[:, 0], both[:, 1], counts)

@@ -1,0 +1,1 @@
+"""The one exact top-k."""

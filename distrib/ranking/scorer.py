@@ -1,0 +1,95 @@
+"""A model's weights, read as its method ranks with them."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrib.errors import Diverged
+from distrib.models.model import Model
+from distrib.models.scoring import ItemTerms, Read
+from distrib.parallel.tables import Readable
+from distrib.parallel.world import World
+from distrib.ranking.topk import ItemIndex
+
+Result = TypeVar("Result")
+
+_ITEMS_AT_ONCE = 65536
+NOT_FINITE = "the model holds a value that is not finite; train it again, with a lower method.rate if it diverged"
+
+
+class Scorer:
+    """All ranks call its functions together."""
+
+    def __init__(self, model: Model, tables: Readable, world: World, half_life: float | None) -> None:
+        self.model, self.method, self.history, self.world = model, model.method, model.history, world
+        self.half_life = half_life
+        with torch.no_grad():
+            self._sources = model.vector_sources(tables.read)
+
+    @cached_property
+    def recent_counts(self) -> np.ndarray:
+        """`popular`'s score for each warm item."""
+        return self.history.decayed_counts(self.half_life)
+
+    @torch.no_grad()
+    def user_vectors(self, users: np.ndarray, mode: str) -> Tensor:
+        vectors = self.method.user_vectors(self._reader(users), users, mode).float()
+        if not vectors.isfinite().all():
+            raise Diverged(NOT_FINITE)
+        return vectors
+
+    def item_index(self, items: np.ndarray, mode: str) -> ItemIndex:
+        """Of this rank's own items."""
+        vectors, filled = torch.empty(0), 0
+
+        def fill(read: Read, chunk: np.ndarray) -> ItemTerms:
+            # Joining the chunks afterwards would hold every vector twice.
+            nonlocal vectors, filled
+            terms = self.method.item_terms(read, chunk, mode)
+            if not filled:
+                vectors = terms.vectors.new_empty((len(items), terms.vectors.shape[1]), dtype=torch.float32)
+            start, filled = filled, filled + len(chunk)
+            return terms._replace(vectors=vectors[start:filled].copy_(terms.vectors))
+
+        parts = self._in_chunks(items, fill)
+        scale, bias = _join([part.scale for part in parts]), _join([part.bias for part in parts])
+        finite = all(chunk.isfinite().all() for chunk in vectors.split(_ITEMS_AT_ONCE))
+        self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
+        return ItemIndex(vectors, self.method.link(mode), scale, bias)
+
+    def user_free_scores(self, items: np.ndarray, mode: str) -> np.ndarray | None:
+        """Of items that every rank names alike."""
+        own = self.world.share(items)
+        scores = _join(self._in_chunks(own, lambda read, chunk: self.method.user_free_scores(read, chunk, mode)))
+        if scores is None:
+            return None
+        self._require(bool(np.isfinite(scores).all()))
+        return np.concatenate(self.world.gather(scores))
+
+    def item_traits(self) -> dict[str, np.ndarray]:
+        """The method's reported values, for every warm item."""
+        parts = self._in_chunks(self.world.share(np.arange(self.history.num_items)), self.method.item_traits)
+        return {name: np.concatenate(self.world.gather(_join([part[name] for part in parts]))) for name in parts[0]}  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def _in_chunks(self, items: np.ndarray, work: Callable[[Read, np.ndarray], Result]) -> list[Result]:
+        # Reads are collective, so every rank makes the same number.
+        num_chunks = math.ceil(self.history.num_items / self.world.size / _ITEMS_AT_ONCE)
+        return [work(self._reader(chunk), chunk) for chunk in np.array_split(items, num_chunks)]
+
+    def _reader(self, nodes: np.ndarray) -> Read:
+        return lambda table: self._sources[table](nodes)
+
+    def _require(self, finite: bool) -> None:
+        if not all(self.world.gather(finite)):
+            raise Diverged(NOT_FINITE)
+
+
+def _join(parts: list[Tensor | None]) -> np.ndarray | None:
+    present = [part for part in parts if part is not None]
+    return torch.cat(present).cpu().double().numpy() if present else None
