@@ -1,4 +1,4 @@
-"""Runs implicit and RecBole, each in an environment of its own under .peers/, on a dataset's training pairs."""
+"""Runs each peer in an environment of its own under .peers/."""
 
 import json
 import subprocess
@@ -14,6 +14,7 @@ from distrib.data.history import History
 _HERE = Path(__file__).parent
 _INSTALLS = {
     "implicit": [["implicit==0.7.3"]],
+    "rectools": [["torch==2.13.0", "rectools[torch]==0.19.0", "rectools-lightfm==1.17.3", "pyarrow", "scikit-learn"]],
     # RecBole's own requirements pull in Ray and more, which training does not use.
     "recbole": [
         ["torch==2.13.0", "numpy<2", "scipy<1.13", "pandas<2.3", "scikit-learn<1.6", "pyyaml", "tqdm", "psutil"],
@@ -38,9 +39,14 @@ def python_of(peer: str) -> Path:
 def run(peer: str, task: str, history: History, **settings: Any) -> Any:
     """The result of that function in `benchmarks/{peer}_tasks.py`, which gets the history's liked pairs as codes."""
     users, items = liked_pairs(history)
+    return call(peer, f"{peer}_tasks", task, {"users": users, "items": items}, settings)
+
+
+def call(peer: str, module: str, task: str, arrays: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """Runs `benchmarks/{module}.py` in the peer's environment, beside a pairs.npz that holds `arrays`."""
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder) / "pairs.npz", users=users, items=items)
-        command: list[Any] = [python_of(peer), _HERE / f"{peer}_tasks.py", task, json.dumps(settings)]
+        np.savez(Path(folder) / "pairs.npz", **arrays)
+        command: list[Any] = [python_of(peer), _HERE / f"{module}.py", task, json.dumps(settings)]
         finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if finished.returncode:
             raise RuntimeError(f"{peer} failed:\n{finished.stderr}")

@@ -24,6 +24,12 @@ def save(name: str, figures: Any) -> None:
     files.write_json(FOLDER / f"{name}.json", record | {"machine": _machine(), "figures": figures})
 
 
+def load(name: str) -> dict[str, Any]:
+    """The figures so far, for a benchmark that runs in parts."""
+    path = FOLDER / f"{name}.json"
+    return files.read_json(path)["figures"] if path.exists() else {}
+
+
 def _machine() -> dict[str, Any]:
     described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     model = re.search(r"model name\s*: (.*)", described)
