@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import scaling_output
 from benchmarks.scaling_launch import Cluster, allocated_nodes
-from distrib import files, options
+from distrib import files, options, resources
 from distrib.commands.train_options import train_options
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import Dataset
@@ -29,7 +29,6 @@ from distrib.errors import UserError
 from distrib.models.method import Method
 from distrib.models.registry import method_class
 from distrib.options import option
-from distrib.parallel import resources
 from distrib.parallel.placement import choose_placement, has_torchrec
 from distrib.parallel.world import choose_device
 from distrib.runs.options import TrainOptions

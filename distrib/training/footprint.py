@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from distrib import resources
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.errors import UserError
@@ -16,7 +17,6 @@ from distrib.models.backbones.lightgcn import fan_outs
 from distrib.models.method import CosineMethod, Method
 from distrib.models.registry import method_class
 from distrib.models.table import Table
-from distrib.parallel import resources
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
 from distrib.runs.options import TrainOptions

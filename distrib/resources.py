@@ -19,14 +19,24 @@ def free_host_bytes(local_ranks: int) -> int:
 
 
 def most_host_bytes(local_ranks: int) -> int:
-    """What `free_host_bytes` would be if everything else on the machine made way."""
+    """What `free_host_bytes` would be if everything else on the machine made way, within a Slurm job's memory."""
     machine = psutil.virtual_memory().total + psutil.swap_memory().total
-    return _within_ulimit(min([machine, *(limit for limit, _ in _cgroup_limits())]) // local_ranks)
+    limits = [machine, *(limit for limit, _ in _cgroup_limits()), _slurm_bytes() or machine]
+    return _within_ulimit(min(limits) // local_ranks)
 
 
 def cores_per_rank(local_ranks: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // local_ranks)
+
+
+def _slurm_bytes() -> int:
+    """The job's memory on this node, or 0. A cluster without cgroups enforces it by killing the job."""
+    names = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE")
+    per_node, per_cpu, cpus = (int(os.environ.get(name) or 0) for name in names)
+    megabytes = per_node or per_cpu * cpus
+    # A node whose memory was never configured claims one megabyte.
+    return megabytes << 20 if megabytes > 1 else 0
 
 
 def _within_ulimit(size: int) -> int:
