@@ -17,11 +17,11 @@ from typing import Any
 import torch
 
 from benchmarks import peers
+from distrib import resources
 from distrib.commands.train_options import train_options
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.parallel import resources
 from distrib.training.train import train
 
 LAYERS, BATCH_SIZE = 2, 1024

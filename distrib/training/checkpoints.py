@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from distrib import files
+from distrib import files, resources
 from distrib.console import logger
 from distrib.errors import UserError
-from distrib.parallel import resources
 from distrib.parallel.tables import Tables
 from distrib.runs import weights
 from distrib.runs.weights import Damaged, StoredWeights

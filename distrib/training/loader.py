@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from distrib import resources
 from distrib.data.stream import Rows
 from distrib.models.model import Staged
-from distrib.parallel import resources
 from distrib.parallel.world import World
 
 _MOST_WORKERS = 12

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from distrib import resources
 from distrib.console import logger
 from distrib.data.stream import Stream
 from distrib.errors import Diverged
 from distrib.evaluation.selection import Validated
 from distrib.kernels import threads
-from distrib.parallel import resources
 from distrib.runs.options import TrainOptions
 from distrib.training import loader, preemption, profiling
 from distrib.training.checkpoints import Checkpoints
