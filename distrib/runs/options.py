@@ -1,27 +1,18 @@
 """The options of `popshift train`, which a run records."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from importlib import resources
 from typing import Any
-
-import hydra
-from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
 
 from distrib import options
 from distrib.data.prepare_options import SplitOptions
-from distrib.errors import UserError
 from distrib.evaluation.selection import SelectOptions
 from distrib.models import registry
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.method import MethodOptions
 from distrib.options import option
 from distrib.parallel.world import DEFAULT_TIMEOUT_SECONDS
-
 
 
 @dataclass(kw_only=True)
@@ -90,16 +81,6 @@ class TrainOptions:
 
     def flat(self) -> dict[str, Any]:
         return options.flatten(dataclasses.asdict(self))
-
-
-
-
-
-
-
-
-
-
 
 
 def schema_for(method: str) -> type[TrainOptions]:

@@ -7,73 +7,75 @@ models/          the weights that were scored (`held_out`) and those that are se
 metrics.json, tensorboard/
 """
 
+import dataclasses
 import shutil
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.ranking.scorer import Scorer
 from distrib.models.model import Model
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
+from distrib.ranking.scorer import Scorer
+from distrib.runs.manifest import Manifest, Role, StoredModel
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
-
-FORMAT = 1
-Role = Literal["held_out", "served"]
 
 
 class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = files.read_manifest(path, "run", FORMAT)
+        self.manifest = Manifest.read(path)
 
     @classmethod
     def finished(cls, path: Path) -> "Run":
         run = cls(path)
-        if "models" not in run.manifest:
+        if not run.manifest.models:
             raise UserError(f"{path} has not finished training; run its train command again to resume it")
         return run
 
     @cached_property
     def dataset(self) -> Dataset:
         dataset = Dataset(self.path / "dataset")
-        if dataset.fingerprint != self.manifest["fingerprint"]:
+        if dataset.fingerprint != self.manifest.fingerprint:
             raise UserError(f"{dataset.path} is not the dataset that this run was trained on")
         return dataset
 
     @cached_property
     def options(self) -> TrainOptions:
         """With the derived values filled in."""
-        return TrainOptions.from_flat(self.manifest["options"] | self.manifest["derived"])
+        return TrainOptions.from_flat(self.manifest.options | self.manifest.derived)
 
     @property
     def dial(self) -> float:
         """The built-in popularity dial, to which a user's `popularity` adds."""
-        return self.manifest["dial"]
+        return self.manifest.dial
 
     @property
     def metrics(self) -> dict[str, Any]:
         return files.read_json(self.path / "metrics.json")
 
     def model(self, role: Role) -> Model:
-        history = History(self.dataset, self.manifest["models"][role]["splits"])
+        history = History(self.dataset, self.manifest.models[role].splits)
         return Model(self.options.method, self.options.backbone, history, self.options.seed)
 
+    def weights_path(self, role: Role) -> Path:
+        return self.path / "models" / self.manifest.models[role].name
+
     def weights(self, role: Role, world: World) -> StoredWeights:
-        return StoredWeights(self.path / "models" / self.manifest["models"][role]["name"], world)
+        return StoredWeights(self.weights_path(role), world)
 
     def scorer(self, role: Role, world: World) -> Scorer:
-        return open_scorer(self.model(role), self.weights(role, world), world, self.manifest["half_life"])
+        return open_scorer(self.model(role), self.weights(role, world), world, self.manifest.half_life)
 
-    def update_manifest(self, changes: Mapping[str, Any]) -> None:
-        self.manifest |= changes
-        files.write_json(self.path / "manifest.json", self.manifest)
+    def update_manifest(self, **changes: Any) -> None:
+        self.manifest = dataclasses.replace(self.manifest, **changes)
+        self.manifest.write(self.path)
 
     def finish(self, models: Mapping[Role, tuple[Path, History]], metrics: dict[str, Any], **settings: Any) -> None:
         """Keeps those checkpoints as the run's models. Until the manifest is replaced, any earlier ones still serve."""
@@ -82,15 +84,14 @@ class Run:
             with files.staged_folder(folder / checkpoint.name, "checkpoint", overwrite=True) as staging:
                 files.link_tree(checkpoint, staging)
         files.write_json(self.path / "metrics.json", metrics)
-        entries = {role: {"name": path.name, "splits": history.splits} for role, (path, history) in models.items()}
-        self.update_manifest({"finished": True, "models": entries, **settings})
+        entries = {role: StoredModel(path.name, list(history.splits)) for role, (path, history) in models.items()}
+        self.update_manifest(finished=True, models=entries, **settings)
         for stale in set(folder.iterdir()) - {folder / checkpoint.name for checkpoint, _ in models.values()}:
             shutil.rmtree(stale, ignore_errors=True)
 
 
 def write_new_manifest(folder: Path, options: TrainOptions, dataset: Dataset, **entries: Any) -> None:
-    header = {"popshift": "run", "format": FORMAT, "finished": False, "fingerprint": dataset.fingerprint}
-    files.write_json(folder / "manifest.json", header | {"options": options.flat(), **entries})
+    Manifest(fingerprint=dataset.fingerprint, options=options.flat(), **entries).write(folder)
 
 
 def open_scorer(model: Model, stored: StoredWeights, world: World, half_life: float | None) -> Scorer:

@@ -37,7 +37,7 @@ def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
         placement = choose_placement(options.parallel, world.size)
         check = footprint.fit_check(placement, world)
         run = Run(world.on_first(lambda: claim(options, held, check), patient=True))
-        if run.manifest["finished"]:
+        if run.manifest.finished:
             logger.info(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
         else:
             _Job(run, world, placement, on_epoch).complete()

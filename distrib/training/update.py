@@ -40,7 +40,7 @@ def update(options: UpdateOptions) -> Run:
             logger.info(f"{run.path} already holds this update.")
             return run
         logger.info(_describe_rows(run))
-        if not run.manifest["finished"]:
+        if not run.manifest.finished:
             _train(parent, run, options, placement, world)
         run = Run(world.on_first(lambda: publish(run.path, options), patient=True))
     return run
@@ -84,7 +84,7 @@ def _train(parent: Run, run: Run, options: UpdateOptions, placement: str, world:
     else:
         logger.info("Nothing was trained; counts and seen items are up to date.")
     metrics = {"train": summary, "update": run.dataset.manifest["update"]}
-    kept = {key: parent.manifest[key] for key in ("half_life", "dial")}
+    kept = {"half_life": parent.manifest.half_life, "dial": parent.dial}
     world.on_first(lambda: run.finish({"served": (outcome.checkpoint, model.history)}, metrics, **kept), patient=True)
 
 
@@ -92,10 +92,10 @@ def _stream(run: Run, model: Model, options: UpdateOptions, world: World) -> tup
     """The rows to train on, and for how many epochs."""
     layout, times = settings.layout_of(run.options), model.method.needs_times
     groups, new = layout.share(world.rank, world.size), unlearnt_files(run.path / UNLEARNT)
-    seed = randomness.key_of(run.options.seed, "update", run.manifest["updates"])
+    seed = randomness.key_of(run.options.seed, "update", run.manifest.updates)
     if not new or not model.specs:
         return open_stream(model.history, "shuffle", layout, groups, seed, times), 0
-    first_epochs = max(1, math.ceil(run.manifest["first_epochs"]))
+    first_epochs = max(1, math.ceil(run.manifest.first_epochs))
     whole = run.dataset.path / "shuffled" / "train.parquet"
     stream = ReplayStream(new, whole, options.replay, first_epochs - 1, layout, groups, seed, times)
     return stream, math.ceil(first_epochs * _SHARE_OF_EPOCHS) if options.epochs is None else options.epochs

@@ -29,7 +29,7 @@ def carried_over(run, log, out):
 
 
 def served(run):
-    return stored(run.path / "models" / run.manifest["models"]["served"]["name"])
+    return stored(run.weights_path("served"))
 
 
 def taste_of(id):
@@ -47,7 +47,7 @@ def test_new_users_and_items_are_learnt_and_the_old_run_is_untouched(cosine_run,
     assert sum(item == "novelty" or taste_of(item) == 0 for item in lists.pop("newcomer")) >= 9
     offered = Counter(taste_of(user) for user, items in lists.items() if "novelty" in items)
     assert offered[0] >= 30 and offered[0] >= 0.8 * offered.total()
-    assert run.manifest["updated_from"]["fingerprint"] == cosine_run.dataset.fingerprint
+    assert run.manifest.updated_from["fingerprint"] == cosine_run.dataset.fingerprint
     assert run.dial == cosine_run.dial == 0.25
     assert contents(cosine_run.path) == files and recommended(cosine_run) == before
 
@@ -111,7 +111,7 @@ def test_updates_in_a_row_end_with_the_whole_log(cosine_run, days, tmp_path):
     lists, had = by_user(recommended(run, "k=1000")), items_had(*days)
     catalogue = set().union(*had.values())
     assert {user: set(items) for user, items in lists.items()} == {user: catalogue - had[user] for user in had}
-    assert run.manifest["updates"] == 3 and run.metrics["train"]["epochs"] == 4
+    assert run.manifest.updates == 3 and run.metrics["train"]["epochs"] == 4
 
 
 @pytest.mark.parametrize("choice", [*(f"method={name}" for name in method_names()), "backbone=lightgcn"])
