@@ -13,7 +13,8 @@ from support import on_ranks, popshift, small_log, train
 
 from distrib.data.history import History
 from distrib.evaluation import metrics
-from distrib.evaluation.selection import SelectOptions, Validation, shifted_ndcg
+from distrib.evaluation.selection import SelectOptions, Validation
+from distrib.evaluation.shift import shifted_ndcg
 from distrib.evaluation.truth import Pairs, Truth
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
@@ -44,7 +45,7 @@ def plain_metrics(run, dial, k):
             held_out[row["user"]][row["item"]] = row
         if row["split"] == 0 and row["liked"]:
             counts[row["item"]] += 1
-            recent[row["item"]] += 0.5 ** ((end - row["time"]) / 1e9 / (run.manifest["half_life"] or math.inf))
+            recent[row["item"]] += 0.5 ** ((end - row["time"]) / 1e9 / (run.manifest.half_life or math.inf))
     head = set(sorted(counts, key=lambda item: (-counts[item], item))[: math.ceil(len(counts) / 3)])
     values, exposure = defaultdict(list), Counter()
     for user, own in held_out.items():
@@ -131,7 +132,7 @@ def test_precision_divides_by_k():
 def test_a_pairs_key_does_not_overflow():
     codes = np.arange(70_000)
     lists = np.stack([(codes + 1) % 70_000, codes], axis=1)
-    assert (metrics.find(lists, liked(codes, codes)).ranks == 1).all()
+    assert (metrics.find(lists, liked(codes, codes)).positions == 1).all()
 
 
 def test_reweighting_counts_rare_items_for_more(run):
