@@ -1,0 +1,49 @@
+"""A run's manifest.json, and its one reader."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from distrib import files
+from distrib.errors import UserError
+
+FORMAT = 1
+Role = Literal["held_out", "served"]
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str  # of its folder
+    splits: list[str]  # that it has learnt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: int = FORMAT
+    finished: bool = False
+    fingerprint: str  # the dataset's
+    options: dict[str, Any]  # as they were given, by dotted key
+    derived: dict[str, Any]  # the values of those that were left open
+    source: str | None = None  # the signature of the data that `train` was given
+    # Once it has finished:
+    models: dict[Role, StoredModel] = field(default_factory=dict)
+    half_life: float | None = None
+    dial: float = 0.0
+    # Of an update:
+    updated_from: dict[str, Any] | None = None
+    updates: int = 0
+    first_epochs: float | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        stored = files.read_manifest(folder, "run", FORMAT)
+        del stored["popshift"]
+        try:
+            models = {role: StoredModel(**model) for role, model in stored.pop("models", {}).items()}
+            return cls(**stored, models=models)
+        except (TypeError, AttributeError) as error:
+            raise UserError(f"{folder / 'manifest.json'} is damaged: {error}") from error
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / "manifest.json", {"popshift": "run", **dataclasses.asdict(self)})
