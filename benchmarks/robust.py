@@ -54,7 +54,7 @@ def temporal(work: Path, logs: list[Path]) -> Iterator[str]:
         runs = {name: _run(dataset, name, {"method": name}) for name in ("robust", "invcf", "tide")}
         scores = {name: run.metrics["test"] for name, run in runs.items()}
         scores["popular"] = runs["robust"].metrics["popular"]["test"]
-        scores["implicit ALS"] = _tuned_als(dataset, runs["robust"].manifest["half_life"])
+        scores["implicit ALS"] = _tuned_als(dataset, runs["robust"].manifest.half_life)
         for name, each in scores.items():
             yield _row(log.stem, name, *(cell for part in (each, each["warm"]) for cell in _cells(part)))
         warm.append([scores[name]["warm"][NDCG] for name in ("robust", "popular")])

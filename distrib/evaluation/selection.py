@@ -7,13 +7,13 @@ import numpy as np
 
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.evaluation import metrics
 from distrib.evaluation.scoring import ListSource
+from distrib.evaluation.shift import shifted_ndcg
 from distrib.evaluation.truth import Truth
 from distrib.models.method import Method
 from distrib.options import option
 from distrib.parallel.world import World
-from distrib.ranking.ranker import FixedRanker, Ranker, blocks
+from distrib.ranking.ranker import FixedRanker, Ranker
 
 K = 20
 MOST_USERS = 10_000
@@ -101,24 +101,6 @@ class Validation:
     def _score(self, ranker: Ranker) -> float:
         scores = self.scores(ranker, self.warm_users, self._options.flattening if self.is_reweighted else [0.0])
         return float(scores.min() if self._options.shift == "worst" else scores.mean())
-
-
-def shifted_ndcg(ranker: ListSource, truth: Truth, users: np.ndarray, flattening: list[float]) -> np.ndarray:
-    """NDCG@20 with each held-out item weighted by count^−f, for each f. With f = 0 it is the plain mean over users."""
-    counts, world = ranker.history.item_counts, ranker.world
-    sums = np.zeros((2, len(flattening)))
-    for block in blocks(len(users), K):
-        lists = ranker.top(users[block], K, truth.masked)
-        found = metrics.find(lists.items, truth.pairs(world.share(users[block])))
-        sizes = found.per_user()[found.pairs.rows]
-        # No model ranks an item without a training row, so it keeps the weight of a typical one.
-        known = found.pairs.items < len(counts)
-        popularity = np.where(known, counts[found.pairs.items * known], counts.mean())
-        weights = popularity ** -np.array(flattening)[:, None]
-        sums += (weights * found.gains(K) / metrics.ideal_gain(np.minimum(sizes, K))).sum(1), (weights / sizes).sum(1)
-    gains, masses = world.sum(sums)
-    # Rounding keeps the order in which ranks add from breaking a tie.
-    return (gains / masses).round(12)
 
 
 def default_half_life(history: History) -> float | None:

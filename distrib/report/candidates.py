@@ -24,7 +24,7 @@ class Candidate:
 
     @property
     def is_popular(self) -> bool:
-        return self.run.manifest["options"]["method.name"] == POPULAR if self.run else self.file is None
+        return self.run.manifest.options["method.name"] == POPULAR if self.run else self.file is None
 
     @property
     def description(self) -> str:
@@ -48,7 +48,7 @@ def open_candidates(runs: list[str], lists: list[str], data: str | None) -> tupl
     opened = [Run.finished(files.path_of(path)) for path in runs]
     dataset = Dataset(files.path_of(data)) if data else opened[0].dataset
     for run in opened:
-        if "held_out" not in run.manifest["models"]:
+        if "held_out" not in run.manifest.models:
             raise UserError(f"{run.path} is an update, which holds no rows out; report on the run that it began from")
         if run.dataset.fingerprint != dataset.fingerprint:
             raise UserError(

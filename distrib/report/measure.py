@@ -10,7 +10,7 @@ import numpy as np
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.evaluation import external, intervals, metrics, scoring, selection
+from distrib.evaluation import external, intervals, metrics, scoring, selection, shift
 from distrib.evaluation.scoring import ListSource
 from distrib.evaluation.truth import Truth
 from distrib.parallel.world import World
@@ -42,11 +42,6 @@ class Scope:
         # People choose a dial from its plot, so that uses no test row if it can.
         self.dial_split = "valid" if "valid" in self.truths else self.main
         self.dial_users = self.truths[self.dial_split].users(min(max_users, selection.MOST_USERS))
-
-    def weights(self, items: np.ndarray, flattening: float) -> np.ndarray:
-        """As in `selection.shifted_ndcg`, an item with no training row weighs as a typical one."""
-        counts = self.history.item_counts
-        return np.where(items < len(counts), counts[items.clip(max=len(counts) - 1)], counts.mean()) ** -flattening
 
 
 class SplitScores(NamedTuple):
@@ -135,7 +130,7 @@ def _score(ranker: ListSource, scope: Scope, split: str, users: np.ndarray, flat
             moments[name] += intervals.moments(column)
         np.add.at(exposure, lists.items[(lists.items >= 0) & (lists.items < len(exposure))], 1)
         found = metrics.find(lists.items, truth.pairs(world.share(users[block])))
-        terms += world.gather(np.array([_weighted_ndcg(found, scope, each) for each in flattening]))
+        terms += world.gather(shift.weighted_ndcg(found, scope.history.item_counts, k, flattening))
     by_flattening = zip(flattening, np.concatenate(terms, axis=-1), strict=True)
     totals = zip(moments, world.sum(np.stack(list(moments.values()))), strict=True)
     exposure = world.sum(exposure)
@@ -149,13 +144,6 @@ def _score(ranker: ListSource, scope: Scope, split: str, users: np.ndarray, flat
         places_by_third=np.bincount(scope.history.thirds("item"), exposure, minlength=3) / places,
         spread={n: running[n - 1] for n in np.geomspace(1, len(running), _SPREAD_POINTS).round().astype(int)},
     )
-
-
-def _weighted_ndcg(found: metrics.Found, scope: Scope, flattening: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each user's terms in the numerator and the denominator of `selection.shifted_ndcg`."""
-    weights, sizes = scope.weights(found.pairs.items, flattening), found.per_user()
-    gains = found.per_user(weights * found.gains(scope.k)) / metrics.ideal_gain(np.minimum(sizes, scope.k))
-    return gains, found.per_user(weights) / sizes
 
 
 def mean_of(moments: np.ndarray) -> Mean:

@@ -7,6 +7,7 @@ import numpy as np
 
 from distrib.data.build.writer import popularity_shift
 from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
+from distrib.evaluation.shift import item_weights
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
 from distrib.report.estimates import Estimate, Mean, Standings
 from distrib.report.measure import FLATTENING, DialPoint, Measured
@@ -31,7 +32,7 @@ def shift(evidence: Evidence) -> Section:
     }
     reweighted = {}
     for flattening in FLATTENING:
-        counts = main * scope.weights(np.arange(len(main)), flattening)
+        counts = main * item_weights(scope.history.item_counts, np.arange(len(main)), flattening)
         size = popularity_shift(train, counts * main.sum() / counts.sum())
         reweighted[f"f = {flattening:g}\nKL {size:.2f}"] = {
             each.name: each.splits[scope.main].ndcg[flattening] for each in evidence.measured

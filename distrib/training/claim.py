@@ -49,7 +49,7 @@ def _open_or_make(out: Path, options: TrainOptions, source: TrainingData, held: 
         held.enter_context(files.locked(out / ".lock", out))
         run = Run(out)
         if _resumes(run, options, source):
-            if not run.manifest["finished"]:
+            if not run.manifest.finished:
                 check(run.options, run.dataset)
             return
         if source.is_log_inside(out):
@@ -82,7 +82,7 @@ def _default_out(options: TrainOptions, source: TrainingData) -> str:
 def _resumes(run: Run, options: TrainOptions, source: TrainingData) -> bool:
     """Otherwise it is to be replaced. A restarted job repeats its overwrite=true, and must not lose its work to it."""
     restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
-    if options.overwrite and run.manifest["finished"] and not restarted:
+    if options.overwrite and run.manifest.finished and not restarted:
         return False
     try:
         _adopt(run, options, source)
@@ -95,18 +95,18 @@ def _resumes(run: Run, options: TrainOptions, source: TrainingData) -> bool:
 
 def _adopt(run: Run, options: TrainOptions, source: TrainingData) -> None:
     """Refuses what would change the result, and records longer limits."""
-    if "updated_from" in run.manifest:
+    if run.manifest.updated_from:
         raise UserError(f"{run.path} was made by update; choose another out= or add overwrite=true")
-    before = TrainOptions.from_flat(run.manifest["options"])
+    before = TrainOptions.from_flat(run.manifest.options)
     old, new = before.flat(), options.flat()
     for key in ["method.name", *new]:
         if new[key] != old[key] and not _FREE.fullmatch(key) and key not in _LIMITS:
             _refuse(run, f"{key.removesuffix('.name')}={_shown(old[key])}, not {_shown(new[key])}")
-    if source.signature != run.manifest["source"] and _fingerprint(source, run) != run.manifest["fingerprint"]:
+    if source.signature != run.manifest.source and _fingerprint(source, run) != run.manifest.fingerprint:
         _refuse(run, f"other data: {options.data or 'the synthetic log'} has changed or is not the same log or dataset")
     history = History(run.dataset, ["train"])
     stops_early = settings.validation_for(history, options) is not None
-    steps_per_epoch = math.ceil(history.num_rows / run.manifest["derived"]["train.batch_size"])
+    steps_per_epoch = math.ceil(history.num_rows / run.manifest.derived["train.batch_size"])
     limits = [
         settings.step_limit(each, settings.epoch_limit(each, stops_early), steps_per_epoch)
         for each in (before, options)
@@ -114,8 +114,8 @@ def _adopt(run: Run, options: TrainOptions, source: TrainingData) -> None:
     if limits[1] < limits[0]:
         key = next(key for key in _LIMITS if new[key] != old[key])
         _refuse(run, f"{key}={_shown(old[key])}, {limits[0]:,} steps at most, which may grow but not shrink")
-    if limits[0] != limits[1] or not run.manifest["finished"]:
-        run.update_manifest({"options": new, "finished": False})
+    if limits[0] != limits[1] or not run.manifest.finished:
+        run.update_manifest(options=new, finished=False)
 
 
 def _fingerprint(source: TrainingData, run: Run) -> str:

@@ -56,7 +56,7 @@ def publish(work: Path, options: UpdateOptions) -> Path:
 
 def _origin(parent: Run, options: UpdateOptions) -> dict[str, Any]:
     """All that decides the result."""
-    served = parent.path / "models" / parent.manifest["models"]["served"]["name"]
+    served = parent.weights_path("served")
     return {
         "run": str(parent.path),
         "fingerprint": parent.dataset.fingerprint,
@@ -69,22 +69,22 @@ def _origin(parent: Run, options: UpdateOptions) -> dict[str, Any]:
 
 
 def _holds(folder: Path, origin: dict[str, Any]) -> bool:
-    return files.kind_of(folder) == "run" and Run(folder).manifest.get("updated_from") == origin
+    return files.kind_of(folder) == "run" and Run(folder).manifest.updated_from == origin
 
 
 def _start(parent: Run, options: UpdateOptions, origin: dict[str, Any], folder: Path) -> None:
-    old = History(parent.dataset, parent.manifest["models"]["served"]["splits"])
+    old = History(parent.dataset, parent.manifest.models["served"].splits)
     dataset = extend(parent.dataset, old.num_users, old.num_items, options.input, folder / "dataset")
     write_unlearnt(parent.dataset, old.splits, History(dataset, ["train"]), folder / UNLEARNT)
     if held_out := [split for split in parent.dataset.splits if split not in old.splits]:
         logger.info(f"The run never trained on its {' and '.join(held_out)} rows, so it learns those too.")
-    updates = parent.manifest.get("updates", 0)
+    updates = parent.manifest.updates
     write_new_manifest(
         folder,
         parent.options,
         dataset,
-        derived=parent.manifest["derived"],
+        derived=parent.manifest.derived,
         updated_from=origin,
         updates=updates + 1,
-        first_epochs=parent.manifest["first_epochs"] if updates else parent.metrics["train"]["chosen_epoch"],
+        first_epochs=parent.manifest.first_epochs if updates else parent.metrics["train"]["chosen_epoch"],
     )

@@ -229,7 +229,7 @@ def test_the_form_follows_the_size_and_is_recorded(dataset, history, tmp_path, m
     for limit, form in ((history.num_rows, "exact"), (history.num_rows - 1, "scalable")):
         monkeypatch.setattr(lightgcn, "MOST_EXACT_ROWS", limit)
         chosen = train(dataset, tmp_path / form, *command)
-        assert chosen.manifest["derived"]["backbone.form"] == form
+        assert chosen.manifest.derived["backbone.form"] == form
         # The refit's graph is past both limits, and it keeps the form all the same.
         monkeypatch.setattr(lightgcn, "MOST_EXACT_ROWS", 0 if form == "exact" else 10**9)
         named = train(dataset, tmp_path / f"named_{form}", *command, f"backbone.form={form}")

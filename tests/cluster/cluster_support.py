@@ -130,10 +130,10 @@ def progress_of(run, phase="fit"):
 def assert_same_run(out, expected, exactly=True):
     """The same last checkpoints, models and, if `exactly`, early stopping and metrics."""
     run = Run(Path(getattr(out, "path", out)))
-    assert run.manifest["finished"] and run.manifest["models"] == expected.manifest["models"]
+    assert run.manifest.finished and run.manifest.models == expected.manifest.models
     assert_same_weights(last_checkpoint(run), last_checkpoint(expected), exactly)
-    for model in run.manifest["models"].values():
-        assert_same_weights(run.path / "models" / model["name"], expected.path / "models" / model["name"], exactly)
+    for model in run.manifest.models.values():
+        assert_same_weights(run.path / "models" / model.name, expected.path / "models" / model.name, exactly)
     if exactly:
         left, right = progress_of(run), progress_of(expected)
         assert left.pop("epoch_loss") == pytest.approx(right.pop("epoch_loss"), rel=1e-12)

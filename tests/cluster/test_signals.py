@@ -36,7 +36,7 @@ def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
         (Fault(SCORING, 1, SIGUSR1), 63, 0),
         (Fault(SCORING, 1, SIGINT), 63, 0),
         (Fault(STEP, 5, SIGTERM), 63, 10),
-        (Fault("distrib.files:link_tree", 2, SIGTERM), 63, int(undisturbed.manifest["models"]["served"]["name"][-9:])),
+        (Fault("distrib.files:link_tree", 2, SIGTERM), 63, int(undisturbed.manifest.models["served"].name[-9:])),
     ]
     out = tmp_path / "run"
     for fault, *steps in moments:

@@ -11,7 +11,7 @@ from support import assert_same_weights, popshift, train
 from distrib.commands import train as training
 from distrib.commands.printing import printing_events
 from distrib.data import dataset
-from distrib.runs import run, weights
+from distrib.runs import manifest, run, weights
 from distrib.runs.options import TrainOptions
 
 STORED = sorted(Path(__file__).parent.glob("[0-9]*"), key=lambda path: int(path.name))
@@ -28,8 +28,8 @@ def stored(request, tmp_path, monkeypatch):
 
 def test_todays_formats_are_stored():
     manifests = [json.loads(path.read_bytes()) for path in STORED[-1].rglob("manifest.json")]
-    today = {("dataset", dataset.FORMAT), ("run", run.FORMAT), ("checkpoint", weights.FORMAT)}
-    assert {(manifest["popshift"], manifest["format"]) for manifest in manifests} == today
+    today = {("dataset", dataset.FORMAT), ("run", manifest.FORMAT), ("checkpoint", weights.FORMAT)}
+    assert {(each["popshift"], each["format"]) for each in manifests} == today
 
 
 def test_the_dataset_trains(stored):
@@ -50,7 +50,7 @@ def test_the_run_serves_the_same_lists_and_scores(stored):
 
 def test_the_checkpoint_resumes_to_the_finished_runs_model(stored, capsys):
     with printing_events():
-        resumed = training.train(TrainOptions.from_flat(run.Run(stored / "interrupted").manifest["options"]))
+        resumed = training.train(TrainOptions.from_flat(run.Run(stored / "interrupted").manifest.options))
     assert "Resuming the fit from step 10." in capsys.readouterr().out
-    for model in resumed.manifest["models"].values():
-        assert_same_weights(*(stored / name / "models" / model["name"] for name in ("interrupted", "finished")))
+    for model in resumed.manifest.models.values():
+        assert_same_weights(*(stored / name / "models" / model.name for name in ("interrupted", "finished")))

@@ -34,7 +34,7 @@ def test_a_method_that_needs_times_says_so_and_leaves_nothing(bare, tmp_path, ca
 def test_the_others_need_neither_times_nor_ratings(bare, tmp_path, method):
     run = train(bare["dataset"], tmp_path / "run", f"method={method}", "train.max_steps=2")
     assert run.metrics["test"]["users"] > 0
-    assert run.manifest["models"]["served"]["splits"] == ["train", "valid", "test"]
+    assert run.manifest.models["served"].splits == ["train", "valid", "test"]
 
 
 @pytest.mark.parametrize("method", TRAINED)

@@ -14,7 +14,7 @@ SHORT = ["method.dim=16", "method.rate=0.2", "train.max_epochs=60", "refit=false
 
 
 def held_out(run):
-    return run.path / "models" / run.manifest["models"]["held_out"]["name"]
+    return run.weights_path("held_out")
 
 
 @pytest.fixture(scope="module")

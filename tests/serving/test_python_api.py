@@ -103,7 +103,7 @@ def test_the_screen_finds_what_the_full_scan_does(link, count, dim, spread):
 
 def test_similar_items_are_the_nearest_by_cosine(cosine_run):
     model, ids = distrib.load(cosine_run.path), cosine_run.dataset.ids("item").to_pylist()
-    vectors = stored(cosine_run.path / "models" / cosine_run.manifest["models"]["served"]["name"])["item.weights"]
+    vectors = stored(cosine_run.weights_path("served"))["item.weights"]
     vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     cosines = vectors @ vectors[ids.index("i7")]
     nearest, similar = np.argsort(-cosines)[1:], model.similar_items("i7", 8)

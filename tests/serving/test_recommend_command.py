@@ -21,14 +21,14 @@ QUICK = ["method=softmax", "method.dim=4", "train.epochs=1", "split=none"]
 
 
 def served_folder(run):
-    return run.path / "models" / run.manifest["models"]["served"]["name"]
+    return run.weights_path("served")
 
 
 def test_lists_equal_a_full_sort_of_the_stored_weights(cosine_run, days):
     arrays, dataset, had = stored(served_folder(cosine_run)), cosine_run.dataset, items_had(days[0])
     users, items = (arrays[f"{side}.weights"].astype(float) for side in ("user", "item"))
     cosines = users @ items.T / np.outer(np.linalg.norm(users, axis=1), np.linalg.norm(items, axis=1))
-    recent = cosine_run.model("served").history.decayed_counts(cosine_run.manifest["half_life"])
+    recent = cosine_run.model("served").history.decayed_counts(cosine_run.manifest.half_life)
     scores = cosines / cosine_run.options.method.temperature + (0.25 - 1) * np.log1p(recent)
     rows, item_ids = recommended(cosine_run, "k=7", "popularity=-1"), dataset.ids("item").to_pylist()
     assert list(rows[0]) == ["user_id", "item_id", "rank", "score", "fallback"]

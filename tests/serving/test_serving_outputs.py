@@ -48,7 +48,7 @@ def visible(folder):
 
 
 def served_weights(path):
-    return path / "models" / Run(path).manifest["models"]["served"]["name"]
+    return Run(path).weights_path("served")
 
 
 def on_s3(address):
