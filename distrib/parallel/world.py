@@ -1,13 +1,14 @@
 """The ranks of a job, and what they say to each other."""
 
 import atexit
+import faulthandler
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT_SECONDS = 600
 _HEARTBEAT_SECONDS = 0.5
+_ABORT_SECONDS = 15
 
 
 class LostContact(SystemExit):
@@ -35,10 +37,19 @@ class World:
         self.rank, self.size, self.local_size = rank, size, local_size
         self._host: Any = None
         self._heartbeats: Any = None
+        self._owns_group = False
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    def make_group(self, timeout: timedelta = timedelta(seconds=DEFAULT_TIMEOUT_SECONDS)) -> None:
+        """TorchRec needs one even on a single rank. A program that calls us may have made its own, and keeps it."""
+        if not dist.is_initialized():
+            store = dist.HashStore() if self.size == 1 else fresh_store(timeout)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+            self._owns_group = True
 
     def share(self, values: np.ndarray) -> np.ndarray:
         """This rank's contiguous part of something that all ranks hold."""
@@ -145,44 +156,51 @@ def choose_device(wanted: str) -> torch.device:
 
 
 @contextmanager
-def join(device: str = "auto", timeout: float = DEFAULT_TIMEOUT_SECONDS, need_group: bool = False) -> Iterator[World]:
-    """Joins the ranks that torchrun started, or is the only one. TorchRec needs a process group even then."""
+def join(device: str = "auto", timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Iterator[World]:
+    """Joins the ranks that torchrun started, or is the only one."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     world = World(choose_device(device), int(os.environ.get("RANK", 0)), size, local_size)
-    if size == 1 and not need_group:
-        yield world
+    if size == 1:
+        try:
+            yield world
+        finally:
+            _leave(world)
         return
     limit = timedelta(seconds=timeout)
-    backend = "nccl" if world.device.type == "cuda" else "gloo"
-    # A program that calls us may have made its own group, and then keeps it.
-    borrowed = dist.is_initialized()
     with _naming_lost_contact(world.rank):
-        if not borrowed:
-            store = dist.HashStore() if size == 1 else fresh_store(limit)
-            dist.init_process_group(backend, store=store, rank=world.rank, world_size=size, timeout=limit)
-        if size > 1:
-            world._host = dist.new_group(backend="gloo", timeout=limit)
-            world._heartbeats = dist.new_group(backend="gloo", timeout=limit)
+        world.make_group(limit)
+        world._host = dist.new_group(backend="gloo", timeout=limit)
+        world._heartbeats = dist.new_group(backend="gloo", timeout=limit)
         try:
             yield world
             # A rank that leaves while another still reads from it aborts that one.
             world.gather(None)
         except BaseException:
-            if size > 1 and not borrowed:
+            if world._owns_group:
                 # Leaving now would fail the others, and torchrun would stop this rank before it has said why.
-                atexit.register(_leave, world, borrowed)
+                atexit.register(_abandon)
             else:
-                _leave(world, borrowed)
+                _leave(world)
             raise
-        _leave(world, borrowed)
+        _leave(world)
 
 
-def _leave(world: World, borrowed: bool) -> None:
-    if dist.is_initialized():
-        for group in filter(None, [world._host, world._heartbeats]) if borrowed else [None]:
-            dist.destroy_process_group(group)
+def _leave(world: World) -> None:
+    for group in [None] if world._owns_group else filter(None, [world._host, world._heartbeats]):
+        dist.destroy_process_group(group)
     world._host = world._heartbeats = None
+
+
+def _abandon() -> None:
+    """After a failure. NCCL's orderly shutdown waits for the other ranks, which wait for this one, with the GPUs held.
+
+    Should aborting hang too, a watchdog that needs no interpreter lock ends the process.
+    """
+    if dist.is_initialized():
+        faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True)
+        cast(dist.ProcessGroup, dist.group.WORLD).abort()
+        faulthandler.cancel_dump_traceback_later()
 
 
 @contextmanager
