@@ -29,7 +29,7 @@ from distrib.errors import UserError
 from distrib.models.method import Method
 from distrib.models.registry import method_class
 from distrib.options import option
-from distrib.parallel.placement import choose_placement, has_torchrec
+from distrib.parallel.placement import has_torchrec
 from distrib.parallel.world import choose_device
 from distrib.runs.options import TrainOptions
 
@@ -64,7 +64,7 @@ def sweep(given: ScalingOptions, train: list[str]) -> None:
     counts = sorted({*(given.ranks or (1 << power for power in range(most.bit_length())))})
     fullest = max(cluster.spread(count)[1] for count in counts)
     threads = given.threads or max(1, cores // fullest)
-    placements = [choose_placement(name, 1) for name in given.parallel or ["sharded"] * has_torchrec() + ["ddp"]]
+    placements = given.parallel or ["sharded"] * has_torchrec() + ["ddp"]
     out, points, failed = files.path_of(given.out), [], []
     with files.staged_folder(out, "scaling test", given.overwrite) as folder:
         datasets = _datasets(given, folder.parent)

@@ -102,7 +102,7 @@ def measure(given: TrainOptions, steps: int, folder: Path, world: World) -> dict
 def main(folder: Path) -> None:
     job = files.read_json(folder / "job.json")
     given = train_options(options.split_arguments(job["train"]))
-    with join(given.device, given.train.timeout, need_group=given.parallel == "sharded") as world:
+    with join(given.device, given.train.timeout) as world:
         measured = measure(given, job["steps"], folder, world)
         world.on_first(lambda: files.write_json(folder / "measured.json", measured))
 

@@ -1,6 +1,7 @@
 """`popshift plan`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from distrib.commands.train_options import train_options
 from distrib.parallel.placement import has_torchrec
 from distrib.training import settings
 from distrib.training.footprint import Workload, size_text
-from distrib.training.plan import Plan, PlanOptions, Shape, plan_for, workload_of
+from distrib.training.plan import Plan, PlanOptions, Shape, fewest_nodes, plan_for, workload_of
 
 
 def parse(given: Mapping[str, Any]) -> PlanOptions:
@@ -27,57 +28,86 @@ def help_text(given: Mapping[str, Any]) -> str:
 
 def plan(options: PlanOptions) -> Plan:
     workload = workload_of(options)
-    made = plan_for(workload, options.shape.nodes * options.local_ranks)
-    say("\n".join([*_describe(made, workload, options), *_verdict(made, workload, options)]))
+    made = plan_for(workload, options.hardware(options.shape.nodes))
+    parts = (
+        _summary(made, workload),
+        _tables(made, workload),
+        _memory(made, workload),
+        _verdict(made, workload, options),
+    )
+    say("\n\n".join(filter(None, parts)))
     return made
 
 
-def _describe(made: Plan, workload: Workload, options: PlanOptions) -> list[str]:
-    train, layout, parts = workload.options, settings.layout_of(workload.options), made.footprint
-    device = "GPU" if options.device == "cuda" else "host"
-    on_gpu, on_host = parts.peaks(options.device)
+def _summary(made: Plan, workload: Workload) -> str:
+    train, layout, num_ranks = workload.options, settings.layout_of(workload.options), made.hardware.num_ranks
+    idle = num_ranks - layout.num_groups
+    feeding = f"; train.batch_size={layout.batch_size} would leave {idle:,} without rows" if idle > 0 else ""
+    reason = f": {made.reason}" if made.reason and num_ranks > 1 else ""
+    missing = " It needs TorchRec, which is not installed here, so this is not its planner's placement."
+    return (
+        f"{train.method.name} on {train.backbone.name}: {workload.nodes['user']:,} users, "
+        f"{workload.nodes['item']:,} items, {workload.num_rows:,} rows.\n"
+        f"Placement: parallel={made.placement}, {num_ranks:,} rank{'s' * (num_ranks > 1)} on "
+        f"{made.hardware.device}{reason}.{missing * (made.placement == 'sharded' and not has_torchrec())}\n"
+        f"Batch: train.batch_size={made.batch_size} gives each rank {made.batch_size // num_ranks:,} rows a "
+        f"step{feeding}."
+    )
+
+
+def _tables(made: Plan, workload: Workload) -> str:
+    rows = []
+    for spec in workload.specs:
+        sharding = made.shardings[spec.name]
+        held = sharding.held_rows(spec, made.hardware.num_ranks, sharding.rank) * (sharding.width(spec) + 1) * 4
+        ranks = f"rank {sharding.rank}" if sharding.kind == "table_wise" else "all"
+        where = "GPU" if made.hardware.device == "cuda" and not sharding.in_host_memory else "host"
+        rows.append([spec.name, f"{spec.num_rows:,} × {spec.dim}", sharding.kind, ranks, where, size_text(held)])
+    return console.table(["Table", "Shape", "Sharding", "Ranks", "Where", "On a rank"], rows) if rows else ""
+
+
+def _memory(made: Plan, workload: Workload) -> str:
+    train, parts, on_gpus = workload.options, made.footprint, made.hardware.device == "cuda"
+    device = "GPU" if on_gpus else "host"
+    on_gpu, on_host = parts.peaks(made.hardware.device)
     rows = [
         ("Tables and optimizer", device, parts.tables),
         ("A step", device, parts.step),
         ("Ranking", device, parts.ranking),
+        *[("Tables too large for the GPU", "host", parts.host_tables)] * bool(parts.host_tables),
         ("Counts and indexes", "host", parts.indexes),
-        ("A checkpoint's copy", "host", parts.copy),
-        *([("Peak", "GPU", on_gpu)] if options.device == "cuda" else []),
+        ("Saving a checkpoint", "host", parts.saving),
+        *[("Peak", "GPU", on_gpu)] * on_gpus,
         ("Peak", "host", on_host),
     ]
-    idle = made.num_ranks - layout.num_groups
-    feeding = f"; train.batch_size={layout.batch_size} would leave {idle:,} without rows" if idle > 0 else ""
-    missing = train.parallel != "ddp" and made.num_ranks > 1 and not has_torchrec()
-    checkpoint = parts.copy * made.num_ranks
-    return [
-        f"{train.method.name} on {train.backbone.name}: {workload.nodes['user']:,} users, "
-        f"{workload.nodes['item']:,} items, {workload.num_rows:,} rows.",
-        f"Placement: parallel={made.placement}, {made.num_ranks:,} rank{'s' * (made.num_ranks > 1)} on "
-        f"{options.device}.{' TorchRec is not installed here; parallel=sharded needs it.' * missing}",
-        f"Batch: train.batch_size={made.batch_size} gives each rank {made.batch_size // made.num_ranks:,} rows a "
-        f"step{feeding}.",
-        "",
-        console.table(["Each rank", "Where", "Memory"], [[name, where, size_text(size)] for name, where, size in rows]),
-        "",
-        "The peak leaves out the idle process and mapped files.",
+    checkpoint = sum(spec.num_rows * (spec.dim + 1) * 4 for spec in workload.specs)
+    return (
+        console.table(["Each rank", "Where", "Memory"], [[name, where, size_text(size)] for name, where, size in rows])
+        + "\n\nThe peak leaves out the idle process and mapped files.\n"
         f"Disk: {size_text(checkpoint)} a checkpoint, and up to "
-        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept.",
-    ]
+        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept."
+    )
 
 
-def _verdict(made: Plan, workload: Workload, options: PlanOptions) -> list[str]:
-    if options.shape.memory_gb is None:
-        return []
-    room = options.shape.memory_gb * 1e9 / (1 if options.device == "cuda" else options.local_ranks)
-
-    def fits(candidate: Plan) -> bool:
-        # A rank without room for the copy writes its checkpoints in place.
-        on_gpu, on_host = candidate.footprint._replace(copy=0).peaks(options.device)
-        return (on_gpu if options.device == "cuda" else on_host) <= room
-
-    if fits(made):
-        return [f"It fits in the {size_text(room)} that a rank has."]
-    more = range(options.shape.nodes + 1, 1025)
-    enough = next((count for count in more if fits(plan_for(workload, count * options.local_ranks))), None)
-    advice = f"nodes={enough} would" if enough else "more nodes would not help, so lower method.dim"
-    return [f"It does not fit in the {size_text(room)} that a rank has; {advice}."]
+def _verdict(made: Plan, workload: Workload, options: PlanOptions) -> str:
+    hardware, parts = made.hardware, made.footprint
+    on_gpu, on_host = parts.peaks(hardware.device)
+    knows_host = math.isfinite(hardware.host_bytes)
+    if hardware.device == "cpu" and not knows_host:
+        return ""
+    room = f"the {size_text(hardware.gpu_bytes or hardware.host_bytes)} that a rank has"
+    if hardware.device == "cuda" and options.shape.memory_gb is None:
+        room = f"a GPU of {size_text(hardware.gpu_bytes)} (memory_gb= names another size)"
+    node = f"{size_text(on_host * hardware.local_ranks)} of host memory"
+    if parts.fits(hardware):
+        verdict = f"It fits in {room}"
+        if hardware.device == "cuda":
+            verdict += f", and takes {node} on each node" if knows_host else f" if each node has {node}"
+        if parts.host_tables and (enough := fewest_nodes(workload, options)):
+            verdict += f"; nodes={enough} would keep every table on the GPUs, which is faster"
+        return f"{verdict}."
+    if hardware.device == "cuda" and on_gpu <= hardware.gpu_bytes:
+        room = f"a node's {size_text(hardware.host_bytes * hardware.local_ranks)}, as it needs {node}"
+    enough = fewest_nodes(workload, options)
+    advice = f"nodes={enough} would" if enough else "more nodes would not help, so lower method.dim or add memory"
+    return f"It does not fit in {room}; {advice}."

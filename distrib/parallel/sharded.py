@@ -33,6 +33,7 @@ class ShardedTables(Tables):
 
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         super().__init__(specs, world)
+        world.make_group()
         # By default an id out of range silently reads row 0.
         os.environ.setdefault("FBGEMM_TBE_BOUNDS_CHECK_MODE", "0")
         # Each rank's loss is already its part of the global mean.
