@@ -1,4 +1,4 @@
-# popshift for NVIDIA GPUs. PyPI's torch wheel brings CUDA 13.0 and NCCL with it, so the host needs only a driver.
+# popshift for NVIDIA GPUs. PyPI's torch wheel brings CUDA and NCCL with it, so the host needs only a driver.
 #
 #   docker build -t popshift .
 #   docker run --gpus all --ipc=host -v "$PWD:/data" popshift popshift train data=ratings.csv out=runs/first
@@ -9,15 +9,20 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
     NUMBA_CACHE_DIR=/tmp/numba \
     PYTHONUNBUFFERED=1
 
-# Neither FBGEMM nor TorchRec pins torch, and a mismatch fails on import. They get a layer of their own: several GB.
-RUN pip install --no-cache-dir torch==2.13.0 fbgemm-gpu==1.8.0 torchrec==1.8.0
+# Without libibverbs and its drivers NCCL silently uses TCP in place of InfiniBand. torch.compile needs a compiler.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers g++ \
+    && rm -rf /var/lib/apt/lists/*
+
+# The `gpu` extra's set, in a layer of its own: several GB.
+RUN pip install --no-cache-dir torch==2.14.1 fbgemm-gpu==1.9.0 torchrec==1.9.2
 
 WORKDIR /opt/popshift
 COPY pyproject.toml README.md ./
 COPY configs configs
 COPY distrib distrib
 COPY launch launch
-RUN pip install --no-cache-dir .
+RUN pip install --no-cache-dir '.[gpu]'
 
 WORKDIR /data
 CMD ["popshift", "--help"]
