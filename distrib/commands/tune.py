@@ -15,7 +15,6 @@ from distrib import files, options
 from distrib.commands.printing import say
 from distrib.commands.train_options import config_of, train_options
 from distrib.errors import UserError
-from distrib.parallel.placement import choose_placement
 from distrib.parallel.world import join
 from distrib.tuning import study
 from distrib.tuning.options import Budget, TuneOptions, spell
@@ -51,16 +50,15 @@ def tune(options: TuneOptions) -> dict[str, Any]:
     options.check_space()
     train, budget = options.train, options.budget
     with (
-        join(train.device, train.train.timeout, need_group=train.parallel == "sharded") as world,
+        join(train.device, train.train.timeout) as world,
         ExitStack() as held,
     ):
-        placement = choose_placement(train.parallel, world.size)
         folder = world.on_first(lambda: study.claim_study(options, held), patient=True)
         trials = world.on_first(lambda: study.read_trials(folder))
         search = Search(train, options.space, folder / "dataset", folder / "running", budget.prune)
         say(
             f"Tuning {', '.join(options.space)} of {train.method.name} on {train.backbone.name} "
-            f"with parallel={placement}, in {folder}: {len(trials)} of {budget.trials} trials are done."
+            f"with parallel={train.parallel}, in {folder}: {len(trials)} of {budget.trials} trials are done."
         )
         deadline = time.monotonic() + (budget.seconds or math.inf)
 

@@ -12,7 +12,6 @@ from distrib.data.stream import Stream, open_stream
 from distrib.evaluation import results, selection, traits
 from distrib.evaluation.selection import Validated, Validation
 from distrib.models.model import Model
-from distrib.parallel.placement import choose_placement
 from distrib.parallel.world import World, join
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
@@ -30,17 +29,16 @@ OnEpoch = Callable[[dict[str, Any]], None]
 def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
     """`on_epoch` sees each point of the held-out fit's curve."""
     with (
-        join(options.device, options.train.timeout, need_group=options.parallel == "sharded") as world,
+        join(options.device, options.train.timeout) as world,
         preemption.stopping_at_once(),
         ExitStack() as held,
     ):
-        placement = choose_placement(options.parallel, world.size)
-        check = footprint.fit_check(placement, world)
+        check = footprint.fit_check(options.parallel, world)
         run = Run(world.on_first(lambda: claim(options, held, check), patient=True))
         if run.manifest.finished:
             logger.info(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
         else:
-            _Job(run, world, placement, on_epoch).complete()
+            _Job(run, world, on_epoch).complete()
             run = Run(run.path)
     return run
 
@@ -49,17 +47,18 @@ def fit_only(options: TrainOptions, world: World, on_epoch: OnEpoch | None = Non
     """The held-out fit alone, for tuning: no test split is scored, nothing is refitted, and the run stays open."""
     with ExitStack() as held:
         run = Run(world.on_first(lambda: claim(options, held), patient=True))
-        return _Job(run, world, choose_placement(options.parallel, world.size), on_epoch).fit_only()
+        return _Job(run, world, on_epoch).fit_only()
 
 
 class _Job:
-    def __init__(self, run: Run, world: World, placement: str, on_epoch: OnEpoch | None) -> None:
-        self._run, self._world, self._placement, self._on_epoch = run, world, placement, on_epoch
+    def __init__(self, run: Run, world: World, on_epoch: OnEpoch | None) -> None:
+        self._run, self._world, self._on_epoch = run, world, on_epoch
         self._options, self._dataset = run.options, run.dataset
 
     def complete(self) -> None:
         options, world = self._options, self._world
         model = self._model(["train"])
+        self._placement = footprint.choose_placement(self._options, model, self._world)
         stream = self._stream(model)
         self._announce(model, stream)
         half_life = self._half_life(model.history)
@@ -82,6 +81,7 @@ class _Job:
 
     def fit_only(self) -> Outcome:
         model = self._model(["train"])
+        self._placement = footprint.choose_placement(self._options, model, self._world)
         return self._fit(model, self._stream(model), self._half_life(model.history))
 
     def _model(self, splits: list[str]) -> Model:

@@ -11,7 +11,6 @@ from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
 from distrib.kernels import randomness
 from distrib.models.model import Model
-from distrib.parallel.placement import choose_placement
 from distrib.parallel.world import World, join
 from distrib.runs.run import Run
 from distrib.training import footprint, preemption, settings
@@ -29,19 +28,18 @@ _SHARE_OF_EPOCHS = 0.5
 def update(options: UpdateOptions) -> Run:
     with (
         preemption.stopping_at_once(),
-        join(options.device, need_group=options.parallel == "sharded") as world,
+        join(options.device) as world,
         ExitStack() as held,
     ):
-        placement = choose_placement(options.parallel, world.size)
         parent = Run.finished(files.path_of(options.run))
-        check = footprint.fit_check(placement, world)
+        check = footprint.fit_check(options.parallel, world)
         run = Run(world.on_first(lambda: claim(parent, options, held, check), patient=True))
         if run.path == files.path_of(options.out).resolve():
             logger.info(f"{run.path} already holds this update.")
             return run
         logger.info(_describe_rows(run))
         if not run.manifest.finished:
-            _train(parent, run, options, placement, world)
+            _train(parent, run, options, world)
         run = Run(world.on_first(lambda: publish(run.path, options), patient=True))
     return run
 
@@ -60,9 +58,10 @@ def _describe_rows(run: Run) -> str:
     return "\n".join(lines)
 
 
-def _train(parent: Run, run: Run, options: UpdateOptions, placement: str, world: World) -> None:
+def _train(parent: Run, run: Run, options: UpdateOptions, world: World) -> None:
     settled = dataclasses.replace(run.options, checkpoint=options.checkpoint)
     model = Model(settled.method, settled.backbone, History(run.dataset, ["train"]), settled.seed)
+    placement = footprint.choose_placement(dataclasses.replace(settled, parallel=options.parallel), model, world)
     stream, epochs = _stream(run, model, options, world)
     steps = epochs * stream.steps_per_epoch
     phase = Phase("update", run.path, settled, Learner(model, placement, world), stream, steps)

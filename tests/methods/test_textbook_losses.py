@@ -114,7 +114,7 @@ class Subject:
 
 @pytest.fixture
 def world(request):
-    with join("cpu", need_group=bool(request.node.get_closest_marker("sharded"))) as joined:
+    with join("cpu") as joined:
         yield joined
 
 

@@ -13,8 +13,6 @@ from support import assert_same_weights, last_checkpoint, on_ranks, popshift, sm
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distrib import cli
-from distrib.errors import UserError
-from distrib.parallel import placement
 
 
 def test_a_log_is_prepared_fitted_scored_and_refitted(log, tmp_path, capsys):
@@ -92,13 +90,6 @@ def test_a_mistake_is_one_line_and_leaves_nothing(log, tmp_path, arguments, mess
         cli.main(["train", f"data={log}", f"out={tmp_path / 'run'}", *arguments])
     assert message in stop.value.code and "\n" not in stop.value.code
     assert not list(tmp_path.iterdir())
-
-
-def test_an_explicit_sharded_never_falls_back(dataset, tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "has_torchrec", lambda: False)
-    with pytest.raises(UserError, match="needs TorchRec"):
-        train(dataset, tmp_path / "run", "parallel=sharded")
-    assert placement.choose_placement("auto", 4) == "ddp"
 
 
 def test_every_rank_stops_on_a_mistake_and_nothing_is_overwritten(dataset, tmp_path):
