@@ -160,7 +160,9 @@ def test_a_killed_prepare_leaves_no_dataset_and_imports_no_torch(tmp_path):
     script = """
 import os, sys
 from distrib import cli
-from distrib.data import download, extend, ids, split_files, synth, tables, writer
+from distrib.commands import download, splits, synth
+from distrib.data import ids, tables
+from distrib.data.build import extend, writer
 assert "torch" not in sys.modules
 writer._write_index = lambda *_: os.kill(os.getpid(), 9)
 cli.main(sys.argv[1:])
