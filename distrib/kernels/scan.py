@@ -1,141 +1,232 @@
-"""CPU kernels that pass tiles of scores through each user's heap of finalists, whose root is the worst of them."""
+"""The CPU's form of the top k. 8-bit products bound each score, and only what could make a list is scored in full.
 
-from typing import NamedTuple
+With û and v̂ the rounded vectors, u·v − û·v̂ = u·(v − v̂) + (u − û)·v̂, and Cauchy–Schwarz bounds both terms. Items are
+scanned in tiles, the likeliest first, and a user skips one whose longest vector and largest bias cannot make the list.
+"""
 
 import numpy as np
 
-from distrib.kernels.jit import float_kernel, inline_kernel, tight_kernel
-from distrib.kernels.vector_math import inner
+from distrib.kernels import byte_products
+from distrib.kernels.byte_products import ITEMS, MOST_ITEM_LEVEL, MOST_USER_LEVEL, OFFSET, USERS
+from distrib.kernels.jit import float_kernel, inline_kernel, kernel, tight_kernel
 
-# Covers the rounding of a float32 inner product, as a share of the two norms.
-_ROUNDING = 1e-4
-_LEFT_OUT = np.iinfo(np.int32).min
+Arrays = tuple[np.ndarray, ...]
 
-
-class Quantised(NamedTuple):
-    """Vectors in 8 bits, with enough to bound the error of their inner products."""
-
-    levels: np.ndarray  # int8 [n, D]
-    steps: np.ndarray  # the size of a level
-    errors: np.ndarray  # the norm of what rounding lost
-    norms: np.ndarray
-
-    @classmethod
-    def of(cls, vectors: np.ndarray) -> "Quantised":
-        made = cls(np.empty(vectors.shape, np.int8), *np.empty((3, len(vectors)), np.float32))
-        _quantise(vectors, *made)
-        return made
+TILE = 256
+LINKS = ("identity", "softplus", "elu_plus_one")
+_IDENTITY, _SOFTPLUS = 0, 1
+# What is known of some vectors: the size of a level, the largest norm, and the largest norm of what rounding lost.
+# A tile has also its items' highest bias, and their highest and lowest scale.
+_STEP, _NORM, _ERROR, _BIAS, _MOST_SCALE, _LEAST_SCALE = range(6)
 
 
-def new_flags(width: int) -> tuple[np.ndarray, np.ndarray]:
-    """A byte for each column of a tile, and the same bytes as words: most are 0, and are skipped eight at a time."""
-    words = np.zeros(width // 8 + 1, np.uint64)
-    return words.view(np.uint8), words
+def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, Arrays]:
+    """Each item's place in the scan, and the items as `scan` takes them."""
+    order = np.lexsort((np.einsum("ij,ij->i", vectors, vectors), scale, bias))[::-1].copy()
+    places, scale, bias = np.empty(len(order), np.int32), scale[order], bias[order]
+    places[order] = np.arange(len(order))
+    starts = np.arange(0, len(order), TILE)
+    tiles = np.empty((len(starts), 6))
+    tiles[:, _BIAS], tiles[:, _MOST_SCALE] = bias[starts], np.maximum.reduceat(scale, starts)
+    tiles[:, _LEAST_SCALE] = np.minimum.reduceat(scale, starts)
+    shape = (len(starts), TILE // ITEMS, -(-vectors.shape[1] // 2), ITEMS, 2)
+    # A load that straddles two cache lines costs double.
+    room = np.empty(np.prod(shape) + 64, np.uint8)
+    levels = room[-room.ctypes.data % 64 :][: np.prod(shape)].reshape(shape)
+    _pack_items(vectors, order, np.zeros((TILE, 2 * shape[2]), np.int8), levels, tiles)
+    return places, (vectors, order, scale, bias, levels, tiles)
 
 
-@tight_kernel
-def scan(
-    scores: np.ndarray,
-    start: int,
-    seen: tuple[np.ndarray, np.ndarray],
-    flags: np.ndarray,
-    words: np.ndarray,
-    heaps: np.ndarray,
-    finalists: np.ndarray,
-) -> None:
-    """`scores` has the columns from `start` on."""
-    width = scores.shape[1]
-    _leave_out(scores, start, seen, -np.inf)
-    for row in range(len(scores)):
-        tile, heap, held = scores[row], heaps[row], finalists[row]
-        worst = heap[0]
-        for column in range(width):
-            flags[column] = tile[column] > worst
-        for word in range(len(words)):
-            if words[word]:
-                for column in range(8 * word, min(8 * word + 8, width)):
-                    if tile[column] > heap[0]:
-                        _replace_root(heap, held, tile[column], start + column)
+def scan(users: np.ndarray, packed: Arrays, link: int, place_of_item: np.ndarray, terms: Arrays, lists: Arrays) -> None:
+    """Fills `lists`, the columns and scores [users, k]. `terms` is offsets [sources, users + 1], items and values."""
+    count, (num_tiles, _, pairs, _, _), num_terms = len(users), packed[4].shape, len(terms[1])
+    rough = np.empty((count, pairs, 4), np.int8), np.empty((count, 3)), np.empty(count, np.int16)
+    _pack_users(users, np.arange(count), np.zeros((1, 2 * pairs), np.int8), *rough)
+    by_tile = np.zeros(count * num_tiles + 2, np.int64), np.empty(num_terms, np.uint8), np.empty(num_terms, np.float32)
+    _sort_by_tile(*terms, place_of_item, num_tiles, *by_tile)
+    of_users = np.zeros(count + USERS, np.int64), np.empty(count, np.int16)
+    of_tile = np.empty((USERS, TILE), np.int16), np.zeros(TILE), np.zeros(TILE // 64, np.int64)
+    _scan(users, link, *packed, *rough, *by_tile, *of_users, *of_tile, *lists)
 
 
 @tight_kernel
-def scan_bounds(
-    products: np.ndarray,
-    start: int,
-    seen: tuple[np.ndarray, np.ndarray],
-    flags: np.ndarray,
-    words: np.ndarray,
-    heaps: np.ndarray,
-    finalists: np.ndarray,
-    users: np.ndarray,
-    rough_users: Quantised,
-    items: np.ndarray,
-    rough_items: Quantised,
-    biases: np.ndarray,
-    bounds: np.ndarray,
-) -> None:
-    """The same result for u·v + bias, from the levels' products: only a pair whose upper bound passes is scored.
-
-    With û and v̂ the rounded vectors, u·v − û·v̂ = u·(v − v̂) + (u − û)·v̂, and Cauchy–Schwarz bounds both terms.
-    """
-    width = products.shape[1]
-    _leave_out(products, start, seen, _LEFT_OUT)
-    steps, errors, norms = rough_items.steps[start:], rough_items.errors[start:], rough_items.norms[start:]
-    shifts = biases[start:]
-    for row in range(len(products)):
-        tile, heap, held = products[row], heaps[row], finalists[row]
-        step, error = rough_users.steps[row], rough_users.errors[row]
-        reach = rough_users.norms[row] + error
-        for column in range(width):
-            rough = np.float32(tile[column]) * step * steps[column]
-            bounds[column] = rough + reach * errors[column] + error * norms[column] + shifts[column]
-        worst = heap[0]
-        for column in range(width):
-            flags[column] = bounds[column] >= worst
-        for word in range(len(words)):
-            if words[word]:
-                for column in range(8 * word, min(8 * word + 8, width)):
-                    if bounds[column] >= heap[0] and tile[column] != _LEFT_OUT:
-                        score = inner(users[row], items[start + column]) + shifts[column]
-                        if score > heap[0]:
-                            _replace_root(heap, held, score, start + column)
+def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
+    vectors, order, scale, bias, levels, tiles, user_levels, about, firsts, starts, lanes, amounts = arrays[:12]
+    active, floors, products, extras, marks, columns, scores = arrays[12:]
+    count, pairs, levels_at = len(users), levels.shape[2], np.int64(levels.ctypes.data)
+    users_at, products_at = np.int64(user_levels.ctypes.data), np.int64(products.ctypes.data)
+    for row in range(count):
+        for place in range(scores.shape[1]):
+            columns[row, place], scores[row, place] = -1, -np.inf
+    for tile in range(len(tiles)):
+        step, norm, error, held = tiles[tile, _STEP], tiles[tile, _NORM], tiles[tile, _ERROR], 0
+        limits = tiles[tile, _BIAS], tiles[tile, _MOST_SCALE], tiles[tile, _LEAST_SCALE]
+        for row in range(count):
+            needed, reach = _least_dot(scores[row, 0], limits, link), about[row, _NORM] * norm
+            if reach < needed:
+                lift = 0.0
+                for term in range(starts[row * len(tiles) + tile], starts[row * len(tiles) + tile + 1]):
+                    lift += max(amounts[term], 0)
+                if not lift or reach < _least_dot(scores[row, 0] - lift, limits, link):
+                    continue
+            slack = about[row, _NORM] * error + about[row, _ERROR] * (norm + error)
+            floor = (needed - slack) / (about[row, _STEP] * step) - 1
+            active[held], floors[held] = row, min(floor, 32767.0) if floor > -32768 else -32768.0
+            held += 1
+        for group in range(0, held, USERS):
+            a, b, c, d = active[group], active[group + 1], active[group + 2], active[group + 3]
+            size = 4 * pairs
+            addresses = users_at + a * size, users_at + b * size, users_at + c * size, users_at + d * size
+            own = firsts[a], firsts[b], firsts[c], firsts[d]
+            for lane in range(0, TILE, ITEMS):
+                strip = levels_at + (tile * TILE + lane) * 2 * pairs
+                byte_products.multiply(strip, addresses, own, pairs, products_at + 2 * lane, 2 * TILE)  # type: ignore[call-arg]
+            for member in range(min(USERS, held - group)):
+                row = active[group + member]
+                for term in range(starts[row * len(tiles) + tile], starts[row * len(tiles) + tile + 1]):
+                    extras[lanes[term]] += amounts[term]
+                    marks[lanes[term] >> 6] |= 1 << (lanes[term] & 63)
+                unit, slack = about[row, _STEP] * step, about[row, _NORM] * error + about[row, _ERROR] * (norm + error)
+                for word in range(TILE // 64):
+                    address = products_at + 2 * (member * TILE + 64 * word)
+                    bits = marks[word] | byte_products.at_least(address, floors[group + member])  # type: ignore[call-arg]
+                    marks[word] = 0
+                    while bits:
+                        lane = 64 * word + byte_products.lowest_bit(bits)  # type: ignore[call-arg]
+                        bits &= bits - 1
+                        place, extra = tile * TILE + lane, extras[lane]
+                        extras[lane] = 0
+                        if place >= len(order) or extra == -np.inf:
+                            continue
+                        bound = products[member, lane] * unit + np.copysign(slack, scale[place])
+                        if scale[place] * _linked(bound, link) + bias[place] + extra >= scores[row, 0]:
+                            dot = _exact_dot(users, row, vectors, order[place])
+                            score = scale[place] * _linked(dot, link) + bias[place] + extra
+                            if _is_worse(scores[row, 0], columns[row, 0], score, order[place]):
+                                _replace_root(columns, scores, row, scores.shape[1], order[place], score)
+    for row in range(count):
+        for last in range(scores.shape[1] - 1, 0, -1):
+            column, score = columns[row, last], scores[row, last]
+            columns[row, last], scores[row, last] = columns[row, 0], scores[row, 0]
+            _replace_root(columns, scores, row, last, column, score)
 
 
 @inline_kernel
-def _leave_out(tile: np.ndarray, start: int, seen: tuple[np.ndarray, np.ndarray], mark: float) -> None:
-    rows, columns = seen
-    for pair in range(len(rows)):
-        if start <= columns[pair] < start + tile.shape[1]:
-            tile[rows[pair], columns[pair] - start] = mark
+def _linked(dot: float, link: int) -> float:
+    if link == _IDENTITY:
+        return dot
+    return max(dot, 0.0) + (np.log1p(np.exp(-abs(dot))) if link == _SOFTPLUS else np.exp(min(dot, 0.0)))
 
 
 @inline_kernel
-def _replace_root(heap: np.ndarray, held: np.ndarray, score: float, column: int) -> None:
+def _least_dot(score: float, limits: tuple[float, float, float], link: int) -> float:
+    """Below this inner product no item of a tile has that score. NaN, like −inf, rules nothing out."""
+    bias, most_scale, least_scale = limits
+    linked = score - bias - 1e-12 * abs(score)
+    if least_scale < 0 or (least_scale == 0 and linked <= 0):
+        return -np.inf
+    linked /= most_scale if linked > 0 else least_scale
+    if link == _IDENTITY:
+        return linked
+    return linked + np.log(-np.expm1(-linked)) if link == _SOFTPLUS else linked - 1 if linked > 1 else np.log(linked)
+
+
+@inline_kernel
+def _exact_dot(users: np.ndarray, row: int, vectors: np.ndarray, column: int) -> float:
+    total = 0.0
+    for place in range(users.shape[1]):
+        total += np.float64(users[row, place]) * np.float64(vectors[column, place])
+    return total
+
+
+@inline_kernel
+def _is_worse(score: float, column: int, other_score: float, other_column: int) -> bool:
+    return (score < other_score) | ((score == other_score) & (column > other_column))
+
+
+@inline_kernel
+def _replace_root(columns: np.ndarray, scores: np.ndarray, row: int, size: int, column: int, score: float) -> None:
+    """A row is a heap, whose root is its worst."""
     node, child = 0, 1
-    while child < len(heap):
-        if child + 1 < len(heap):
-            left, right = heap[child], heap[child + 1]
-            child += (right < left) | ((right == left) & (held[child + 1] > held[child]))
-        # The newcomer has the highest column so far, so it loses a tie.
-        if heap[child] >= score:
+    while child < size:
+        other = min(child + 1, size - 1)
+        child += _is_worse(scores[row, other], columns[row, other], scores[row, child], columns[row, child])
+        if not _is_worse(scores[row, child], columns[row, child], score, column):
             break
-        heap[node], held[node] = heap[child], held[child]
+        columns[row, node], scores[row, node] = columns[row, child], scores[row, child]
         node, child = child, 2 * child + 1
-    heap[node], held[node] = score, column
+    columns[row, node], scores[row, node] = column, score
+
+
+@kernel
+def _sort_by_tile(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    values: np.ndarray,
+    place_of_item: np.ndarray,
+    num_tiles: int,
+    starts: np.ndarray,
+    lanes: np.ndarray,
+    amounts: np.ndarray,
+) -> None:
+    """A counting sort: where each (user, tile) starts, and its terms' places in the tile and values."""
+    for filling in range(2):
+        for row in range(offsets.shape[1] - 1):
+            for source in range(len(offsets)):
+                for term in range(offsets[source, row], offsets[source, row + 1]):
+                    item = items[term]
+                    place = place_of_item[item] if item >= 0 and item < len(place_of_item) else -1
+                    if place >= 0:
+                        key = row * num_tiles + place // TILE + 2 - filling
+                        if filling:
+                            lanes[starts[key]], amounts[starts[key]] = place % TILE, values[term]
+                        starts[key] += 1
+        for key in range(1, 0 if filling else len(starts)):
+            starts[key] += starts[key - 1]
 
 
 @float_kernel
-def _quantise(
-    vectors: np.ndarray, levels: np.ndarray, steps: np.ndarray, errors: np.ndarray, norms: np.ndarray
+def _quantise(vectors: np.ndarray, rows: np.ndarray, most: int, levels: np.ndarray, about: np.ndarray) -> None:
+    """Those rows, with one step. No norm passes 181 levels, so that an inner product fits in 16 bits."""
+    dim, norm, largest, lost = vectors.shape[1], 0.0, np.int32(0), 0.0
+    bits = vectors.view(np.int32)  # magnitudes order as their bits do, and an integer maximum vectorises
+    for row in rows:
+        norm = max(norm, _exact_dot(vectors, row, vectors, row))
+        for place in range(dim):
+            largest = max(largest, np.int32(bits[row, place] & 0x7FFFFFFF))
+    step = max(np.sqrt(norm) / (181 - np.sqrt(dim) / 2), np.int32(largest).view(np.float32) / most, 1e-100)
+    for number, row in enumerate(rows):
+        squares = 0.0
+        for place in range(dim):
+            level = np.rint(vectors[row, place] / step)
+            levels[number, place] = np.int8(level)
+            squares += (vectors[row, place] - level * step) ** 2
+        lost = max(lost, squares)
+    # The small shares cover float64's own rounding.
+    about[_STEP], about[_NORM], about[_ERROR] = step, np.sqrt(norm) * (1 + 1e-9), np.sqrt(lost) + 1e-9 * np.sqrt(norm)
+
+
+@kernel
+def _pack_items(
+    vectors: np.ndarray, order: np.ndarray, signed: np.ndarray, levels: np.ndarray, tiles: np.ndarray
 ) -> None:
-    for row in range(len(vectors)):
-        vector, largest, lost, whole = vectors[row], 1e-15, 0.0, 0.0
-        for value in vector:
-            largest = max(largest, abs(value))
-        steps[row] = largest / 127
-        for column in range(len(vector)):
-            value, step = np.float64(vector[column]), np.float64(steps[row])
-            level = np.rint(value / step)
-            levels[row, column] = level
-            lost, whole = lost + (value - level * step) ** 2, whole + value**2
-        errors[row], norms[row] = np.sqrt(lost) + _ROUNDING * np.sqrt(whole), np.sqrt(whole)
+    for tile in range(len(tiles)):
+        _quantise(vectors, order[tile * TILE : (tile + 1) * TILE], np.int64(MOST_ITEM_LEVEL), signed, tiles[tile])
+        for lane in range(TILE):
+            for place in range(signed.shape[1]):
+                levels[tile, lane // ITEMS, place // 2, lane % ITEMS, place % 2] = signed[lane, place] + OFFSET
+
+
+@kernel
+def _pack_users(
+    users: np.ndarray, rows: np.ndarray, signed: np.ndarray, levels: np.ndarray, about: np.ndarray, firsts: np.ndarray
+) -> None:
+    """A user's first sum takes the items' offset out again."""
+    for row in rows:
+        _quantise(users, rows[row : row + 1], np.int64(MOST_USER_LEVEL), signed, about[row])
+        total = 0
+        for pair in range(levels.shape[1]):
+            for place in range(4):
+                levels[row, pair, place] = signed[0, 2 * pair + place % 2]
+            total += signed[0, 2 * pair] + signed[0, 2 * pair + 1]
+        firsts[row] = -OFFSET * total

@@ -1,7 +1,7 @@
 """How a method ranks: scale · link(user · item) + bias."""
 
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +21,25 @@ class ItemTerms(NamedTuple):
     vectors: Tensor  # [n, D]
     scale: Tensor | None = None  # [n]
     bias: Tensor | None = None  # [n]
+
+
+class PairTerms(NamedTuple):
+    """Values added to some of each user's scores. Repeats of an item add up, and an item of −1 is ignored."""
+
+    offsets: Any  # [users + 1], from 0; all three are tensors or NumPy arrays
+    items: Any  # [terms]
+    values: Any  # [terms] float32
+
+    @classmethod
+    def masking(cls, offsets: np.ndarray, items: np.ndarray) -> "PairTerms":
+        return cls(offsets, items, np.full(len(items), -np.inf, np.float32))
+
+    def of_rows(self, rows: slice) -> "PairTerms":
+        if not rows.start and rows.stop + 1 >= len(self.offsets):
+            return self
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        first, last = int(offsets[0]), int(offsets[-1])
+        return PairTerms(offsets - first, self.items[first:last], self.values[first:last])
 
 
 class Scoring:

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from distrib.data.dataset import Dataset
+from distrib.data.dataset import SplitIndex
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.models.scoring import PairTerms
 from distrib.parallel.world import World
 from distrib.ranking import topk
-from distrib.ranking.scorer import Scorer
+from distrib.ranking.scorer import Scorer, places_of
 
 _PLACES_AT_ONCE = 1 << 20
 _MOST_USERS_AT_ONCE = 8192
@@ -40,7 +42,7 @@ class FixedRanker:
     def __init__(self, history: History, world: World, items: np.ndarray, scores: np.ndarray) -> None:
         self.history, self.world = history, world
         self._order = items[np.argsort(-scores, kind="stable")]
-        self._places = _places_of(self._order, history.dataset)
+        self._places = places_of(self._order, history.dataset.num_items + 1)
         # The extra place is for the −1 that pads a list.
         self._scores = np.full(history.dataset.num_items + 1, -np.inf)
         self._scores[items] = scores
@@ -53,8 +55,18 @@ class FixedRanker:
         return self.lists_for(self.world.share(users), k, masked)
 
     def lists_for(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
-        rows, places = _seen_pairs(self.history.dataset, users, masked, self._places)
-        items = topk.first_unseen(self._order, rows, places, len(users), min(k, len(self._order)))
+        k, keys = min(k, len(self._order)), [np.empty(0, np.int64)]
+        masks = _masks(self.history, users, masked)
+        reach = k + sum(np.diff(mask.offsets) for mask in masks)
+        for mask in masks:
+            rows, places = np.repeat(np.arange(len(users)), np.diff(mask.offsets)), self._places[mask.items]
+            keys.append(((rows << 32) | places)[(places >= 0) & (places < reach[rows])])
+        rows, places = np.divmod(np.unique(np.concatenate(keys)), 1 << 32)
+        # A masked item moves every place of the list from here on one further down the order.
+        first = places - (np.arange(len(rows)) - rows.searchsorted(rows))
+        moves = np.bincount((rows * k + first)[first < k], minlength=len(users) * k).reshape(-1, k).cumsum(1)
+        places = np.arange(k) + moves
+        items = np.where(places < len(self._order), self._order.take(places, mode="clip"), -1)
         return Lists(items, self._scores[items], ~_is_warm(users, self.history))
 
     def pair_scores(self, users: np.ndarray, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -72,7 +84,6 @@ class Ranker:
         warm_items = self.history.num_items
         self.items = np.arange(warm_items) if allowed is None else np.flatnonzero(allowed[:warm_items])
         self.own_items = self.world.share(self.items)
-        self._columns = _places_of(self.own_items, self.history.dataset)
         self.item_index = scorer.item_index(self.own_items, self.mode) if scorer.model.specs else None
         self.user_free_scores = scorer.user_free_scores(self.items, self.mode)
 
@@ -110,9 +121,9 @@ class Ranker:
         items, scores = np.empty((len(own), k), np.int64), np.empty((len(own), k))
         if warm.any():
             vectors = self.scorer.user_vectors(users[warm], self.mode)
-            seen = _seen_pairs(self.history.dataset, users[warm], masked, self._columns)
-            columns, best = self.item_index.best(vectors, k, seen)
-            items[own_warm], scores[own_warm] = self._merge(self._item_of_column[columns], best, warm)
+            columns, best = self.item_index.best(vectors, k, _masks(self.history, users[warm], masked))
+            merged = self._merge(self._item_of_column[columns], best, warm)
+            items[own_warm], scores[own_warm] = (each.cpu().numpy() for each in merged)
         if not own_warm.all():
             items[~own_warm], scores[~own_warm], _ = self.fallback.lists_for(own[~own_warm], k, masked)
         return Lists(items, scores, ~own_warm)
@@ -125,24 +136,25 @@ class Ranker:
             return scores
         vectors = self.scorer.user_vectors(np.where(warm, users, 0), self.mode)
         personal = warm[rows] & (scores > -np.inf)
-        own = personal & (self._columns[items] >= 0)
-        found = np.zeros(len(items))
-        found[own] = self.item_index.exact_scores(vectors, rows[own], self._columns[items[own]].astype(np.int64))
+        columns, found = self.item_index.column_of_item[items], np.zeros(len(items))
+        if (own := personal & (columns >= 0)).any():
+            pairs = (torch.from_numpy(each[own]).to(vectors.device, torch.int64) for each in (rows, columns))
+            found[own] = self.item_index.pair_scores(vectors, *pairs).cpu().numpy()
         return np.where(personal, self.world.sum(found), scores)
 
     @cached_property
-    def _item_of_column(self) -> np.ndarray:
-        return np.append(self.own_items, -1)
+    def _item_of_column(self) -> Tensor:
+        return torch.from_numpy(np.append(self.own_items, -1)).to(self.world.device)
 
-    def _merge(self, items: np.ndarray, scores: np.ndarray, warm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _merge(self, items: Tensor, scores: Tensor, warm: np.ndarray) -> tuple[Tensor, Tensor]:
         world, k = self.world, items.shape[1]
         if world.size == 1:
             return items, scores
         counts = [int(share.sum()) for share in np.array_split(warm, world.size)]
         own = counts[world.rank]
 
-        def from_all_ranks(values: np.ndarray) -> np.ndarray:
-            received = world.exchange(torch.from_numpy(values), counts, [own] * world.size).numpy()
+        def from_all_ranks(values: Tensor) -> Tensor:
+            received = world.exchange(values, counts, [own] * world.size)
             return received.reshape(world.size, own, k).swapaxes(0, 1).reshape(own, world.size * k)
 
         # Ranks hold ascending ranges of items, so their order breaks ties by item.
@@ -153,24 +165,14 @@ def _is_warm(users: np.ndarray, history: History) -> np.ndarray:
     return (users >= 0) & (users < history.num_users)
 
 
-def _places_of(items: np.ndarray, dataset: Dataset) -> np.ndarray:
-    places = np.full(dataset.num_items, -1, np.int32)
-    places[items] = np.arange(len(items))
-    return places
+def _masks(history: History, users: np.ndarray, splits: Sequence[str]) -> list[PairTerms]:
+    return [seen_items(history.dataset.indexes[split], users) for split in splits]
 
 
-def _seen_pairs(
-    dataset: Dataset, users: np.ndarray, splits: Sequence[str], place_of_item: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """(row of `users`, place) for each item that a user has in those splits and that has a place, sorted by row."""
+def seen_items(index: SplitIndex, users: np.ndarray) -> PairTerms:
+    if len(users) and users[0] >= 0 and (len(users) == 1 or (np.diff(users) == 1).all()):
+        offsets = index.user_offsets[users[0] : users[-1] + 2]
+        return PairTerms.masking(offsets - offsets[0], index.items[offsets[0] : offsets[-1]])
     known = np.flatnonzero(users >= 0)
-    rows, places = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    for split in splits:
-        index = dataset.indexes[split]
-        owners, pairs = index.pairs_of(users[known])
-        found = place_of_item[index.items[pairs]]
-        rows.append(known[owners[found >= 0]])
-        places.append(found[found >= 0])
-    all_rows = np.concatenate(rows)
-    order = np.argsort(all_rows, kind="stable")
-    return all_rows[order], np.concatenate(places)[order]
+    owners, pairs = index.pairs_of(users[known])
+    return PairTerms.masking(known[owners].searchsorted(np.arange(len(users) + 1)), index.items[pairs])

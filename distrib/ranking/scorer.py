@@ -19,6 +19,8 @@ from distrib.ranking.topk import ItemIndex
 Result = TypeVar("Result")
 
 _ITEMS_AT_ONCE = 65536
+# Users × items. Below this the tensor form is done before the CPU's kernel has been compiled, or even loaded.
+FEWEST_SCANNED = 1 << 23
 NOT_FINITE = "the model holds a value that is not finite; train it again, with a lower method.rate if it diverged"
 
 
@@ -60,7 +62,9 @@ class Scorer:
         scale, bias = _join([part.scale for part in parts]), _join([part.bias for part in parts])
         finite = all(chunk.isfinite().all() for chunk in vectors.split(_ITEMS_AT_ONCE))
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
-        return ItemIndex(vectors, self.method.link(mode), scale, bias)
+        columns = places_of(items, self.history.dataset.num_items)
+        is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
+        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, vectors.is_cpu and is_large)
 
     def user_free_scores(self, items: np.ndarray, mode: str) -> np.ndarray | None:
         """Of items that every rank names alike."""
@@ -88,6 +92,12 @@ class Scorer:
     def _require(self, finite: bool) -> None:
         if not all(self.world.gather(finite)):
             raise Diverged(NOT_FINITE)
+
+
+def places_of(items: np.ndarray, num_items: int) -> np.ndarray:
+    places = np.full(num_items, -1, np.int32)
+    places[items] = np.arange(len(items))
+    return places
 
 
 def _join(parts: list[Tensor | None]) -> np.ndarray | None:

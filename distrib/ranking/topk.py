@@ -1,172 +1,198 @@
 """The exact best items of one rank's part of the catalogue, in bounded memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from distrib.kernels import scan, threads
-from distrib.kernels.gather import array_of
-from distrib.kernels.jit import float_kernel, kernel
-from distrib.models.scoring import Link
+from distrib.models.scoring import Link, PairTerms
 
-# float32 picks this many finalists more than asked for, so that its rounding does not decide the list.
+# Finalists beyond k, so that float32 seldom leaves a list in doubt.
 MARGIN = 12
-# Scores held at once: on the CPU a tile stays in cache between its matrix product and its scan.
-TILE_SCORES = {"cpu": 1 << 18, "cuda": 1 << 27}
-_USERS_AT_ONCE = {"cpu": 512, "cuda": 4096}
-# Users, items and dimensions. PyTorch's 8-bit product is also wrong for one dimension.
-FEWEST_SCREENED = (64, 4096, 16)
+TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
+_FEWEST_USERS_IN_TILE, _GROUP = 256, 32
+_SCANNED_USERS, _SCANNED_USER_TILES = 1024, 1 << 21
 
-# The (row of the users, column) pairs to leave out, sorted by row.
-Seen = tuple[np.ndarray, np.ndarray]
+# The rows, columns and values of pair terms.
+Entries = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class ItemIndex:
-    """Column c scores scale[c] · link(user · vectors[c]) + bias[c]."""
+    """Column c scores scale[c] · link(user · vectors[c]) + bias[c] + its pair terms. A term of −inf leaves it out."""
 
     vectors: Tensor  # [n, D] float32, on the device
     link: Link
     scale: np.ndarray | None  # [n] float64
     bias: np.ndarray | None  # [n] float64
+    column_of_item: np.ndarray  # int32, or −1
+    compiled: bool = False  # scan with the CPU's kernel
 
-    def best(self, users: Tensor, k: int, seen: Seen) -> tuple[np.ndarray, np.ndarray]:
+    def best(self, users: Tensor, k: int, terms: Sequence[PairTerms] = ()) -> tuple[Tensor, Tensor]:
         """Columns and float64 scores [users, k], sorted by (score, column) and padded with −1 and −inf."""
-        step = _USERS_AT_ONCE[users.device.type]
-        find = self._finalists_on_cpu if users.is_cpu else self._finalists_on_gpu
-        if users.is_cpu and self._is_worth_screening(len(users)):
-            find = partial(self._finalists_in_8_bits, *self._screen)
-        finalists = np.empty((len(users), k + MARGIN), np.int64)
+        count, dim = self.vectors.shape
+        if self.compiled and count:
+            return self._scan(users.numpy(), k, terms)
+        columns = torch.full((len(users), k), -1, device=users.device)
+        scores = torch.full_like(columns, -torch.inf, dtype=torch.float64)
+        tile = TILE_SCORES[users.device.type]
+        step = max(1, tile // max(min(count, tile // _FEWEST_USERS_IN_TILE), min(count, k + MARGIN) * dim, 1))
+        for start in range(0, len(users) if count else 0, step):
+            rows = slice(start, start + step)
+            entries = self._entries([each.of_rows(rows) for each in terms])
+            columns[rows, :count], scores[rows, :count] = self._best(users[rows], k, entries, k + MARGIN)
+        return columns.masked_fill_(scores == -torch.inf, -1), scores
 
-        def find_from(start: int) -> None:
-            pairs = slice(*seen[0].searchsorted([start, start + step]))
-            own = seen[0][pairs] - start, np.ascontiguousarray(seen[1][pairs])
-            find(users[start : start + step], own, finalists[start : start + step])
-
-        starts = range(0, len(users), step)
-        threads.run_each(find_from, starts, torch.get_num_threads() if users.is_cpu else 1)
-        finalists.sort(axis=1)
-        rows, places = np.nonzero(finalists >= 0)
-        scores = np.full(finalists.shape, -np.inf)
-        scores[rows, places] = self.exact_scores(users, rows, finalists[rows, places])
-        return keep_best(finalists, scores, k)
-
-    def exact_scores(self, users: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def pair_scores(self, users: Tensor, rows: Tensor, columns: Tensor, terms: Sequence[PairTerms] = ()) -> Tensor:
         """float64 scores of these (row of `users`, column) pairs."""
-        scores = _exact_dots(array_of(users.cpu()), np.ascontiguousarray(rows), self._host_vectors, columns)
-        if self.link == "softplus":
-            scores = np.logaddexp(0, scores)
-        elif self.link == "elu_plus_one":
-            scores = np.exp(np.minimum(scores, 0)) + np.maximum(scores, 0)
-        if self.scale is not None:
-            scores *= self.scale[columns]
-        return scores if self.bias is None else scores + self.bias[columns]
+        step = max(1, TILE_SCORES[users.device.type] // users.shape[1])
+        parts = zip(rows.split(step), columns[:, None].split(step), strict=True)
+        dense = torch.cat([self._exact(users[own], wanted) for own, wanted in parts])[:, 0]
+        return dense + _sums(rows, columns, self._entries(terms))
 
-    @cached_property
-    def _host_vectors(self) -> np.ndarray:
-        return array_of(self.vectors.cpu())
+    def _best(self, users: Tensor, k: int, entries: Entries, count: int) -> tuple[Tensor, Tensor]:
+        """float32 picks `count` finalists, and float64 ranks them. A list that could lack an item is made again."""
+        finalists, rough = self._finalists(users, entries, count)
+        finalists, rows = finalists.sort(1).values, torch.arange(len(users), device=users.device)
+        columns, scores = keep_best(
+            finalists, self._exact(users, finalists) + _sums(rows[:, None], finalists, entries), k
+        )
+        if count >= len(self.vectors):
+            return columns, scores
+        lowest, (owners, places, values) = rough.amin(1), entries
+        sizes = (users.norm(dim=1) * self._largest[0] + self._largest[1]).index_add_(
+            0, owners, values.abs().nan_to_num(posinf=0)
+        )
+        is_sure = (lowest == -torch.inf) | (lowest + sizes * (users.shape[1] + 16) * 2.0**-23 < scores[:, -1])
+        doubtful = rows[~is_sure]
+        for again in doubtful.split(max(1, len(users) // 8)) if len(doubtful) else ():
+            own = torch.isin(owners, again)
+            fewer = torch.searchsorted(again, owners[own]), places[own], values[own]
+            columns[again], scores[again] = self._best(users[again], k, fewer, 8 * count)
+        return columns, scores
 
-    @cached_property
-    def _rough_terms(self) -> list[Tensor | None]:
-        return [None if terms is None else self.vectors.new_tensor(terms) for terms in (self.scale, self.bias)]
-
-    def _tile(self, users: Tensor, start: int, width: int) -> Tensor:
-        scale, bias = self._rough_terms
-        scores = users @ self.vectors[start : start + width].T
-        if self.link == "softplus":
-            scores = functional.softplus(scores)
-        elif self.link == "elu_plus_one":
-            scores = scores.clamp(max=0).exp_().add_(scores.clamp_(min=0))
-        if scale is not None:
-            scores.mul_(scale[start : start + width])
-        return scores if bias is None else scores.add_(bias[start : start + width])
-
-    def _finalists_on_cpu(self, users: Tensor, seen: Seen, finalists: np.ndarray) -> None:
-        width, heaps = _start_scan(finalists)
-        flags = scan.new_flags(width)
+    def _finalists(self, users: Tensor, entries: Entries, count: int) -> tuple[Tensor, Tensor]:
+        (rows, columns, values), (scale, bias) = entries, self._terms[torch.float32]
+        width = max(1, TILE_SCORES[users.device.type] // len(users))
+        finalists, best = rows.new_empty((len(users), 0)), users[:, :0]
         for start in range(0, len(self.vectors), width):
-            scan.scan(self._tile(users, start, width).numpy(), start, seen, *flags, heaps, finalists)
+            tile = slice(start, start + width)
+            if self.link == "identity" and self.scale is None:
+                scores = torch.addmm(bias[tile], users, self.vectors[tile].T)
+            else:
+                scores = torch.addcmul(bias[tile], scale[tile], _linked(users @ self.vectors[tile].T, self.link))
+            # Terms of other tiles add 0, which keeps every shape known to the host.
+            places = rows * scores.shape[1] + (columns - start) % scores.shape[1]
+            scores.view(-1).index_add_(0, places, values.where(columns // width == start // width, 0))
+            places = _promising(scores, count)
+            best = torch.cat([best, scores.gather(1, places)], 1)
+            best, kept = best.topk(min(count, best.shape[1]), sorted=False)
+            finalists = torch.cat([finalists, places + start], 1).gather(1, kept)
+        return finalists, best
 
-    def _is_worth_screening(self, num_users: int) -> bool:
-        """With VNNI an 8-bit matrix product is several times faster than a float32 one; without, it is slower."""
-        is_large = np.greater_equal((num_users, *self.vectors.shape), FEWEST_SCREENED).all()
-        return bool(is_large) and self.link == "identity" and self.scale is None and torch.cpu._is_vnni_supported()
+    def _exact(self, users: Tensor, columns: Tensor) -> Tensor:
+        scale, bias = self._terms[torch.float64]
+        parts = columns.split(max(1, TILE_SCORES[users.device.type] // max(1, users.numel())), 1)
+        dots = torch.cat([(self.vectors[part] * users.double()[:, None]).sum(2) for part in parts], 1)
+        return scale[columns] * _linked(dots, self.link) + bias[columns]
+
+    def _entries(self, terms: Sequence[PairTerms]) -> Entries:
+        device, none = self.vectors.device, self._column_of_item[:0]
+        entries = [(none, none, none.float())]
+        for each in terms:
+            offsets, items, values = (torch.asarray(part, device=device, copy=True) for part in each)
+            rows = torch.repeat_interleave(offsets.diff(), output_size=len(items))
+            columns = self._column_of_item[items]
+            entries.append(
+                (rows, columns.where(columns >= 0, items % len(self.vectors)), values.where(columns >= 0, 0))
+            )
+        rows, columns, values = map(torch.cat, zip(*entries, strict=True))
+        return rows, columns, values.float()
 
     @cached_property
-    def _screen(self) -> tuple[scan.Quantised, np.ndarray]:
-        biases = np.zeros(len(self.vectors)) if self.bias is None else self.bias
-        return scan.Quantised.of(self._host_vectors), biases.astype(np.float32)
+    def _column_of_item(self) -> Tensor:
+        # The extra place is for an item of −1.
+        return torch.from_numpy(np.append(self.column_of_item, -1)).to(self.vectors.device)
 
-    def _finalists_in_8_bits(
-        self, items: scan.Quantised, biases: np.ndarray, users: Tensor, seen: Seen, finalists: np.ndarray
-    ) -> None:
-        width, heaps = _start_scan(finalists)
-        flags, vectors = scan.new_flags(width), array_of(users)
-        rough = scan.Quantised.of(vectors)
-        user_levels, item_levels = torch.from_numpy(rough.levels), torch.from_numpy(items.levels)
-        exact = vectors, rough, self._host_vectors, items, biases, np.empty(width, np.float32)
-        room = torch.empty(len(users) * width, dtype=torch.int32)
-        for start in range(0, len(item_levels), width):
-            tile = item_levels[start : start + width]
-            products = torch._int_mm(user_levels, tile.T, out=room[: len(users) * len(tile)].view(len(users), -1))
-            scan.scan_bounds(products.numpy(), start, seen, *flags, heaps, finalists, *exact)
+    @cached_property
+    def _host_terms(self) -> tuple[np.ndarray, np.ndarray]:
+        count = len(self.vectors)
+        return np.ones(count) if self.scale is None else self.scale, np.zeros(count) if self.bias is None else self.bias
 
-    def _finalists_on_gpu(self, users: Tensor, seen: Seen, finalists: np.ndarray) -> None:
-        rows, columns = seen
-        width, count = max(1, TILE_SCORES["cuda"] // len(users)), finalists.shape[1]
-        best = users.new_full(finalists.shape, -torch.inf)
-        best_columns = torch.full_like(best, -1, dtype=torch.int64)
-        for start in range(0, len(self.vectors), width):
-            scores = self._tile(users, start, width)
-            inside = (columns >= start) & (columns < start + width)
-            scores.view(-1)[best_columns.new_tensor(rows[inside] * scores.shape[1] + columns[inside] - start)] = -np.inf
-            values, places = scores.topk(min(count, scores.shape[1]), sorted=False)
-            best, kept = torch.cat([best, values], 1).topk(count, sorted=False)
-            best_columns = torch.cat([best_columns, places + start], 1).gather(1, kept)
-        finalists[:] = best_columns.masked_fill(best == -torch.inf, -1).cpu().numpy()
+    @cached_property
+    def _terms(self) -> dict[torch.dtype, list[Tensor]]:
+        kinds = torch.float32, torch.float64
+        return {kind: [self.vectors.new_tensor(terms, dtype=kind) for terms in self._host_terms] for kind in kinds}
+
+    @cached_property
+    def _largest(self) -> tuple[Tensor, Tensor]:
+        """No score's parts add up to more than the user's norm times the first, plus the second."""
+        scale, bias = (terms.abs() for terms in self._terms[torch.float32])
+        return (self.vectors.norm(dim=1) * scale).max(), (scale * (self.link != "identity") + bias).max()
+
+    @cached_property
+    def _packed(self) -> tuple[scan.Arrays, int, np.ndarray]:
+        places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms)
+        return packed, scan.LINKS.index(self.link), np.append(places, np.int32(-1))[self.column_of_item]
+
+    def _scan(self, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
+        columns, scores = np.empty((len(users), k), np.int64), np.empty((len(users), k))
+        packed, cores = self._packed, torch.get_num_threads() if len(users) > 64 else 1
+        step = max(
+            1, min(_SCANNED_USERS, _SCANNED_USER_TILES * scan.TILE // len(self.vectors), -(-len(users) // cores))
+        )
+
+        def scan_from(start: int) -> None:
+            rows = slice(start, start + step)
+            own = np.ascontiguousarray(users[rows])
+            joined = _joined([each.of_rows(rows) for each in terms], len(own))
+            scan.scan(own, *packed, joined, (columns[rows], scores[rows]))
+
+        threads.run_each(scan_from, range(0, len(users), step), cores)
+        return torch.from_numpy(columns), torch.from_numpy(scores)
 
 
-def _start_scan(finalists: np.ndarray) -> tuple[int, np.ndarray]:
-    """The width of a tile, and empty heaps."""
-    finalists.fill(-1)
-    return max(1, TILE_SCORES["cpu"] // len(finalists)), np.full(finalists.shape, -np.inf, np.float32)
-
-
-def keep_best(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+def keep_best(items: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's k highest scores; equal ones keep their order."""
-    order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    return np.take_along_axis(items, order, 1), np.take_along_axis(scores, order, 1)
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    return items.gather(1, order[:, :k]), scores[:, :k]
 
 
-@kernel
-def first_unseen(order: np.ndarray, rows: np.ndarray, places: np.ndarray, num_rows: int, k: int) -> np.ndarray:
-    """For each row, the first k of `order` whose (row, place in `order`) is not among the pairs, sorted by row."""
-    found = np.full((num_rows, k), -1, np.int64)
-    pair = 0
-    for row in range(num_rows):
-        first = pair
-        while pair < len(rows) and rows[pair] == row:
-            pair += 1
-        taken = np.zeros(min(len(order), k + pair - first), np.bool_)
-        for place in places[first:pair]:
-            if place < len(taken):
-                taken[place] = True
-        free = np.flatnonzero(~taken)[:k]
-        found[row, : len(free)] = order[free]
-    return found
+def _linked(dots: Tensor, link: Link) -> Tensor:
+    if link == "identity":
+        return dots
+    return dots.relu() + (dots.abs().neg_().exp_().log1p_() if link == "softplus" else dots.clamp(max=0).exp_())
 
 
-@float_kernel
-def _exact_dots(users: np.ndarray, rows: np.ndarray, items: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    dots = np.empty(len(rows))
-    for pair in range(len(rows)):
-        user, item = users[rows[pair]], items[columns[pair]]
-        total = 0.0
-        for column in range(len(user)):
-            total += np.float64(user[column]) * np.float64(item[column])
-        dots[pair] = total
-    return dots
+def _promising(scores: Tensor, count: int) -> Tensor:
+    """Columns that hold each row's `count` best: those of the groups with the best maxima. It spares `topk`."""
+    columns, groups = torch.arange(scores.shape[1], device=scores.device), scores.shape[1] // _GROUP
+    if groups <= count:
+        return columns.expand_as(scores)
+    best = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1).topk(count, sorted=False).indices
+    members = best[:, :, None] + columns[: groups * _GROUP : groups]
+    return torch.cat([members.flatten(1), columns[groups * _GROUP :].expand(len(scores), -1)], 1)
+
+
+def _sums(rows: Tensor, columns: Tensor, entries: Entries) -> Tensor:
+    """The sum of each (row, column)'s terms."""
+    wanted, keys = (rows << 32) + columns, (entries[0] << 32) + entries[1]
+    ordered = torch.cat([wanted.flatten().sort().values, wanted.new_full((1,), 2**62)])
+    places = torch.searchsorted(ordered, keys)
+    values = entries[2].double().where(ordered[places] == keys, 0)
+    return values.new_zeros(len(ordered)).index_add_(0, places, values)[torch.searchsorted(ordered, wanted)]
+
+
+def _joined(terms: Sequence[PairTerms], num_users: int) -> scan.Arrays:
+    count = sum(len(each.items) for each in terms)
+    offsets, start = np.empty((len(terms), num_users + 1), np.int64), 0
+    items, values = np.empty(count, np.int32), np.empty(count, np.float32)
+    for source, each in enumerate(terms):
+        stop = start + len(each.items)
+        offsets[source], items[start:stop], values[start:stop] = each.offsets + start, each.items, each.values
+        start = stop
+    return offsets, items, values

@@ -3,7 +3,7 @@
 import bisect
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from distrib import files
 from distrib.errors import UserError
+from distrib.models.scoring import PairTerms
 from distrib.options import build
 from distrib.parallel.world import World, choose_device
-from distrib.ranking.ranker import Ranker
-from distrib.ranking.screen import Screen
+from distrib.ranking.ranker import Ranker, seen_items
 from distrib.ranking.topk import ItemIndex
 from distrib.runs.run import Run
 from distrib.serving.options import RankingOptions
@@ -28,8 +29,6 @@ Id = str | int
 Filter = tuple[str, ...] | None
 # Each holds a copy of the item vectors.
 _RANKERS_KEPT = 4
-# A method's few tensor operations cost about as much for a block of users as for one.
-_USERS_IN_BLOCK, _USER_BLOCKS_KEPT = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,8 @@ class Recommender:
         self._users, self._items = _Codes(self._served.user_ids), _Codes(self._served.item_ids)
         self._item_ids = self._served.item_ids.to_numpy(zero_copy_only=False)
         self._ranker = lru_cache(_RANKERS_KEPT)(self._make_ranker)
-        self._screen = lru_cache(_RANKERS_KEPT)(self._make_screen)
         self._denied = lru_cache(_RANKERS_KEPT)(self._make_denied)
         self._directions = lru_cache(1)(self._make_directions)
-        self._user_vectors = lru_cache(_USER_BLOCKS_KEPT)(self._make_user_vectors)
 
     def __repr__(self) -> str:
         dataset = self._served.dataset
@@ -78,15 +75,16 @@ class Recommender:
         """One user's top items. The first call with a mode or a dial prepares it, and later ones are fast."""
         filters = _texts("items", items), _texts("exclude_items", exclude_items)
         code, k, masked = self._users.find(user), _checked(k), self._served.masked(exclude)
-        screen = self._screen(mode, popularity)
-        if screen is None or not 0 <= code < self._served.scorer.history.num_users:
+        index = self._ranker(mode, popularity, None, None).item_index
+        if index is None or not 0 <= code < self._served.scorer.history.num_users:
             lists = self._ranker(mode, popularity, *filters).top(np.array([code]), k, masked)
             listed = lists.items[0] >= 0
             return self._ranking(lists.items[0, listed], lists.scores[0, listed], bool(lists.fallback[0]))
-        indexes = (self._served.dataset.indexes[split] for split in masked)
-        seen = (index.items[index.user_offsets[code] : index.user_offsets[code + 1]] for index in indexes)
-        vector = self._user_vectors(mode or self.modes[0], code // _USERS_IN_BLOCK)[code % _USERS_IN_BLOCK]
-        return self._ranking(*screen.best(vector, k, np.concatenate([self._denied(*filters), *seen])))
+        users, indexes = np.array([code]), self._served.dataset.indexes
+        vector = self._served.scorer.user_vectors(users, mode or self.modes[0])
+        return self._best(
+            index, vector, k, self._denied(*filters), [seen_items(indexes[split], users) for split in masked]
+        )
 
     def recommend_many(
         self,
@@ -111,35 +109,31 @@ class Recommender:
     ) -> Ranking:
         """The other items whose vectors have the highest cosine with this one's."""
         directions, code = self._directions(), self._items.find(item)
-        vectors = directions.item_index.vectors
+        vectors = directions.vectors
         if not 0 <= code < len(vectors):
             reason = "is not in the log" if code < 0 else "has no liked row that the model trained on"
             raise UserError(f"the item {item!r} {reason}, so it has no vector")
         left_out = np.append(self._denied(_texts("items", items), _texts("exclude_items", exclude_items)), code)
-        return self._ranking(*directions.best(vectors[code].cpu().numpy(), _checked(k), left_out))
+        return self._best(directions, vectors[code : code + 1], _checked(k), left_out, [])
 
     def _make_ranker(self, mode: str | None, popularity: float, items: Filter, exclude_items: Filter) -> Ranker:
         popularity = build(RankingOptions, {"popularity": float(popularity)}).popularity
         return self._served.ranker(mode, popularity, self._served.allowed(items, exclude_items))
 
-    def _make_screen(self, mode: str | None, popularity: float) -> Screen | None:
-        item_index = self._ranker(mode, popularity, None, None).item_index
-        return None if item_index is None else Screen(item_index)
-
-    def _make_directions(self) -> Screen:
+    def _make_directions(self) -> ItemIndex:
         item_index = self._ranker(None, 0.0, None, None).item_index
         if item_index is None:
             raise UserError(f"method={self.method} has no item vectors to compare")
-        return Screen(ItemIndex(normalize(item_index.vectors), "identity", None, None))
+        return replace(item_index, vectors=normalize(item_index.vectors), link="identity", scale=None, bias=None)
 
     def _make_denied(self, items: Filter, exclude_items: Filter) -> np.ndarray:
         allowed = self._served.allowed(items, exclude_items)
         return np.empty(0, np.int64) if allowed is None else np.flatnonzero(~allowed)
 
-    def _make_user_vectors(self, mode: str, block: int) -> np.ndarray:
-        scorer, start = self._served.scorer, block * _USERS_IN_BLOCK
-        users = np.arange(start, min(start + _USERS_IN_BLOCK, scorer.history.num_users))
-        return scorer.user_vectors(users, mode).cpu().contiguous().numpy()
+    def _best(self, index: ItemIndex, vector: Tensor, k: int, denied: np.ndarray, masks: list[PairTerms]) -> Ranking:
+        masks = [*masks, PairTerms.masking(np.array([0, len(denied)]), denied)]
+        columns, scores = (each.cpu().numpy()[0] for each in index.best(vector, min(k, len(index.vectors)), masks))
+        return self._ranking(columns[columns >= 0], scores[columns >= 0])
 
     def _ranking(self, items: np.ndarray, scores: np.ndarray, fallback: bool = False) -> Ranking:
         return Ranking(self._item_ids[items].tolist(), scores.tolist(), fallback)

@@ -6,15 +6,12 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
-import torch
 from served_lists import by_user, recommended
 from support import TASTES, stored
 
 import distrib
 from distrib import api
 from distrib.data.prepare_options import SplitOptions
-from distrib.ranking.screen import Screen
-from distrib.ranking.topk import ItemIndex
 
 
 def test_importing_and_preparing_load_no_torch(log, tmp_path):
@@ -78,27 +75,6 @@ def test_the_lists_are_the_commands(name, mode, request):
             assert model.recommend(user, 9, mode=mode, **options, **files) == expected
     assert model.recommend_many().to_pylist() == recommended(run)
     assert model.recommend_many([]).num_rows == 0
-
-
-@pytest.mark.parametrize("link", ["identity", "softplus", "elu_plus_one"])
-@pytest.mark.parametrize("count, dim, spread", [(1, 1, 1), (700, 3, 10), (5000, 64, 0.1), (3000, 33, 1e-4)])
-def test_the_screen_finds_what_the_full_scan_does(link, count, dim, spread):
-    random = np.random.default_rng(count)
-    # Vectors lie round one point, so that with a small spread eight bits cannot order them. Many are equal.
-    vectors = (random.normal(size=dim) + spread * random.normal(size=(count, dim))).astype(np.float32)
-    vectors[::7], vectors[5::11] = vectors[0], 0
-    terms = [(None, None), (random.random(count), None), (random.normal(size=count), random.normal(size=count))]
-    for scale, bias in terms:
-        catalogue = ItemIndex(torch.from_numpy(vectors), link, scale, bias)
-        screen = Screen(catalogue)
-        for user, k in zip(
-            random.normal(size=(6, dim)).astype(np.float32) / dim, [1, 5, 20, 20, 300, 9000], strict=True
-        ):
-            left_out = random.integers(count, size=count // 10)
-            columns, scores = catalogue.best(torch.from_numpy(user[None]), k, (np.zeros_like(left_out), left_out))
-            found, listed = screen.best(user, k, left_out), columns[0] >= 0
-            np.testing.assert_array_equal(found[0], columns[0, listed])
-            np.testing.assert_array_equal(found[1], scores[0, listed])
 
 
 def test_similar_items_are_the_nearest_by_cosine(cosine_run):
