@@ -1,71 +1,109 @@
-"""A prepared dataset, opened for reading.
-
-    manifest.json             see `Dataset`
-    users.parquet             one column, `id`: the log's own id of each code, as int64 or text
-    items.parquet
-    rows.parquet              every kept row, ordered by (time, user, item): user int32, item int32, split int8
-                              (its place in `splits`), liked bool, and time int64 and rating float32 if the log has them
-    shuffled/SPLIT.parquet    the split's liked rows (user, item, and time if any), ordered by a hash of the row
-    index/SPLIT/*.npy         see `SplitIndex`
+"""A prepared dataset, opened for reading. docs/datasets.md describes its files.
 
 Times are nanoseconds since 1970. Users and items are coded in the order of the first split in which they have a liked
 row, then of their id; those with none come last. So the ones that a model can learn are always a prefix of the codes,
 and no held-out row changes a trained row's code.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import files
+from distrib.data.batches import Batch, mapped, spread
+from distrib.data.parts import TYPES, ParquetFile, Part, in_time_order
 from distrib.errors import UserError
 
 FORMAT = 1
 EVERYDAY_SPLITS = ("temporal", "random", "none")
-SHUFFLED_ROW_GROUP = 8192
 NANOSECONDS = 10**9
 
 Side = Literal["user", "item"]
 SIDES: tuple[Side, Side] = ("user", "item")
 
 
+def load_array(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except (ValueError, EOFError, FileNotFoundError) as error:
+        raise UserError(f"{path} is damaged; prepare the dataset again") from error
+
+
+def scaled_weights(weights: np.ndarray, settled: dict[str, float]) -> np.ndarray:
+    """A log's weights as they are learned, by the manifest's `weights`."""
+    return np.minimum(weights, np.float32(settled["cap"])) * np.float32(settled["scale"])
+
+
 class SplitIndex:
     """One split's memory-mapped indexes. Offsets cover every user or item of the dataset."""
 
-    def __init__(self, folder: Path, has_times: bool, has_ratings: bool) -> None:
-        def mapped(name: str) -> np.ndarray:
-            try:
-                return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
-            except (ValueError, EOFError) as error:
-                raise UserError(f"{folder / name}.npy is damaged; prepare the dataset again") from error
+    def __init__(self, folder: Path, dataset: "Dataset") -> None:
+        self._folder, self._format = folder, dataset.format
+        self._has_ratings, self._has_weights = dataset.has_ratings, dataset.has_weights
+        # Each user's distinct items, ascending. The properties below give each such pair's state in this split.
+        self.user_offsets = load_array(folder / "user_offsets.npy")  # int64 [users + 1]
+        self.items = load_array(folder / "items.npy")  # int32 [pairs]
+        self.user_counts = load_array(folder / "user_counts.npy")  # [users]: liked rows
+        # The liked rows that count towards each item's popularity, with their times ascending.
+        self.item_offsets = load_array(folder / "item_offsets.npy")  # int64 [items + 1]
+        self.times = load_array(folder / "times.npy") if dataset.has_times else None  # int64
+        self.time_weights = load_array(folder / "time_weights.npy") if dataset.has_weights else None  # float32
 
-        # Each user's distinct items, ascending, with the state of the pair's latest row in this split.
-        self.user_offsets = mapped("user_offsets")  # int64 [users + 1]
-        self.items = mapped("items")  # int32 [pairs]
-        self.liked = mapped("liked")  # bool [pairs]
-        self.ratings = mapped("ratings") if has_ratings else None  # float32 [pairs]
-        # Liked rows: how many each user has, and each item's, with their times ascending.
-        self.user_counts = mapped("user_counts")  # int64 [users]
-        self.item_offsets = mapped("item_offsets")  # int64 [items + 1]
-        self.times = mapped("times") if has_times else None  # int64 [liked rows]
+    @cached_property
+    def liked(self) -> np.ndarray:
+        return self._by_pair("liked")
+
+    @cached_property
+    def hits(self) -> np.ndarray:
+        """Whether a list that holds the item has found something."""
+        return self.liked if self._format == 1 else self._by_pair("hit")
+
+    @cached_property
+    def seen(self) -> np.ndarray | None:
+        """Whether the item is kept out of the user's lists. None if all are."""
+        return None if self._format == 1 or (seen := self._by_pair("seen")).all() else seen
+
+    @cached_property
+    def seen_lists(self) -> tuple[np.ndarray, np.ndarray]:
+        """`user_offsets` and `items`, of the seen pairs alone."""
+        if self.seen is None:
+            return self.user_offsets, self.items
+        offsets = self.user_offsets - np.flatnonzero(~self.seen).searchsorted(self.user_offsets)
+        items = self.items[self.seen]
+        offsets.flags.writeable = items.flags.writeable = False
+        return offsets, items
+
+    @cached_property
+    def ratings(self) -> np.ndarray | None:
+        """NaN for a pair that was never rated."""
+        return self._by_pair("rating") if self._has_ratings else None
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        return self._by_pair("weight") if self._has_weights else None
 
     def pairs_of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For every pair of these users: its user's place in `users`, and its own place in `items`."""
         starts = self.user_offsets[users]
-        lengths = self.user_offsets[users + 1] - starts
-        owners = np.repeat(np.arange(len(users)), lengths)
-        return owners, np.arange(len(owners)) + (starts - (np.cumsum(lengths) - lengths))[owners]
+        return spread(starts, self.user_offsets[users + 1] - starts)
+
+    def _by_pair(self, name: str) -> np.ndarray:
+        if self._format == 1:
+            return load_array(self._folder / {"liked": "liked.npy", "rating": "ratings.npy"}[name])
+        return mapped(ParquetFile(self._folder / "pairs.parquet").batches([name]), {name: TYPES[name]})[name]
 
 
 class Dataset:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = manifest = files.read_manifest(path, "dataset", FORMAT)
+        self.format: int = manifest["format"]
         self.fingerprint: str = manifest["fingerprint"]
         self.num_users: int = manifest["users"]
         self.num_items: int = manifest["items"]
@@ -73,22 +111,66 @@ class Dataset:
         self.split_rule: str = manifest["split"]
         self.has_times: bool = manifest["has_times"]
         self.has_ratings: bool = manifest["has_ratings"]
+        self.has_weights = bool(manifest.get("weights"))
         self.top_rating: float | None = manifest["top_rating"]
+        self.min_rating: float | None = manifest["min_rating"]
         self.repeats: bool = manifest["repeats"]
-        # By split, the first and last time of its rows; empty without times.
+        # By split, the first and last time to which its rows are held; empty without times, or for an empty split.
         self.time_spans: dict[str, list[int]] = manifest["time_spans"]
+        # By split, [start, end) of the period that it stands for; empty unless the splits follow each other in time.
+        self.bounds: dict[str, list[int]] = manifest.get("bounds", {})
+        whole = {"folder": ".", "written_as": self.splits, "splits": self.splits}
+        whole["time_spans"] = [self.time_spans.get(split) for split in self.splits]
+        self.parts = [Part(**entry) for entry in manifest.get("parts", [whole])]
 
     @property
     def is_everyday(self) -> bool:
         return self.split_rule in EVERYDAY_SPLITS
 
+    @property
+    def is_walked(self) -> bool:
+        """Whether each split comes after all those before it: a split by time, or an update's."""
+        return self.split_rule == "temporal" or "new" in self.splits
+
     @cached_property
     def indexes(self) -> dict[str, SplitIndex]:
-        return {name: SplitIndex(self.path / "index" / name, self.has_times, self.has_ratings) for name in self.splits}
+        return {name: SplitIndex(self.path / "index" / name, self) for name in self.splits}
+
+    @cached_property
+    def catalog(self) -> Any:
+        return None
 
     def ids(self, side: Side) -> pa.Array:
         return pq.ParquetFile(self.path / f"{side}s.parquet").read().column("id").combine_chunks()
 
+    def keys(self, side: Side) -> np.ndarray | None:
+        """A uint32 hash of each id. Unlike a code it does not depend on the other ids. Format 1 has none."""
+        return None if self.format == 1 else load_array(self.path / "index" / f"{side}_keys.npy")
+
     def known_before(self, split: str) -> Sequence[str]:
         """The splits whose items are masked when `split` is scored."""
-        return [name for name in self.splits[: self.splits.index(split)] if name in ("train", "valid")]
+        return [
+            name for name in self.splits[: self.splits.index(split)] if self.is_walked or name in ("train", "valid")
+        ]
+
+    def rows(self, splits: Sequence[str], columns: Sequence[str], as_logged: bool = False) -> Iterator[Batch]:
+        """Those splits' rows in time order, a batch at a time. `split` is a row's place in `self.splits`.
+
+        Times are held to their split's span and weights are scaled, unless `as_logged`.
+        """
+        chosen = [split if split in splits else "" for split in self.splits]
+        to_merge = self.has_times and len(self.parts) > 1
+        names = list(dict.fromkeys([*columns, *["time"] * to_merge]))
+        sources = [part.rows(self.path, chosen, names, clipped=not as_logged) for part in self.parts]
+        for batch in in_time_order(sources) if to_merge else itertools.chain(*sources):
+            if "weight" in batch and not as_logged:
+                batch["weight"] = scaled_weights(batch["weight"], self.manifest["weights"])
+            yield {name: batch[name] for name in columns}
+
+    def shuffled_files(self, splits: Sequence[str]) -> list[Path]:
+        return [
+            self.path / part.folder / "shuffled" / f"{name}.parquet"
+            for part in self.parts
+            for name, split in zip(part.written_as, part.splits, strict=True)
+            if split in splits
+        ]

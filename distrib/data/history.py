@@ -1,19 +1,27 @@
 """What a model may learn from: some of a dataset's splits, seen as one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from distrib.data.batches import Batch, Piles, even_edges, mapped, offsets_of, order_by, take
 from distrib.data.dataset import NANOSECONDS, Dataset, Side
+from distrib.data.parts import TYPES
+from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.kernels import conformity, seen
+from distrib.kernels import seen
 
 HEAD, MID, TAIL = range(3)
 
 
 class History:
-    """Its users and items are the warm ones: those with a liked row, which are a prefix of the dataset's codes."""
+    """Its users and items are the warm ones: those with a liked row, which are a prefix of the dataset's codes.
+
+    No single row or user can move what it gives: that was settled when the dataset was built. With repeats,
+    `item_counts` leaves out a pair's rows that come close together, so it can add up to less than `num_rows`.
+    """
 
     def __init__(self, dataset: Dataset, splits: Sequence[str]) -> None:
         self.dataset = dataset
@@ -22,7 +30,7 @@ class History:
         self.user_counts = _warm_prefix([index.user_counts for index in self.indexes])
         self.item_counts = _warm_prefix([np.diff(index.item_offsets) for index in self.indexes])
         self.num_users, self.num_items = len(self.user_counts), len(self.item_counts)
-        self.num_rows = int(self.item_counts.sum())
+        self.num_rows = int(self.user_counts.sum())
         if not self.num_rows:
             raise UserError(f"{dataset.path} has no liked row to train on; lower min_rating")
         spans = [dataset.time_spans[split] for split in splits if dataset.time_spans.get(split)]
@@ -43,22 +51,68 @@ class History:
         thirds[np.argsort(-counts, kind="stable")] = np.arange(len(counts)) * 3 // len(counts)
         return thirds
 
+    def keys(self, side: Side) -> np.ndarray | None:
+        """For every code of the dataset, a number to draw by that other ids do not change."""
+        return self.dataset.keys(side)
+
+    @cached_property
+    def rankable(self) -> np.ndarray:
+        """The codes, ascending, of the warm items and of the catalogue's that are listed by the history's end."""
+        catalog, known = self.dataset.catalog, np.arange(self.dataset.num_items) < self.num_items
+        if catalog is None:
+            return np.flatnonzero(known)
+        is_listed = True if catalog.listed is None or not self.dataset.has_times else catalog.listed <= self.end_time
+        return np.flatnonzero(known | (catalog.present & is_listed))
+
+    @cached_property
+    def item_weights(self) -> np.ndarray:
+        """`item_counts`, with each row at its weight."""
+        return self.decayed_counts(None)
+
     def decayed_counts(self, half_life_seconds: float | None) -> np.ndarray:
-        """Each item's count at the end of the period. With no half-life it is the plain count."""
-        if half_life_seconds is None:
+        """Each item's weighted count at the end of the period. With no half-life nothing decays."""
+        if half_life_seconds is None and not self.dataset.has_weights:
             return self.item_counts.astype(np.float64)
         counts = np.zeros(self.num_items)
-        rate = math.log(2) / (half_life_seconds * NANOSECONDS)
         for index in self.indexes:
-            conformity.add_decayed_counts(index.item_offsets, index.times, rate, self.end_time, counts)
+            lengths = np.diff(index.item_offsets)
+            items = np.flatnonzero(lengths)
+            for some in filter(len, np.split(items, even_edges(lengths[items]))):
+                starts = index.item_offsets[some]
+                rows = slice(starts[0], index.item_offsets[some[-1] + 1])
+                values = 1.0 if index.time_weights is None else index.time_weights[rows].astype(np.float64)
+                if half_life_seconds is not None and index.times is not None:
+                    # Unsigned, as two int64 times can be more than 2^63 apart.
+                    ages = (self.end_time - index.times[rows]).view(np.uint64)
+                    values = values * np.exp(ages * (-math.log(2) / (half_life_seconds * NANOSECONDS)))
+                counts[some] += np.add.reduceat(values, starts - starts[0])
         return counts
 
-    def seen_own(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """Whether each user [...] has each of its own items [..., K], liked or not."""
+    def liked_rows(self, with_times: bool) -> Iterator[Batch]:
+        """In time order: user, item, time if asked for, and weight if the log has them."""
+        names = ["user", "item", *["time"] * with_times, *["weight"] * self.dataset.has_weights]
+        for rows in self.dataset.rows(self.splits, [*names, "liked"]):
+            yield take(rows, rows.pop("liked"))
+
+    @cached_property
+    def user_histories(self) -> UserHistories:
+        """Of the warm users. They are sorted on first use, into temporary files if they are many."""
+        dataset = self.dataset
+        names = ["item", *["time"] * dataset.has_times, *["weight"] * dataset.has_weights]
+        with Piles(even_edges(self.user_counts)) as piles:
+            for rows in self.liked_rows(dataset.has_times):
+                piles.add(rows, rows["user"])
+            by_user = (take(rows, order_by(rows.pop("user"))) for rows in piles.drain())
+            columns = mapped(by_user, {name: TYPES[name] for name in names})
+        return UserHistories(offsets_of(self.user_counts), columns["item"], columns.get("time"), columns.get("weight"))
+
+    def seen_own(self, users: np.ndarray, items: np.ndarray, flagged: bool = False) -> np.ndarray:
+        """Whether each user [...] has each of its own items [..., K], liked or not; if `flagged`, as `seen=` says."""
         asked = items.reshape(users.size, items.shape[-1])
         marks = np.zeros(asked.shape, bool)
         for index in self.indexes:
-            seen.mark_own(index.user_offsets, index.items, users.ravel(), asked, marks)
+            offsets, own = index.seen_lists if flagged else (index.user_offsets, index.items)
+            seen.mark_own(offsets, own, users.ravel(), asked, marks)
         return marks.reshape(items.shape)
 
     def seen_shared(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -70,7 +124,7 @@ class History:
 
 
 def _warm_prefix(counts_by_split: list[np.ndarray]) -> np.ndarray:
-    counts = np.sum(counts_by_split, axis=0)
+    counts = np.sum(counts_by_split, axis=0, dtype=np.int64)
     warm = counts[: np.count_nonzero(counts)]
     assert warm.all(), "warm codes must come first"
     return warm

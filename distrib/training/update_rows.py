@@ -1,6 +1,5 @@
-"""What an update trains on: the rows that the model has not learnt, among a fresh sample of the log in each epoch."""
+"""What a later stage trains on: the rows that the model has not learnt, among a fresh sample of all in each epoch."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,53 +7,64 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib.data.dataset import SHUFFLED_ROW_GROUP, SIDES, Dataset
+from distrib.data.batches import Batch, joined, size, take
+from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import History
 from distrib.data.ids import codes_of
-from distrib.data.stream import Layout, Rows, ShuffledStream
+from distrib.data.parts import SHUFFLED_ROW_GROUP
+from distrib.data.stream import Layout, Pieces, ShuffledStream, Stream
 from distrib.kernels import randomness
 
 
 class ReplayStream(ShuffledStream):
-    """Each row group of `new` is mixed with `replay` times as many rows of `whole`, drawn by (seed, epoch, group).
+    """Each piece of `new` is mixed with `replay` times as many rows of `whole`, drawn by (seed, epoch, piece).
 
     A method with a schedule sees `method_epoch` throughout, so that it goes on as it ended.
     """
 
     def __init__(
         self,
-        new: Sequence[Path],
-        whole: Path,
+        new: Pieces,
+        whole: Pieces,
         replay: float,
         method_epoch: int,
         layout: Layout,
         groups: np.ndarray,
         seed: int,
-        with_times: bool,
     ) -> None:
-        super().__init__(new, layout, groups, seed, with_times)
-        self._whole = ShuffledStream([whole], layout, groups, seed, with_times)
-        self._method_epoch = method_epoch
-        self._replayed = np.minimum(replay, self._whole.num_rows / self.num_rows) * self._sizes
-        self._replayed = self._replayed.astype(np.int64)
-        self._sizes = self._sizes + self._replayed
-        self.num_rows = int(self._sizes.sum())
-        self.steps_per_epoch = -(-self.num_rows // layout.batch_size)
+        self._whole, self._method_epoch = whole, method_epoch
+        self._replayed = (min(replay, whole.num_rows / new.num_rows) * new.sizes).astype(np.int64)
+        super().__init__(new, layout, groups, seed, new.sizes + self._replayed)
 
-    def _load(self, key: int, piece: int) -> np.ndarray:
+    def _load(self, key: int, piece: int) -> Batch:
         parts, missing = [super()._load(key, piece)], self._replayed[piece]
-        key, count = randomness.key_of(key, "replay", int(piece)), len(self._whole._sizes)
-        # The rows are stored in the order of a hash, so each row group is a random sample.
+        key, count = randomness.key_of(key, "replay", int(piece)), len(self._whole.sizes)
         for other in randomness.permutation(key, count, count):
             if not missing:
                 break
-            parts.append(self._whole._load(key, other)[:, :missing])
-            missing -= parts[-1].shape[1]
-        rows = np.concatenate(parts, axis=1)
-        return rows.take(randomness.permutation(key, count + 1, rows.shape[1]), axis=1)
+            parts.append(take(self._whole.load(key, other), slice(missing)))
+            missing -= size(parts[-1])
+        # Each part is in a random order already. Spreading it evenly keeps that order, whatever the others hold.
+        spots = np.concatenate([(np.arange(size(part)) + 0.5) / size(part) for part in parts])
+        return take(joined(parts), spots.argsort(kind="stable"))
 
-    def _make(self, step: int, columns: list[np.ndarray], weights: np.ndarray, groups: np.ndarray) -> Rows:
-        return dataclasses.replace(super()._make(step, columns, weights, groups), epoch=self._method_epoch)
+    def _epoch_of(self, step: int) -> int:
+        return self._method_epoch
+
+
+def continued_stream(
+    history: History,
+    new_splits: Sequence[str],
+    replay: float,
+    method_epoch: int,
+    layout: Layout,
+    groups: np.ndarray,
+    seed: int,
+    times: bool,
+) -> Stream | None:
+    """None if `new_splits`, which are among the history's, have no liked row."""
+    new, whole = (Pieces.of(history.dataset, splits, times) for splits in (new_splits, history.splits))
+    return ReplayStream(new, whole, replay, method_epoch, layout, groups, seed) if new.num_rows else None
 
 
 def write_unlearnt(old: Dataset, learnt_splits: Sequence[str], new: History, folder: Path) -> None:

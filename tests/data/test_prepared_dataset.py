@@ -27,8 +27,8 @@ from distrib import cli
 from distrib.data import database
 from distrib.data.build.prepare import input_signature
 from distrib.data.build.splits import longtail_quotas
-from distrib.data.dataset import SHUFFLED_ROW_GROUP
 from distrib.data.ids import codes_of, read_ids
+from distrib.data.parts import SHUFFLED_ROW_GROUP
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import prepare_table
 from distrib.errors import UserError

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.conformity import Conformity
 from distrib.data.history import History
-from distrib.data.stream import Layout, ShuffledStream, open_stream
+from distrib.data.stream import Layout, Pieces, ShuffledStream, open_stream
 from distrib.kernels.gather import distinct
 
 
@@ -37,7 +37,7 @@ def test_each_row_comes_once_an_epoch_on_any_number_of_ranks(tmp_path_factory, b
     paths = numbered_files(tmp_path_factory.mktemp("files"), [1, 10, 1000], row_group)
     layout = Layout(max(batch, group), group)
     whole, *shares = (
-        ShuffledStream(paths, layout, groups, 0, False)
+        ShuffledStream(Pieces(paths, False), layout, groups, 0)
         for groups in [layout.share(0, 1), *(layout.share(rank, ranks) for rank in range(ranks))]
     )
     count = whole.steps_per_epoch
@@ -53,7 +53,7 @@ def test_each_row_comes_once_an_epoch_on_any_number_of_ranks(tmp_path_factory, b
 
 def test_a_lane_crosses_row_groups_and_blocks(tmp_path):
     layout = Layout(256, 128)
-    stream = ShuffledStream(numbered_files(tmp_path, [50_021], 8192), layout, layout.share(0, 1), 0, False)
+    stream = ShuffledStream(Pieces(numbered_files(tmp_path, [50_021], 8192), False), layout, layout.share(0, 1), 0)
     assert sorted(np.concatenate(real_rows(stream.steps(0, stream.steps_per_epoch)))) == list(range(50_021))
 
 
@@ -68,10 +68,10 @@ def test_time_order_is_the_liked_training_rows_in_turn(dataset):
 
 SLOW_CONSUMER = """
 import sys, time, pathlib, psutil
-from distrib.data.stream import Layout, ShuffledStream
+from distrib.data.stream import Layout, Pieces, ShuffledStream
 from distrib.training.loader import prefetch
 layout = Layout(8192, 128)
-stream = ShuffledStream([pathlib.Path(sys.argv[1])], layout, layout.share(0, 1), 0, False)
+stream = ShuffledStream(Pieces([pathlib.Path(sys.argv[1])], False), layout, layout.share(0, 1), 0)
 count, peak = stream.steps_per_epoch, 0
 for step, _ in enumerate(prefetch(stream.steps(0, count), count, lambda rows: rows, 1)):
     time.sleep(1 if step == 0 else 0)

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import console
-from distrib.data.database import Database, draw
-from distrib.data.dataset import FORMAT, SHUFFLED_ROW_GROUP, SIDES, Side
 from distrib.data.build.events import count_repeated_pairs
+from distrib.data.database import Database, draw
+from distrib.data.dataset import FORMAT, SIDES, Side
+from distrib.data.parts import SHUFFLED_ROW_GROUP
 
 Batch = dict[str, np.ndarray]
 TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "time": "int64", "rating": "float32"}

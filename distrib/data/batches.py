@@ -1,0 +1,188 @@
+"""Rows as a dict of NumPy columns, and how more of them than fit in memory are sorted and kept."""
+
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+Batch = dict[str, np.ndarray]
+# How many rows are sorted or worked on at once.
+PILE_ROWS = 2_000_000
+
+
+def size(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def take(batch: Batch, places: np.ndarray | slice) -> Batch:
+    if isinstance(places, np.ndarray) and places.dtype == bool:
+        places = slice(None) if places.all() else np.flatnonzero(places)
+    return {name: column[places] for name, column in batch.items()}
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return dict(batches[0])
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def run_starts(*keys: np.ndarray) -> np.ndarray:
+    """Where each run of equal keys begins."""
+    is_start = np.zeros(len(keys[0]), bool)
+    is_start[:1] = True
+    for key in keys:
+        is_start[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(is_start)
+
+
+def order_by(*keys: np.ndarray) -> np.ndarray:
+    """The stable order by integer keys, of which the first counts most.
+
+    As many bits as fit are packed beside each row's place and sorted as one number, many times faster than `lexsort`.
+    """
+    count = len(keys[0])
+    order, place_bits = None, count.bit_length()
+    places = np.arange(count, dtype=np.uint64)
+    for digits in _digits(keys, 64 - place_bits) if count else ():
+        packed = np.sort((digits if order is None else digits[order]) << place_bits | places)
+        step = (packed & (1 << place_bits) - 1).view(np.int64)
+        order = step if order is None else order[step]
+    return places.view(np.int64) if order is None else order
+
+
+def _digits(keys: Sequence[np.ndarray], width: int) -> Iterator[np.ndarray]:
+    """The keys as one long number, `width` bits at a time from the lowest."""
+    digits, used = np.zeros(len(keys[0]), np.uint64), 0
+    for key in reversed(keys):
+        rest = np.subtract(key, key.min(), dtype=np.int64).view(np.uint64)
+        left = int(rest.max()).bit_length()
+        while left:
+            taken = min(left, width - used)
+            digits |= (rest if taken == left else rest & (1 << taken) - 1) << used
+            used, left = used + taken, left - taken
+            if left:
+                rest >>= taken
+            if used == width:
+                yield digits
+                digits, used = np.zeros_like(digits), 0
+    if used:
+        yield digits
+
+
+def even_edges(counts: np.ndarray) -> np.ndarray:
+    """Where to cut ids, given each one's rows, so that a range holds about a pile of rows."""
+    totals = np.cumsum(counts)
+    return np.unique(totals.searchsorted(np.arange(PILE_ROWS, totals[-1] if len(totals) else 0, PILE_ROWS), "right"))
+
+
+class Piles:
+    """Rows dealt out by ranges of a key, each range in the order of arrival. Several piles are files in `scratch`."""
+
+    def __init__(self, edges: np.ndarray, scratch: Path | None = None) -> None:
+        self._edges = edges
+        self._folder = Path(tempfile.mkdtemp(prefix="popshift-", dir=scratch)) if len(edges) else None
+        self._held: list[Batch] = []
+        self._written: dict[int, list[int]] = defaultdict(list)
+        self._types: dict[int, dict[str, np.dtype]] = {}
+
+    def __enter__(self) -> "Piles":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.clear()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def add(self, batch: Batch, keys: np.ndarray) -> None:
+        if not self._folder:
+            self._put(0, batch)
+            return
+        piles = self._edges.searchsorted(keys, "right").astype(np.uint16 if len(self._edges) < 2**16 else np.int64)
+        order = piles.argsort(kind="stable")
+        batch, piles = take(batch, order), piles[order]
+        starts = run_starts(piles)
+        for start, stop in zip(starts, np.append(starts, len(piles))[1:], strict=True):
+            self._put(int(piles[start]), take(batch, slice(start, stop)))
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Piles without rows are left out."""
+        return map(self._get, self._filled())
+
+    def drain(self) -> Iterator[Batch]:
+        """Each pile once, freeing its room."""
+        return map(self._pop, self._filled())
+
+    def update(self, change: Callable[[Batch], Batch]) -> None:
+        for pile in self._filled():
+            self._put(pile, change(self._pop(pile)))
+
+    def _filled(self) -> list[int]:
+        return sorted(self._written) if self._folder else [0] * bool(self._held)
+
+    def _put(self, pile: int, batch: Batch) -> None:
+        if not size(batch):
+            return
+        if not self._folder:
+            self._held.append(batch)
+            return
+        self._written[pile].append(size(batch))
+        types = self._types.setdefault(pile, {name: column.dtype for name, column in batch.items()})
+        with open(self._folder / str(pile), "ab") as file:
+            for name, dtype in types.items():
+                file.write(np.ascontiguousarray(batch[name], dtype).data)
+
+    def _get(self, pile: int) -> Batch:
+        if not self._folder:
+            self._held = [joined(self._held)]
+            return dict(self._held[0])
+        batch = {name: np.empty(sum(self._written[pile]), dtype) for name, dtype in self._types[pile].items()}
+        with open(self._folder / str(pile), "rb") as file:
+            start = 0
+            for count in self._written[pile]:
+                for column in batch.values():
+                    file.readinto(column[start : start + count].data)
+                start += count
+        return batch
+
+    def _pop(self, pile: int) -> Batch:
+        batch = self._get(pile)
+        self._held.clear()
+        if self._folder:
+            (self._folder / str(pile)).unlink()
+            del self._written[pile], self._types[pile]
+        return batch
+
+
+def mapped(batches: Iterable[Batch], types: dict[str, str], scratch: Path | None = None) -> Batch:
+    """Those columns of all the batches, read-only. Past one batch they are temporary files, mapped into memory."""
+    first: Batch = {name: np.empty(0, dtype) for name, dtype in types.items()}
+    spilled: dict = {}
+    for batch in filter(size, batches):
+        if not size(first):
+            first = {name: np.ascontiguousarray(batch[name], dtype) for name, dtype in types.items()}
+            continue
+        for name, dtype in types.items():
+            if name not in spilled:
+                spilled[name] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+                spilled[name].write(first[name].data)
+            spilled[name].write(np.ascontiguousarray(batch[name], dtype).data)
+    for name, file in spilled.items():
+        with file:
+            file.flush()
+            first[name] = np.asarray(np.memmap(file, types[name], "r"))
+    for column in first.values():
+        column.flags.writeable = False
+    return first
+
+
+def spread(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For every entry of these ranges: which range it is in, and its own place."""
+    owners = np.repeat(np.arange(len(starts)), lengths)
+    return owners, np.arange(len(owners)) + (starts - (np.cumsum(lengths) - lengths))[owners]
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(lengths, dtype=np.int64))

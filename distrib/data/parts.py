@@ -1,0 +1,124 @@
+"""The Parquet files of a dataset. `prepare` writes one part, and each update adds one and links the others."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distrib.data.batches import Batch, joined, size, take
+from distrib.errors import UserError
+
+TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "hit": "bool", "seen": "bool"}
+TYPES |= {"counted": "bool", "time": "int64", "rating": "float32", "weight": "float32"}
+ROW_GROUP = 1 << 20
+SHUFFLED_ROW_GROUP = 8192
+# The key in a shuffled file's metadata of the nanoseconds in which it counts time.
+TIME_UNIT = b"time_unit"
+
+
+class ParquetFile:
+    """Reads one row group at a time; pyarrow's dataset scanner would read ahead without bound."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._file = pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
+        except (pa.ArrowInvalid, FileNotFoundError) as error:
+            raise UserError(f"{path} is damaged; prepare the dataset again") from error
+        metadata, schema = self._file.metadata, self._file.schema_arrow
+        self.sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        self.names: list[str] = schema.names
+        self._time_unit = int((schema.metadata or {}).get(TIME_UNIT, 1))
+
+    def read(self, group: int, names: Sequence[str]) -> Batch:
+        try:
+            table = self._file.read_row_group(group, names, use_threads=False)
+        except (pa.ArrowInvalid, OSError) as error:
+            raise UserError(f"cannot read {self._path}: {error}") from error
+        batch = {name: table.column(name).to_numpy() for name in names}
+        if "time" in batch and self._time_unit > 1:
+            batch["time"] = batch["time"] * self._time_unit
+        return batch
+
+    def batches(self, names: Sequence[str], groups: Sequence[int] | None = None) -> Iterator[Batch]:
+        """A file that does not tell hits or counted rows from liked ones has them alike, and every row seen."""
+        sources = {name: name if name in self.names else "liked" for name in names}
+        for group in range(len(self.sizes)) if groups is None else groups:
+            stored = self.read(group, list(dict.fromkeys(sources.values())))
+            batch = {name: stored[source] for name, source in sources.items()}
+            if sources.get("seen") == "liked":
+                batch["seen"] = np.ones(size(batch), bool)
+            yield batch
+
+    def groups_within(self, name: str, low: int, high: int) -> list[int]:
+        """The row groups that may hold such a value."""
+        metadata, column = self._file.metadata, self.names.index(name)
+        ranges = (metadata.row_group(group).column(column).statistics for group in range(len(self.sizes)))
+        return [group for group, held in enumerate(ranges) if held and held.max >= low and held.min <= high]
+
+
+@dataclass
+class Part:
+    """An entry of the manifest's `parts`. The lists follow the numbers in its file's `split` column."""
+
+    folder: str
+    written_as: list[str]  # the names of its shuffled files
+    splits: list[str]  # the dataset's splits that hold those rows now
+    time_spans: list[list[int] | None] = field(default_factory=list)
+
+    def moved_codes(self, root: Path, side: str) -> np.ndarray | None:
+        """Ids without a liked row are coded last, so they move as others come: [first code, today's codes from it]."""
+        path = root / self.folder / f"{side}_codes.npy"
+        return np.load(path) if path.exists() else None
+
+    def rows(
+        self, root: Path, splits: Sequence[str], names: Sequence[str], clipped: bool = False, since: int | None = None
+    ) -> Iterator[Batch]:
+        """In time order. `split` is a row's place in `splits`; `since` only spares reading some earlier rows."""
+        places = np.array([splits.index(split) if split in splits else -1 for split in self.splits], np.int8)
+        if places.max() < 0:
+            return
+        file, wanted = ParquetFile(root / self.folder / "rows.parquet"), np.flatnonzero(places >= 0)
+        groups = set(file.groups_within("split", wanted[0], wanted[-1]))
+        groups &= groups if since is None else set(file.groups_within("time", since, 2**63))
+        moved = {side: self.moved_codes(root, side) for side in ("user", "item") if side in names}
+        spans = np.array([span or [-(2**63), 2**63 - 1] for span in self.time_spans], np.int64)
+        for batch in file.batches(list(dict.fromkeys([*names, "split"])), sorted(groups)):
+            batch = take(batch, places[batch["split"]] >= 0)
+            if clipped and "time" in batch:
+                batch["time"] = clip_times(batch["time"], batch["split"], spans)
+            for side, codes in moved.items():
+                if codes is not None and len(cold := np.flatnonzero(batch[side] >= codes[0])):
+                    batch[side] = batch[side].copy()
+                    batch[side][cold] = codes[1 + batch[side][cold] - codes[0]]
+            batch["split"] = places[batch["split"]]
+            if size(batch):
+                yield {name: batch[name] for name in names}
+
+
+def clip_times(times: np.ndarray, splits: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Each time held to its split's [first, last]."""
+    if len(splits) and splits.min() == splits.max():
+        return times.clip(*spans[splits[0]])
+    return times.clip(spans[splits, 0], spans[splits, 1])
+
+
+def in_time_order(sources: Sequence[Iterator[Batch]]) -> Iterator[Batch]:
+    """Merges sources that are each in time order."""
+    heads = [(source, batch) for source in sources if (batch := next(source, None))]
+    while len(heads) > 1:
+        until = min(batch["time"][-1] for _, batch in heads)
+        due, left = [], []
+        for source, batch in heads:
+            count = int(batch["time"].searchsorted(until, "right"))
+            due += [take(batch, slice(count))] if count else []
+            if rest := (take(batch, slice(count, None)) if count < size(batch) else next(source, None)):
+                left.append((source, rest))
+        merged, heads = joined(due), left
+        yield take(merged, merged["time"].argsort(kind="stable")) if len(due) > 1 else merged
+    for source, batch in heads:
+        yield batch
+        yield from source
