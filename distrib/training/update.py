@@ -8,7 +8,7 @@ from functools import partial
 from distrib import files
 from distrib.console import logger
 from distrib.data.history import History
-from distrib.data.stream import Stream, open_stream
+from distrib.data.stream import Pieces, Stream, open_stream
 from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.parallel.world import World, join
@@ -96,5 +96,7 @@ def _stream(run: Run, model: Model, options: UpdateOptions, world: World) -> tup
         return open_stream(model.history, "shuffle", layout, groups, seed, times), 0
     first_epochs = max(1, math.ceil(run.manifest.first_epochs))
     whole = run.dataset.path / "shuffled" / "train.parquet"
-    stream = ReplayStream(new, whole, options.replay, first_epochs - 1, layout, groups, seed, times)
+    stream = ReplayStream(
+        Pieces(new, times), Pieces([whole], times), options.replay, first_epochs - 1, layout, groups, seed
+    )
     return stream, math.ceil(first_epochs * _SHARE_OF_EPOCHS) if options.epochs is None else options.epochs
