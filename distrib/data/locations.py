@@ -1,27 +1,17 @@
-"""Local paths and `s3://` addresses, behind pyarrow's file systems."""
-
-import os
+"""Logs and lists by the text that names them, behind pyarrow's file systems."""
 
 from pyarrow import fs
 
 from distrib import files
-from distrib.errors import UserError
+from distrib.files.paths import S3_PREFIX
 
-S3_PREFIX = "s3://"
+__all__ = ["S3_PREFIX", "is_remote", "locate"]
 
 
 def is_remote(location: str) -> bool:
-    return location.startswith(S3_PREFIX)
+    return isinstance(files.location_of(location), files.S3Path)
 
 
 def locate(location: str) -> tuple[fs.FileSystem, str]:
-    """The file system that holds `location`, and the path inside it. Keys are taken as typed, not URL-decoded."""
-    if is_remote(location):
-        filesystem = fs.S3FileSystem(
-            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
-            region=os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
-        )
-        return filesystem, location.removeprefix(S3_PREFIX).rstrip("/")
-    if "://" in location:
-        raise UserError(f"cannot open {location}: give a local path or an s3:// address")
-    return fs.LocalFileSystem(), str(files.path_of(location))
+    """The file system that holds `location`, and the path inside it."""
+    return files.filesystem_of(files.location_of(location))

@@ -1,0 +1,144 @@
+"""Writing, copying and removing files, so that each is whole or absent."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from distrib.errors import UserError
+from distrib.files import lease
+from distrib.files.paths import Location, S3Path, entries, filesystem_of, info_of, new_token
+
+# S3 copies a larger object only in parts, which pyarrow does not ask it to.
+LARGEST_S3_COPY = 5 * 10**9
+_CHUNK_BYTES = 32 << 20
+_THREADS = 8
+
+
+def temporary_in(folder: Location) -> Location:
+    return folder / f".{new_token()}.tmp"
+
+
+def confirm_lease(location: Location) -> None:
+    """Stops a job that another has taken over from, before it changes anything."""
+    if held := lease.covering(location):
+        held.renew()
+
+
+def write_bytes(path: Location, content: bytes) -> None:
+    """Replaces the file without asking, so it is for files inside an output that this job holds."""
+    confirm_lease(path)
+    if isinstance(path, S3Path):
+        with path.open("wb") as file:
+            file.write(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = path.with_name(temporary_in(path.parent).name)
+    try:
+        staging.write_bytes(content)
+        flush(staging)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def write_json(path: Location, content: Any) -> None:
+    write_bytes(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def create_part(path: Location) -> pa.NativeFile:
+    """Opens one rank's file in a staging folder that the first rank has made."""
+    if isinstance(path, Path) and not path.parent.is_dir():
+        raise UserError(f"this node cannot see {path.parent}; out= must be on a disk that all nodes share, or on s3://")
+    filesystem, name = filesystem_of(path)
+    return filesystem.open_output_stream(name, compression=None)
+
+
+def check_parts(folder: Location, sizes: Mapping[str, int]) -> None:
+    """That what the ranks say they wrote is in the folder, as the rank that is about to publish it sees it."""
+
+    def check(name: str) -> None:
+        if (size := info_of(folder / name).size) != sizes[name]:
+            found = "is missing" if size is None else f"has {size:,} bytes, not {sizes[name]:,}"
+            raise UserError(f"{folder / name} was written, but {found}, so nothing was published")
+
+    side_by_side(check, sizes)
+
+
+def flush(path: Location) -> None:
+    """Forces a file, or a folder's entries, to the disk."""
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def flush_tree(root: Location) -> None:
+    if isinstance(root, Path):
+        side_by_side(flush, [*root.rglob("*"), root])
+
+
+def side_by_side(work: Callable[[Any], Any], values: Iterable[Any]) -> None:
+    """For work that waits on a disk or on the network."""
+    with ThreadPoolExecutor(_THREADS, "files") as threads:
+        list(threads.map(work, values))
+
+
+def copy_file(source: Location, target: Location) -> None:
+    """Our files are never changed in place, so on one disk a copy is a hard link."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (origin, source_path), (destination, target_path) = filesystem_of(source), filesystem_of(target)
+    if isinstance(source, Path) and isinstance(target, Path):
+        try:
+            os.link(source.resolve(), target)
+        except OSError:
+            shutil.copyfile(source, target)
+            flush(target)
+    elif origin is destination and (info_of(source).size or 0) <= LARGEST_S3_COPY:
+        origin.copy_file(source_path, target_path)
+    else:
+        fs.copy_files(source_path, target_path, origin, destination, chunk_size=_CHUNK_BYTES, use_threads=False)
+
+
+def copy_files(source: Location, target: Location, names: Iterable[str] | None = None) -> None:
+    """Those files, or all. Manifests and markers come last, the deepest first, so that each finds its folder whole."""
+    names = [name for name in (entries(source) if names is None else names) if not name.endswith("/")]
+    side_by_side(lambda name: copy_file(source / name, target / name), (n for n in names if not is_marker(n)))
+    for name in sorted(filter(is_marker, names), key=len, reverse=True):
+        copy_file(source / name, target / name)
+
+
+def is_marker(name: str) -> bool:
+    return name.rpartition("/")[2] in ("manifest.json", "_SUCCESS")
+
+
+def remove(location: Location) -> None:
+    """A file, a link, or a folder with all that is in it: its manifest first, so that a part never looks whole."""
+    with suppress(FileNotFoundError):
+        if not location.is_dir() or (isinstance(location, Path) and location.is_symlink()):
+            return location.unlink()
+        remove(location / "manifest.json")
+        if isinstance(location, Path):
+            shutil.rmtree(location)
+        else:
+            location.filesystem.delete_dir(location.key)
+
+
+def remove_files(folder: Location, names: Iterable[str]) -> None:
+    """Markers go first, and the folders that this leaves empty go last."""
+    names = sorted(names, key=lambda name: not is_marker(name))
+    for name in names:
+        remove(folder / name.rstrip("/"))
+    if isinstance(folder, Path):
+        for parent in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+            with suppress(OSError):
+                (folder / parent).rmdir()

@@ -1,0 +1,180 @@
+"""Which command wrote something, and which of the files in its folder are that command's own."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from distrib.errors import UserError
+from distrib.files.atomic import write_json
+from distrib.files.paths import Location, children, entries, filesystem_of
+
+MANIFEST = "manifest.json"
+_TEMPORARY = r"\.[0-9a-f]{16}\.tmp"
+_WEIGHTS = r"(manifest\.json|rank-\d{5}[-0-9a-f]*\.safetensors)"
+_PART = r"top-\d{5}-\d{5}\.parquet"
+# These grow after they are first written, so their files are known by pattern. Other manifests list theirs.
+_GROWING = {
+    "checkpoint": [_WEIGHTS],
+    "run": [
+        r"metrics\.json",
+        *(rf"{top}/(\w+-\d{{9,}}/{_WEIGHTS}|{_TEMPORARY}/.*)?" for top in ("checkpoints", "models")),
+        r"tensorboard/(\w+/events\.out\.tfevents\.[^/]+)?",
+        r"profile/\w+-rank-\d{5}\.json",
+        r"scores/[\w.]+\.(npy|npz|json|parquet)",
+    ],
+    "study": [r"trials\.json", r"best\.json", "running/.*"],
+    "backtest": [r"metrics\.json", r"report\.html", r"scores\.(csv|parquet)", "walks/.*"],
+}
+_LIST_COLUMNS = ["user_id", "item_id", "rank", "score", "fallback"]
+
+
+def read_json(path: Location) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def _manifest(folder: Location) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) and isinstance(manifest.get("popshift"), str) else {}
+
+
+def kind_of(folder: Location) -> str | None:
+    """What one of our folders holds, such as `dataset` or `run`; None for anything else."""
+    return _manifest(folder).get("popshift")
+
+
+def read_manifest(folder: Location, kind: str, newest_format: int) -> dict[str, Any]:
+    manifest = _manifest(folder)
+    if manifest.get("popshift") != kind or not isinstance(manifest.get("format"), int):
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist")
+        raise UserError(f"{folder} is not a popshift {kind}: its manifest.json is missing, damaged or of another kind")
+    if manifest["format"] > newest_format:
+        raise UserError(f"{folder} has {kind} format {manifest['format']}; upgrade popshift to open it")
+    manifest.pop("written", None)
+    return manifest
+
+
+def record_files(folder: Location) -> None:
+    """Lists a new output's files in its manifest, to tell them from those that a user adds."""
+    manifest = _manifest(folder)
+    if manifest.get("popshift") in _GROWING:
+        record_files(folder / "dataset")
+    elif manifest and manifest.get("written") != (names := entries(folder)):
+        write_json(folder / MANIFEST, manifest | {"written": names})
+
+
+def own_files(folder: Location, names: list[str] | None = None) -> list[str]:
+    """Those of the folder's entries that its command wrote."""
+    pattern = re.compile("|".join(_layout(folder)))
+    return [name for name in (entries(folder) if names is None else names) if pattern.fullmatch(name)]
+
+
+def reserves(folder: Location, name: str) -> bool:
+    """Whether the output in `folder` has, or may come to have, a file or folder of that name."""
+    return bool(kind_of(folder)) and any(re.fullmatch(each.partition("/")[0], name) for each in _layout(folder))
+
+
+def _layout(folder: Location) -> list[str]:
+    manifest = _manifest(folder)
+    if not manifest:
+        return [_PART, "_SUCCESS"]
+    kind, always = manifest["popshift"], [re.escape(MANIFEST), _TEMPORARY]
+    if kind in _GROWING:
+        dataset = _listed(_manifest(folder / "dataset") or {"popshift": "dataset"})
+        return [*always, *_GROWING[kind], *(f"dataset/{each}" for each in ["", *always, *dataset])]
+    return [*always, *_listed(manifest)]
+
+
+def _listed(manifest: dict[str, Any]) -> list[str]:
+    if "written" in manifest:
+        return [*map(re.escape, manifest["written"])]
+    # Version 0.1 listed nothing.
+    split = "(" + "|".join(map(re.escape, manifest.get("rows", ["train", "valid", "test"]))) + ")"
+    arrays = "(user_offsets|items|liked|ratings|user_counts|item_offsets|times)"
+    return {
+        "dataset": [r"(users|items|rows)\.parquet", rf"shuffled/{split}\.parquet", rf"index/{split}/{arrays}\.npy"],
+        "export": [r"(users|items)\.parquet"],
+        "set of splits": [rf"{split}\.parquet"],
+        "download": [*map(re.escape, manifest.get("sha256", []))],
+    }.get(manifest["popshift"], [])
+
+
+def holds(location: Location, kind: str) -> bool:
+    """A single file has no manifest, so it is known by its content."""
+    if location.is_dir():
+        if kind != "recommendations":
+            return kind_of(location) == kind
+        parts = [each for each in children(location) if re.fullmatch(_PART, each.name)]
+        return not kind_of(location) and bool(parts) and holds(parts[0], kind)
+    try:
+        return kind in _FILE_KINDS and location.is_file() and _FILE_KINDS[kind](location)
+    except (ValueError, pa.ArrowException):
+        return False
+
+
+def file_kind(file: Location) -> str | None:
+    """What one of our single files holds, such as `recommendations`; None for any other file."""
+    return next((kind for kind in _FILE_KINDS if holds(file, kind)), None)
+
+
+def _head(file: Location, size: int = 1 << 16) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(size)
+
+
+def _footer(file: Location) -> Any:
+    import pyarrow.parquet as pq
+
+    filesystem, path = filesystem_of(file)
+    return pq.read_metadata(path, filesystem=filesystem)
+
+
+def _is_recommendations(file: Location) -> bool:
+    head = _head(file)
+    if not head.startswith(b"PAR1"):
+        return head.startswith(",".join(_LIST_COLUMNS).encode() + b"\n")
+    return _footer(file).schema.names == _LIST_COLUMNS
+
+
+def _is_evaluation(file: Location) -> bool:
+    """A run's and a backtest's metrics.json have these scores too, and more."""
+    scores = json.loads(_head(file, 1 << 26))
+    if not isinstance(scores, dict) or not isinstance(scores.get("popular"), dict) or {"train", "periods"} & {*scores}:
+        return False
+    splits = [each for name, each in scores["popular"].items() if name in scores]
+    return any(isinstance(each, dict) and any(key.startswith("ndcg@") for key in each) for each in splits)
+
+
+def _is_report(file: Location) -> bool:
+    page = r"\s*<!doctype html>.*? · popshift</title>"
+    plot = r'<svg xmlns="[^>]* color="#1c2330"[^>]*><title>Measured on '
+    return bool(re.match(f"{page}|{plot}", _head(file).decode(errors="replace"), re.DOTALL))
+
+
+def _is_synthetic_log(file: Location) -> bool:
+    footer = _footer(file)
+    if not footer.num_row_groups or footer.schema.names != ["user_id", "item_id", "rating", "timestamp"]:
+        return False
+    columns = [footer.row_group(0).column(place) for place in range(4)]
+    form = [(column.compression, column.has_dictionary_page) for column in columns]
+    # Its first row group is the first week of 2022.
+    return form == [("ZSTD", place == 2) for place in range(4)] and (
+        columns[3].is_stats_set and columns[3].statistics.min in range(1_640_995_200, 1_640_995_200 + 86_400)
+    )
+
+
+_FILE_KINDS: dict[str, Callable[[Location], bool]] = {
+    "recommendations": _is_recommendations,
+    "evaluation": _is_evaluation,
+    "report": _is_report,
+    "synthetic log": _is_synthetic_log,
+}

@@ -1,0 +1,164 @@
+"""One writer for each output, by a rule that needs only to create, list and delete files.
+
+A writer creates an empty file beside the output, and holds the lease if it then finds no other. It renews the lease by
+creating the next file and deleting the last. Another job deletes a file that has not been renewed for a while, so a
+writer that was only asleep learns at its next renewal, which comes before anything is published, that it must stop.
+"""
+
+import os
+import random
+import re
+import socket
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from distrib.console import logger
+from distrib.errors import UserError
+from distrib.files.paths import Location, children, info_of, is_within, new_token
+
+RENEW_SECONDS = 3.0
+EXPIRY_SECONDS = 15.0
+
+_held: list["Lease"] = []
+
+
+def beside(out: Location, suffix: str) -> Location:
+    """A hidden name that belongs to `out`. It is inside a mount point, whose parent is another disk."""
+    home = out if isinstance(out, Path) and os.path.ismount(out) else out.parent
+    return home / f".{out.name[:40]}-{zlib.crc32(os.fsencode(out.name)):08x}.{suffix}"
+
+
+def found_beside(out: Location, suffix: str) -> list[Location]:
+    stem = beside(out, "")
+    pattern = re.compile(re.escape(stem.name) + r"[0-9a-f]{16}\." + suffix)
+    return [each for each in children(stem.parent) if pattern.fullmatch(each.name)]
+
+
+def covering(location: Location) -> "Lease | None":
+    """This process's lease on an output that `location` is inside, or is staged for."""
+    for lease in list(_held):
+        stem = beside(lease.out, "")
+        if is_within(location.parent, lease.out) or any(
+            each.parent == stem.parent and each.name.startswith(stem.name) for each in (location, *location.parents)
+        ):
+            return lease
+    return None
+
+
+def is_locked(path: Path) -> bool:
+    """By a live process on this node."""
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+@contextmanager
+def leased(out: Location) -> Iterator[None]:
+    if covering(out):
+        yield
+        return
+    lease, ended = Lease(out), threading.Event()
+
+    def keep_renewing() -> None:
+        while not ended.wait(RENEW_SECONDS):
+            with suppress(OSError, UserError):
+                lease.renew()
+
+    thread = threading.Thread(target=keep_renewing, name="lease", daemon=True)
+    try:
+        with FileLock(_witness(lease.token)):
+            try:
+                lease.acquire()
+                _held.append(lease)
+                thread.start()
+                yield
+            finally:
+                ended.set()
+                lease.release()
+    finally:
+        _witness(lease.token).unlink(missing_ok=True)
+
+
+class Lease:
+    def __init__(self, out: Location) -> None:
+        self.out, self.token = out, new_token()
+        self._renewals = 0  # 0 while it only asks for the lease
+        self._ended = False
+        self._mutex = threading.Lock()
+
+    def acquire(self) -> None:
+        first_seen: dict[str, int] = {}
+        deadline = time.monotonic() + EXPIRY_SECONDS
+        while True:
+            self._file(0).open("wb").close()
+            others = [each for each in found_beside(self.out, r"\d+\.lease") if self.token not in each.name]
+            if not others:
+                return self.renew()
+            # The storage's own clock, as the nodes' may differ.
+            now = info_of(self._file(0)).mtime_ns
+            self._file(0).unlink()
+            must_wait = False
+            for other in others:
+                token, renewals = other.name.split(".")[-3], int(other.name.split(".")[-2])
+                is_alive = _is_alive_here(token)
+                if (is_alive and renewals) or renewals > first_seen.get(token, renewals):
+                    raise UserError(f"another job is writing to {self.out}; wait for it or choose another out=")
+                age = (now - (info_of(other).mtime_ns or now)) / 1e9
+                if is_alive is False or age > EXPIRY_SECONDS or (token in first_seen and time.monotonic() > deadline):
+                    with suppress(FileNotFoundError):
+                        other.unlink()
+                    continue
+                if renewals and not first_seen:
+                    logger.info(f"Waiting up to {EXPIRY_SECONDS:g} s to see whether {self.out} still has a writer.")
+                first_seen[token], must_wait = max(renewals, first_seen.get(token, 0)), True
+            if must_wait:
+                time.sleep(random.uniform(0.05, 0.5))
+
+    def renew(self) -> None:
+        with self._mutex:
+            if not self._ended:
+                self._file(self._renewals + 1).open("wb").close()
+                self._renewals += 1
+                try:
+                    self._file(self._renewals - 1).unlink()
+                except FileNotFoundError:
+                    self._ended = True
+                    self._file(self._renewals).unlink()
+            if self._ended:
+                raise UserError(f"another job has taken over {self.out}, so this one stops")
+
+    def release(self) -> None:
+        with self._mutex:
+            self._ended = True
+            if self in _held:
+                _held.remove(self)
+            with suppress(OSError):
+                self._file(self._renewals).unlink()
+
+    def _file(self, renewals: int) -> Location:
+        return beside(self.out, f"{self.token}.{renewals}.lease")
+
+
+def _witness(token: str) -> Path:
+    """Locked for as long as the writer lives, so that a job on the same node need not wait for the expiry."""
+    return Path(tempfile.gettempdir(), f"popshift-{socket.gethostname()}-{token}.lock")
+
+
+def _is_alive_here(token: str) -> bool | None:
+    """None for a writer on another node."""
+    witness = _witness(token)
+    if not os.access(witness, os.W_OK):
+        return None
+    if is_locked(witness):
+        return True
+    witness.unlink(missing_ok=True)
+    return False

@@ -1,0 +1,265 @@
+"""The one way to publish a file or a folder.
+
+The new output is made whole under a hidden name beside `out`, and then renamed. Where `out` also holds the user's
+files, or is on S3, only our own files are exchanged. A journal then says where the whole copy is, so that readers use
+it and the next writer finishes the exchange if this one is killed.
+"""
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from distrib.errors import UserError
+from distrib.files import atomic, cache, kinds, lease
+from distrib.files.paths import Location, S3Path, entries, is_within, location_of, new_token
+
+Inputs = Iterable[str | Location | None]
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_READER_WAITS = 20
+
+
+def current(folder: Location) -> Location:
+    """Where the output at `folder` is whole: elsewhere only while it is being replaced, or if that was cut off."""
+    journal = lease.beside(folder.resolve(), "journal")
+    for waits_left in reversed(range(_READER_WAITS)):
+        try:
+            source = kinds.read_json(journal)["source"]
+        except OSError:
+            break
+        if source and not waits_left and (journal.parent / source).exists():
+            return journal.parent / source
+        time.sleep(0.05)
+    return folder
+
+
+class Output:
+    """`kind` is what the command writes, and all that it may replace. `inputs` are never replaced."""
+
+    def __init__(self, out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> None:
+        self.location, self.kind, self.overwrite = out.resolve(), kind, overwrite
+        self._inputs = [each for each in inputs if each]
+        self._journal = lease.beside(self.location, "journal")
+
+    def check(self) -> None:
+        """Refuses an `out` that may not be written. Publishing checks again, so this only saves time."""
+        if self.is_taken() and not self.overwrite:
+            raise UserError(f"{self.location} already holds {self._noun}; choose another out= or add overwrite=true")
+
+    def is_taken(self) -> bool:
+        """By an output of this kind. Anything else that is in the way is refused."""
+        out = self.location
+        self._check_place()
+        if not out.exists() or self._journal.exists():
+            return False
+        names = self._entries() if out.is_dir() else None
+        if names == []:
+            return False
+        is_ours = kinds.holds(out, self.kind)
+        replaced = {out} if names is None else {out / name for name in kinds.own_files(out, names) if is_ours}
+        for given in self._inputs:
+            source = location_of(given).resolve()
+            if is_within(source, out) and any(is_within(each, source) for each in replaced):
+                raise UserError(f"writing to {out} would replace the input {given}; choose another out=")
+        if not is_ours:
+            raise UserError(f"{out} holds something that is not {self._noun}; choose another out=")
+        return True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other writers away, and clears up after one that was killed."""
+        self._check_place()
+        try:
+            self._journal.parent.mkdir(parents=True, exist_ok=True)
+            with lease.leased(self.location):
+                self._check_renaming()
+                self._clear_up()
+                try:
+                    yield
+                finally:
+                    with suppress(OSError, UserError):
+                        atomic.confirm_lease(self._journal)
+                        self._clear_up()
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise UserError(f"cannot write to {self.location}: {error.strerror}; make room and run it again") from error
+
+    def aside(self, suffix: str = "partial") -> Location:
+        """A new hidden name beside the output. What is `partial` goes when the output is no longer held."""
+        return lease.beside(self.location, f"{new_token()}.{suffix}")
+
+    def found_aside(self, suffix: str) -> list[Location]:
+        return lease.found_beside(self.location, suffix)
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """An empty local folder, on the output's disk if it has one."""
+        if isinstance(folder := self.aside(), S3Path):
+            with cache.scratch() as local:
+                yield local
+            return
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                atomic.remove(folder)
+
+    def set_aside(self, folder: Location, suffix: str = "partial") -> Location:
+        """Moves it out of a workspace, or copies it from anywhere else."""
+        aside = self.aside(suffix)
+        if isinstance(folder, Path) and isinstance(aside, Path) and folder.parent in self.found_aside("partial"):
+            atomic.flush_tree(folder)
+            return folder.rename(aside)
+        atomic.copy_files(folder, aside)
+        return aside
+
+    def publish(self, source: Location) -> None:
+        """Makes a whole file or folder the output, which must be held. A source that is aside is used up."""
+        self.check()
+        out = self.location
+        if source.is_file():
+            return self._publish_file(source)
+        new, present = entries(source), self._entries()
+        old = kinds.own_files(out, present)
+        for name in set(present) - set(old):
+            if any(_clash(name, each) for each in new):
+                raise UserError(f"{out / name} is not popshift's, and is where the new output goes; move it away")
+        if isinstance(out, S3Path) and not old and source.parent != self._journal.parent:
+            # There is nothing to go on serving, so the files can go straight in.
+            atomic.write_json(self._journal, {"source": None, "old": new})
+            atomic.copy_files(source, out, new)
+            return self._journal.unlink()
+        if source.parent != self._journal.parent:
+            source = self.set_aside(source)
+        atomic.flush_tree(source)
+        if isinstance(source, Path) and isinstance(out, Path) and not out.exists():
+            atomic.confirm_lease(source)
+            source.rename(out)
+            return atomic.flush(out.parent)
+        atomic.write_json(self._journal, {"source": source.name, "old": old})
+        self._follow_journal()
+
+    @property
+    def _noun(self) -> str:
+        return "popshift's recommendations" if self.kind == "recommendations" else f"a popshift {self.kind}"
+
+    def _entries(self) -> list[str]:
+        hidden = lease.beside(self.location, "").name
+        return [name for name in entries(self.location) if not name.startswith(hidden)]
+
+    def _check_place(self) -> None:
+        out = self.location
+        if isinstance(out, S3Path):
+            if out == out.bucket:
+                raise UserError(f"out={out} is a whole bucket; name a folder inside it")
+            if not out.parent.exists() and not out.bucket.exists():
+                raise UserError(f"cannot write {out}: there is no bucket {out.bucket.key}")
+        if lease.covering(out):
+            return
+        for inner in [out, *out.parents][:-1]:
+            # A folder that we may not read is not one that we could spoil.
+            with suppress(OSError):
+                if kinds.reserves(inner.parent, inner.name):
+                    kind = kinds.kind_of(inner.parent)
+                    raise UserError(f"{out} is among the {kind}'s own files in {inner.parent}; choose another out=")
+
+    def _check_renaming(self) -> None:
+        """A bucket that is mounted as a disk cannot, and would fail only once the work is done."""
+        if isinstance(first := self.aside(), Path) and isinstance(second := self.aside(), Path):
+            first.mkdir()
+            for name in "ab":
+                (first / name).touch()
+            try:
+                (first / "a").replace(first / "b")
+                first.rename(second)
+            except OSError as error:
+                with suppress(OSError):
+                    atomic.remove(first)
+                raise UserError(
+                    f"cannot write {self.location}: its file system cannot rename ({error.strerror}); "
+                    "choose another disk, or give a bucket's s3:// address in place of its mount"
+                ) from error
+
+    def _clear_up(self) -> None:
+        self._follow_journal()
+        for leftover in self.found_aside("partial"):
+            # NFS cannot remove a file that is still open. The next writer will.
+            with suppress(OSError):
+                atomic.remove(leftover)
+
+    def _publish_file(self, source: Location) -> None:
+        out = self.location
+        atomic.flush(source)
+        atomic.confirm_lease(self._journal)
+        if out.is_dir():
+            if theirs := set(self._entries()) - set(kinds.own_files(out)):
+                raise UserError(f"{out} is a folder that also holds {min(theirs)}; choose another out=")
+            if isinstance(out, Path):
+                out.rename(str(self.aside()))
+            atomic.remove(out)
+        if isinstance(source, Path) and isinstance(out, Path):
+            source.replace(out)
+            atomic.flush(out.parent)
+        else:
+            atomic.copy_file(source, out)
+
+    def _follow_journal(self) -> None:
+        """Safe to repeat from any point."""
+        if not self._journal.exists():
+            return
+        out, journal = self.location, kinds.read_json(self._journal)
+        present = self._entries()
+        if not journal["source"]:
+            atomic.remove_files(out, set(present) & set(journal["old"]))
+            return self._journal.unlink()
+        source = self._journal.parent / journal["source"]
+        if new := entries(source):
+            ours = set(present) & {*journal["old"], *new}
+            if isinstance(source, Path) and isinstance(out, Path) and ours == set(present) and _can_move(out):
+                if out.exists():
+                    out.rename(str(self.aside()))
+                source.rename(out)
+            else:
+                if out.is_file():
+                    out.unlink()
+                atomic.remove_files(out, ours)
+                atomic.copy_files(source, out, new)
+                for folder in {(out / name).parent for name in new if not name.endswith("/")}:
+                    atomic.flush(folder)
+            atomic.flush(out.parent)
+        self._journal.unlink()
+        atomic.remove(source)
+
+
+def _clash(theirs: str, ours: str) -> bool:
+    """Whether both entries cannot be in one folder."""
+    return f"{theirs}/".startswith(f"{ours}/") or (not theirs.endswith("/") and ours.startswith(f"{theirs}/"))
+
+
+def _can_move(folder: Path) -> bool:
+    return not os.path.ismount(folder) and not is_within(Path.cwd(), folder)
+
+
+@contextmanager
+def staged_file(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> Iterator[Path]:
+    """Yields a local path to write; it becomes `out` if the block ends well. Its folder is free for scratch files."""
+    output = Output(out, kind, overwrite, inputs)
+    output.check()
+    with ExitStack() as held:
+        held.enter_context(output.held())
+        staging = held.enter_context(output.workspace()) / f"new{out.suffix[:16]}"
+        yield staging
+        kinds.record_files(staging)
+        output.publish(staging)
+
+
+@contextmanager
+def staged_folder(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> Iterator[Path]:
+    """Like `staged_file`, but the path is an empty folder. Put a manifest.json in it with `kind` under `popshift`."""
+    with staged_file(out, kind, overwrite, inputs) as staging:
+        staging.mkdir()
+        yield staging
