@@ -1,11 +1,12 @@
 """Finds a method by its name. A run stores only the name, so opening one runs no code from it."""
 
+import ast
+import hashlib
 import importlib
-import importlib.util
 import os
 import sys
-from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 from distrib.errors import UserError
 from distrib.models.method import Method
@@ -30,7 +31,7 @@ def method_class(name: str) -> type[Method]:
     custom = custom_methods().get(name)
     if custom and (_BUILT_IN / custom.name).exists():
         raise UserError(f"{custom} has the name of a built-in method; rename it")
-    module = _import_file(custom) if custom else f"distrib.models.methods.{name}"
+    module = _import_file(custom, custom.read_bytes()) if custom else f"distrib.models.methods.{name}"
     found = [
         value
         for value in vars(importlib.import_module(module)).values()
@@ -41,10 +42,29 @@ def method_class(name: str) -> type[Method]:
     return found[0]
 
 
-@cache
-def _import_file(path: Path) -> str:
-    spec = importlib.util.spec_from_file_location(f"popshift_method_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return spec.name
+def code_digest(name: str) -> str | None:
+    """Of a user's method and the modules beside it that it imports, less comments and layout. None for a built-in."""
+    if not (custom := custom_methods().get(name)):
+        return None
+    paths, digest = [custom], hashlib.sha256()
+    for path in paths:
+        tree = ast.parse(path.read_bytes())
+        digest.update(ast.unparse(tree).encode())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for module in [getattr(node, "module", None) or each.name for each in node.names]:
+                    top = module.partition(".")[0]
+                    beside = [*custom.parent.glob(f"{top}.py"), *sorted(custom.parent.glob(f"{top}/**/*.py"))]
+                    paths += [each for each in beside if each not in paths and top != "distrib"]
+    return digest.hexdigest()[:16]
+
+
+def _import_file(path: Path, source: bytes) -> str:
+    """Again whenever it has changed, as it does in a notebook."""
+    name = f"popshift_method_{path.stem}"
+    if getattr(sys.modules.get(name), "__source__", None) != source:
+        sys.modules[name] = module = ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(source, path, "exec"), vars(module))
+        vars(module)["__source__"] = source
+    return name
