@@ -78,6 +78,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def checksums(folder: Path) -> list[str]:
+    return [part["sha256"] for part in read_manifest(folder)["files"]]
+
+
 class StoredWeights:
     """Memory-mapped, so that a rank pays only for the rows it reads. All ranks open it together and check it."""
 

@@ -1,142 +1,167 @@
-"""How `train` finds its run: a new one, or this command's own to resume. Only the first rank does this."""
+"""What makes a run `train`'s own to resume, and the parts of that which `tune` and `backtest` share."""
 
-import errno
 import hashlib
 import json
 import math
-import os
 import re
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from distrib import files
-from distrib.console import logger
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.files import Location
+from distrib.models.registry import code_digest
+from distrib.runs.claim import Job, take
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Run, write_new_manifest
 from distrib.training import settings
 from distrib.training.source import TrainingData
 
-# These leave the result alone, so they may differ when a run resumes. The data is compared by its content.
-_FREE = re.compile(
-    r"data|out|experiment|parallel|device|overwrite|checkpoint\..*|train\.(workers|log_every|timeout|profile)"
+# These leave the result alone, so they may differ when a job resumes. The data is compared by its content.
+FREE = re.compile(
+    r"data|out|experiment|parallel|device|kernels|overwrite|checkpoint\..*|train\.(workers|log_every|timeout|profile)"
 )
 _LIMITS = ("train.epochs", "train.max_epochs", "train.default_epochs", "train.max_steps")
-_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 # Sees the options with their derived values, and the dataset. It may refuse them.
 Check = Callable[[TrainOptions, Dataset], None]
 
 
-def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options, dataset: None) -> Path:
-    """The run's folder, locked until `held` closes. A new run that `check` refuses is never made."""
-    source = TrainingData(options)
-    out = files.path_of(options.out or _default_out(options, source))
-    # Once for the rest of the job, and once for here, where an error goes to the other ranks first.
-    held.enter_context(_naming_a_full_disk(out))
-    with _naming_a_full_disk(out):
-        _open_or_make(out, options, source, held, check)
-    return out
+def fixed_options(options: TrainOptions) -> dict[str, Any]:
+    """Those that decide the result, by dotted key."""
+    return {key: value for key, value in options.flat().items() if not FREE.fullmatch(key)}
 
 
-def _open_or_make(out: Path, options: TrainOptions, source: TrainingData, held: ExitStack, check: Check) -> None:
-    if files.kind_of(out) == "run":
-        held.enter_context(files.locked(out / ".lock", out))
-        run = Run(out)
-        if _resumes(run, options, source):
-            if not run.manifest.finished:
-                check(run.options, run.dataset)
-            return
-        if source.is_log_inside(out):
-            raise UserError(f"{options.data} is inside {out}, which overwrite=true would delete; choose another out=")
-    with files.staged_folder(out, "run", options.overwrite) as staging:
-        dataset = source.write(staging / "dataset")
-        derived = settings.derive(options, History(dataset, ["train"]))
-        check(TrainOptions.from_flat(options.flat() | derived), dataset)
-        write_new_manifest(staging, options, dataset, source=source.signature, derived=derived)
-    held.enter_context(files.locked(out / ".lock", out))
+class DataJob(Job):
+    """A job that starts from `data=`. It goes on only with the same terms and the same rows."""
+
+    kind: str
+    verb = "trained"
+    # What a default folder's name says after the data's.
+    label: str
+
+    def __init__(self, options: TrainOptions) -> None:
+        self.options = options
+
+    @cached_property
+    def source(self) -> TrainingData:
+        return TrainingData(self.options)
+
+    @abstractmethod
+    def terms(self) -> dict[str, Any]:
+        """All but the data that decides the result, by the option's name. `code` is a custom method's digest."""
+
+    @abstractmethod
+    def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:
+        """The folder's terms, with defaults for any added since, and its data's signature and fingerprint."""
+
+    def output(self) -> files.Output:
+        out = files.location_of(self.options.out) if self.options.out else self._default_out()
+        self._output = files.Output(out, self.kind, self.options.overwrite, self.source.inputs)
+        return self._output
+
+    def difference(self, folder: Location) -> str | None:
+        terms, signature, fingerprint = self.recorded(folder)
+        found = _changed(terms, self.terms()) or self.source.difference(signature, fingerprint, self._output)
+        return found and f"was {self.verb} with {found}"
+
+    def _default_out(self) -> Path:
+        """The same for the same command, so that it resumes, also if a release has added options since."""
+        stem, terms, signature = f"{self.source.label}-{self.label}", self.terms(), self.source.signature
+        digest = hashlib.sha256(json.dumps([signature, terms], sort_keys=True).encode()).hexdigest()
+        out = files.path_of(f"runs/{stem}-{digest[:8]}")
+        for earlier in [] if out.exists() else sorted(out.parent.glob(f"{stem}-{'[0-9a-f]' * 8}")):
+            with suppress(UserError):
+                old_terms, old_signature, _ = self.recorded(earlier)
+                if old_signature == signature and not _changed(old_terms, terms):
+                    return earlier
+        return out
 
 
-@contextmanager
-def _naming_a_full_disk(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise UserError(f"cannot write to {out}: {error.strerror}; make room, and the same command resumes") from error
-
-
-def _default_out(options: TrainOptions, source: TrainingData) -> str:
-    """The same for the same command, so that it resumes."""
-    fixed = {key: value for key, value in options.flat().items() if not _FREE.fullmatch(key) and key not in _LIMITS}
-    digest = hashlib.sha256(json.dumps([source.signature, fixed], sort_keys=True).encode()).hexdigest()
-    return f"runs/{source.label}-{options.method.name}-{digest[:8]}"
-
-
-def _resumes(run: Run, options: TrainOptions, source: TrainingData) -> bool:
-    """Otherwise it is to be replaced. A restarted job repeats its overwrite=true, and must not lose its work to it."""
-    restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
-    if options.overwrite and run.manifest.finished and not restarted:
-        return False
-    try:
-        _adopt(run, options, source)
-    except UserError:
-        if not options.overwrite:
-            raise
-        return False
-    return True
-
-
-def _adopt(run: Run, options: TrainOptions, source: TrainingData) -> None:
-    """Refuses what would change the result, and records longer limits."""
-    if run.manifest.updated_from:
-        raise UserError(f"{run.path} was made by update; choose another out= or add overwrite=true")
-    before = TrainOptions.from_flat(run.manifest.options)
-    old, new = before.flat(), options.flat()
-    for key in ["method.name", *new]:
-        if new[key] != old[key] and not _FREE.fullmatch(key) and key not in _LIMITS:
-            _refuse(run, f"{key.removesuffix('.name')}={_shown(old[key])}, not {_shown(new[key])}")
-    if source.signature != run.manifest.source and _fingerprint(source, run) != run.manifest.fingerprint:
-        _refuse(run, f"other data: {options.data or 'the synthetic log'} has changed or is not the same log or dataset")
-    history = History(run.dataset, ["train"])
-    stops_early = settings.validation_for(history, options) is not None
-    steps_per_epoch = math.ceil(history.num_rows / run.manifest.derived["train.batch_size"])
-    limits = [
-        settings.step_limit(each, settings.epoch_limit(each, stops_early), steps_per_epoch)
-        for each in (before, options)
-    ]
-    if limits[1] < limits[0]:
-        key = next(key for key in _LIMITS if new[key] != old[key])
-        _refuse(run, f"{key}={_shown(old[key])}, {limits[0]:,} steps at most, which may grow but not shrink")
-    if limits[0] != limits[1] or not run.manifest.finished:
-        run.update_manifest(options=new, finished=False)
-
-
-def _fingerprint(source: TrainingData, run: Run) -> str:
-    if source.dataset:
-        return source.dataset.fingerprint
-    logger.info("The log's files have changed; checking whether its rows have.")
-    scratch = run.path / ".check"
-    # A killed job may have left one.
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    try:
-        return source.write(scratch / "dataset").fingerprint
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    for key in {"method.name": None, **new, **old}:
+        before, now = (json.loads(json.dumps(terms.get(key))) for terms in (old, new))
+        if key != "code" and before != now:
+            return f"{key.removesuffix('.name')}={_shown(before)}, not {_shown(now)}"
+    # Version 0.1 recorded no code.
+    return "other code: the method's file has changed" if old.get("code") not in (None, new.get("code")) else None
 
 
 def _shown(value: Any) -> str:
     return "(unset)" if value is None else str(value)
 
 
-def _refuse(run: Run, difference: str) -> None:
-    raise UserError(
-        f"{run.path} was trained with {difference}; choose another out=, or add overwrite=true to replace it"
-    )
+class TrainJob(DataJob):
+    kind = "run"
+
+    def __init__(self, options: TrainOptions, check: Check = lambda options, dataset: None) -> None:
+        """A new run that `check` refuses is never made."""
+        super().__init__(options)
+        self.label, self._check = options.method.name, check
+
+    def terms(self) -> dict[str, Any]:
+        return _without_limits(self.options) | {"code": code_digest(self.options.method.name)}
+
+    def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:
+        manifest = Run(folder).manifest
+        terms = _without_limits(TrainOptions.from_flat(manifest.options))
+        return terms | {"code": getattr(manifest, "method_code", None)}, manifest.source, manifest.fingerprint
+
+    def wrote(self, folder: Location) -> bool:
+        return not Run(folder).manifest.updated_from
+
+    def difference(self, folder: Location) -> str | None:
+        if difference := super().difference(folder):
+            return difference
+        run = Run(folder)
+        before, now = self._step_limits(run)
+        if now >= before:
+            return None
+        old, new = run.manifest.options, self.options.flat()
+        key = next(key for key in _LIMITS if new[key] != old[key])
+        return f"was trained with {key}={_shown(old[key])}, {before:,} steps at most, which may grow but not shrink"
+
+    def is_finished(self, folder: Location) -> bool:
+        return Run(folder).manifest.finished
+
+    def start(self, folder: Path) -> None:
+        options, dataset = self.options, self.source.write(folder / "dataset")
+        derived = settings.derive(options, History(dataset, ["train"]))
+        self._check(TrainOptions.from_flat(options.flat() | derived), dataset)
+        code = {"method_code": digest} if (digest := code_digest(options.method.name)) else {}
+        write_new_manifest(folder, options, dataset, source=self.source.signature, derived=derived, **code)
+
+    def resume(self, folder: Location) -> None:
+        """Records longer limits, and this job's free options."""
+        run = Run(folder)
+        before, now = self._step_limits(run)
+        if now != before or not run.manifest.finished:
+            self._check(TrainOptions.from_flat(self.options.flat() | run.manifest.derived), run.dataset)
+            run.update_manifest(options=self.options.flat(), finished=False)
+
+    def _step_limits(self, run: Run) -> list[int]:
+        """The run's and this job's."""
+        old, new = run.manifest.options, self.options.flat()
+        if all(old[key] == new[key] for key in _LIMITS):
+            return [0, 0]
+        history = History(run.dataset, ["train"])
+        stops_early = settings.validation_for(history, self.options) is not None
+        steps_per_epoch = math.ceil(history.num_rows / run.manifest.derived["train.batch_size"])
+        return [
+            settings.step_limit(each, settings.epoch_limit(each, stops_early), steps_per_epoch)
+            for each in (TrainOptions.from_flat(old), self.options)
+        ]
+
+
+def _without_limits(options: TrainOptions) -> dict[str, Any]:
+    return {key: value for key, value in fixed_options(options).items() if key not in _LIMITS}
+
+
+def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options, dataset: None) -> Location:
+    return take(TrainJob(options, check), held).folder

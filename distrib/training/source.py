@@ -4,6 +4,7 @@ import dataclasses
 import re
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from distrib import files, options
 from distrib.console import logger
@@ -15,23 +16,24 @@ from distrib.training import settings
 
 
 class TrainingData:
-    def __init__(self, given: TrainOptions) -> None:
-        self._data, self._split = given.data, given.prepare
+    def __init__(self, given: TrainOptions, **preparing: Any) -> None:
+        """`preparing` goes to `prepare`."""
+        self._data, self._split, self._preparing = given.data, given.prepare, preparing
         self._check_times = partial(settings.check_times, given)
         self.dataset = None
         if given.data is None:
             if given.experiment:
                 raise UserError(f"experiment={given.experiment} needs data=, the folder that holds its data set")
             logger.info("No data= was given, so this trains on the built-in synthetic log.")
-        elif (kind := files.kind_of(files.path_of(given.data))) == "dataset":
-            self.dataset = Dataset(files.path_of(given.data))
+        elif (kind := files.kind_of(location := files.current(files.location_of(given.data)))) == "dataset":
+            self.dataset = Dataset(location)
             self._refuse_split_options(given)
-        elif kind is not None:
+        elif kind not in (None, "download", "set of splits"):
             raise UserError(f"{given.data} is a popshift {kind}, not a dataset or a log")
 
     @property
     def label(self) -> str:
-        name = files.path_of(self._data).name.partition(".")[0] if self._data else "synthetic"
+        name = files.location_of(self._data).name.partition(".")[0] if self._data else "synthetic"
         return re.sub(r"\W+", "_", name).strip("_")[:40] or "log"
 
     @cached_property
@@ -40,19 +42,29 @@ class TrainingData:
         if self.dataset:
             return self.dataset.fingerprint
         # DuckDB is loaded only where there is a log to read.
-        from distrib.data.build.prepare import input_signature
+        from distrib.data.logs.sources import input_signature
 
         return input_signature(self._data) if self._data else "synthetic"
 
-    def is_log_inside(self, folder: Path) -> bool:
-        return bool(
-            self._data and not self.dataset and files.path_of(self._data).resolve().is_relative_to(folder.resolve())
-        )
+    @property
+    def inputs(self) -> list[str]:
+        """The log's files. A dataset is left out, since the output's copy of it would be the same."""
+        if self.dataset or not self._data:
+            return []
+        from distrib.data.logs.sources import find_sources
+
+        return [*map(str, find_sources(self._data))]
+
+    def difference(self, signature: str | None, fingerprint: str, output: files.Output) -> str | None:
+        """From the data that an earlier job recorded. The output must be held."""
+        if self.signature == signature or self._fingerprint(output) == fingerprint:
+            return None
+        return f"other data: {self._data or 'the synthetic log'} has changed or is not the same log or dataset"
 
     def write(self, out: Path) -> Dataset:
         """Makes the dataset at `out`, whose folder is free for scratch files."""
         if self.dataset:
-            files.link_tree(self.dataset.path, out)
+            files.copy_files(self.dataset.path, out, files.own_files(self.dataset.path))
             return Dataset(out)
         from distrib.data.build.prepare import prepare
         from distrib.data.synth import SynthOptions, synth
@@ -60,13 +72,21 @@ class TrainingData:
         log = self._data or str(out.with_name("synthetic.parquet"))
         if not self._data:
             synth(SynthOptions(out=log))
-        dataset = prepare(PrepareOptions(input=log, out=str(out), **vars(self._split)), self._check_times)
+        given = PrepareOptions(input=log, out=str(out), **vars(self._split))
+        dataset = prepare(given, self._check_times, **self._preparing)
         if not self._data:
             Path(log).unlink()
         return dataset
 
+    def _fingerprint(self, output: files.Output) -> str:
+        if self.dataset:
+            return self.dataset.fingerprint
+        logger.info("The log's files have changed; checking whether its rows have.")
+        with output.workspace() as workspace:
+            return self.write(workspace / "dataset").fingerprint
+
     def _refuse_split_options(self, given: TrainOptions) -> None:
         defaults = options.flatten(dataclasses.asdict(SplitOptions()))
         for key, value in options.flatten(dataclasses.asdict(given.prepare)).items():
-            if value != defaults[key]:
+            if value != defaults.get(key):
                 raise UserError(f"{key}= applies to a log, and {given.data} is already a dataset; prepare it again")

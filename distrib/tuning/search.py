@@ -5,10 +5,8 @@ time. So a list of finished trials is a search's whole state, and a trial that w
 """
 
 import dataclasses
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +19,7 @@ from distrib.data.history import History
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import Diverged, UserError
 from distrib.evaluation.selection import FEWEST_USERS, Validation
+from distrib.files import Location
 from distrib.parallel.world import World
 from distrib.runs.options import TrainOptions
 from distrib.training import settings
@@ -67,7 +66,9 @@ def check_tunable(options: TrainOptions, dataset: Dataset) -> None:
 class Search:
     """All ranks call `next_trial` together; the first one decides."""
 
-    def __init__(self, options: TrainOptions, space: Space, dataset: Path, scratch: Path, prune: bool = True) -> None:
+    def __init__(
+        self, options: TrainOptions, space: Space, dataset: Location, scratch: Location, prune: bool = True
+    ) -> None:
         self._options = dataclasses.replace(options, data=str(dataset), prepare=SplitOptions(), overwrite=False)
         self._distributions = {key: distribution_of(options, key, entry) for key, entry in space.items()}
         self._scratch, self._prune = scratch, prune
@@ -111,7 +112,7 @@ class Search:
         return {key: shortened(distribution, asked[key]) for key, distribution in self._distributions.items()}
 
     def clear(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        files.remove(self._scratch)
 
     def _study(self, earlier: Sequence[Trial]) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)

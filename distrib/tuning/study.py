@@ -8,78 +8,89 @@ running/         the run of the trial in progress
 """
 
 import dataclasses
-import hashlib
-import json
-import re
-import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from distrib import files
 from distrib.errors import UserError
-from distrib.training.source import TrainingData
-from distrib.tuning.options import TuneOptions, spell
-from distrib.tuning.search import Trial, check_tunable
+from distrib.files import Location
+from distrib.models.registry import code_digest
+from distrib.runs.options import TrainOptions
+from distrib.training.claim import DataJob, fixed_options
+from distrib.tuning.options import TuneOptions
+from distrib.tuning.search import Trial, best_of, check_tunable
 
 FORMAT = 1
-# These leave the scores alone, so they may differ when a study resumes. The data is compared by its content.
-FREE = re.compile(
-    r"data|out|experiment|parallel|device|overwrite|refit|checkpoint\..*|train\.(workers|log_every|timeout|profile)"
-)
 
 
-def claim_study(options: TuneOptions, held: ExitStack) -> Path:
-    """A new study's folder, or this command's own to resume; locked until `held` closes."""
-    train, source, terms = options.train, TrainingData(options.train), _terms(options)
-    digest = hashlib.sha256(json.dumps([source.signature, terms], sort_keys=True).encode()).hexdigest()
-    out = files.path_of(train.out or f"runs/{source.label}-{train.method.name}-tune-{digest[:8]}")
-    with ExitStack() as old:
-        if files.kind_of(out) == "study":
-            old.enter_context(files.locked(out / ".lock", out))
-            difference = _difference(out, terms, source)
-            # A requeued job repeats its overwrite=true, and must not lose its trials to it.
-            if not difference and not (train.overwrite and len(read_trials(out)) >= options.budget.trials):
-                held.enter_context(old.pop_all())
-                return out
-            if not train.overwrite:
-                raise UserError(f"{out} was tuned with {difference}; choose another out=, or add overwrite=true")
-            if source.is_log_inside(out):
-                raise UserError(f"{train.data} is inside {out}, which overwrite=true would delete; choose another out=")
-        with files.staged_folder(out, "study", train.overwrite) as staging:
-            dataset = source.write(staging / "dataset")
-            check_tunable(train, dataset)
-            header = {"popshift": "study", "format": FORMAT, "fingerprint": dataset.fingerprint}
-            files.write_json(staging / "manifest.json", header | {"source": source.signature, "terms": terms})
-            write_trials(staging, [])
-    held.enter_context(files.locked(out / ".lock", out))
-    return out
+@dataclass(frozen=True, kw_only=True)
+class StudyManifest:
+    popshift: str = "study"
+    format: int = FORMAT
+    fingerprint: str  # the dataset's
+    source: str  # the signature of the data that `tune` was given
+    terms: dict[str, Any]  # all else on which the trials depend
+
+    @classmethod
+    def read(cls, folder: Location) -> "StudyManifest":
+        try:
+            return cls(**files.read_manifest(folder, "study", FORMAT))
+        except TypeError as error:
+            raise UserError(f"{folder / 'manifest.json'} is damaged: {error}") from error
 
 
-def read_trials(folder: Path) -> list[Trial]:
+@dataclass(frozen=True)
+class Best:
+    trial: int
+    score: float | None
+    values: dict[str, Any]
+    command: str
+
+
+class StudyJob(DataJob):
+    kind, verb = "study", "tuned"
+
+    def __init__(self, options: TuneOptions) -> None:
+        super().__init__(options.train)
+        self._tune, self.label = options, f"{options.train.method.name}-tune"
+
+    def terms(self) -> dict[str, Any]:
+        ranges = {f"search.{key}": entry for key, entry in self._tune.space.items()}
+        own = {"prune": self._tune.budget.prune, "code": code_digest(self.options.method.name)}
+        return _trial_options(self.options) | ranges | own
+
+    def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:
+        manifest = StudyManifest.read(folder)
+        own = {key for key in manifest.terms if key in ("prune", "code") or key.startswith("search.")}
+        options = TrainOptions.from_flat({key: manifest.terms[key] for key in manifest.terms.keys() - own})
+        return manifest.terms | _trial_options(options), manifest.source, manifest.fingerprint
+
+    def is_finished(self, folder: Location) -> bool:
+        return len(read_trials(folder)) >= self._tune.budget.trials
+
+    def start(self, folder: Path) -> None:
+        dataset = self.source.write(folder / "dataset")
+        check_tunable(self.options, dataset)
+        manifest = StudyManifest(fingerprint=dataset.fingerprint, source=self.source.signature, terms=self.terms())
+        files.write_json(folder / "manifest.json", dataclasses.asdict(manifest))
+        write_trials(folder, [], self._tune)
+
+
+def _trial_options(options: TrainOptions) -> dict[str, Any]:
+    return {key: value for key, value in fixed_options(options).items() if key != "refit"}
+
+
+def read_trials(folder: Location) -> list[Trial]:
     return [Trial(**fields) for fields in files.read_json(folder / "trials.json")]
 
 
-def write_trials(folder: Path, trials: Sequence[Trial]) -> None:
+def write_trials(folder: Location, trials: Sequence[Trial], options: TuneOptions) -> Best | None:
+    """And the best of them, unless all diverged."""
     files.write_json(folder / "trials.json", [dataclasses.asdict(trial) for trial in trials])
-
-
-def _terms(options: TuneOptions) -> dict[str, Any]:
-    """Everything but the data on which the trials depend."""
-    fixed = {key: value for key, value in options.train.flat().items() if not FREE.fullmatch(key)}
-    ranges = {f"search.{key}": entry for key, entry in options.space.items()}
-    return {"method.name": None} | fixed | ranges | {"prune": options.budget.prune}
-
-
-def _difference(folder: Path, terms: dict[str, Any], source: TrainingData) -> str | None:
-    manifest = files.read_manifest(folder, "study", FORMAT)
-    old = manifest["terms"]
-    for key in terms | old:
-        if old.get(key) != terms.get(key):
-            return f"{key.removesuffix('.name')}={spell(old.get(key))}, not {spell(terms.get(key))}"
-    if source.signature != manifest["source"]:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".check") as scratch:
-            if (source.dataset or source.write(Path(scratch) / "dataset")).fingerprint != manifest["fingerprint"]:
-                return "other data"
-    return None
+    if (trial := best_of(trials)) is None:
+        return None
+    best = Best(trial.number, trial.score, trial.values, options.train_command(trial.values))
+    files.write_json(folder / "best.json", dataclasses.asdict(best))
+    return best
