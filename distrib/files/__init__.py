@@ -3,7 +3,7 @@
 from distrib.files.atomic import check_parts, copy_files, create_part, flush, remove, write_bytes, write_json
 from distrib.files.cache import local_file, local_folder, uploading
 from distrib.files.kinds import file_kind, kind_of, own_files, read_json, read_manifest, record_files
-from distrib.files.output import Output, current, staged_file, staged_folder
+from distrib.files.output import Output, current, staged_folder
 from distrib.files.paths import Location, S3Path, filesystem_of, is_within, location_of, path_of
 
 __all__ = [
@@ -28,7 +28,6 @@ __all__ = [
     "read_manifest",
     "record_files",
     "remove",
-    "staged_file",
     "staged_folder",
     "uploading",
     "write_bytes",

@@ -23,10 +23,9 @@ _GROWING = {
         *(rf"{top}/(\w+-\d{{9,}}/{_WEIGHTS}|{_TEMPORARY}/.*)?" for top in ("checkpoints", "models")),
         r"tensorboard/(\w+/events\.out\.tfevents\.[^/]+)?",
         r"profile/\w+-rank-\d{5}\.json",
-        r"scores/[\w.]+\.(npy|npz|json|parquet)",
     ],
     "study": [r"trials\.json", r"best\.json", "running/.*"],
-    "backtest": [r"metrics\.json", r"report\.html", r"scores\.(csv|parquet)", "walks/.*"],
+    "backtest": [r"(metrics|examples)\.json", r"report\.html", r"scores\.(csv|parquet)", "walks/.*"],
 }
 _LIST_COLUMNS = ["user_id", "item_id", "rank", "score", "fallback"]
 
@@ -148,10 +147,10 @@ def _is_recommendations(file: Location) -> bool:
 def _is_evaluation(file: Location) -> bool:
     """A run's and a backtest's metrics.json have these scores too, and more."""
     scores = json.loads(_head(file, 1 << 26))
-    if not isinstance(scores, dict) or not isinstance(scores.get("popular"), dict) or {"train", "periods"} & {*scores}:
+    if not isinstance(scores, dict) or {"train", "periods"} & {*scores}:
         return False
-    splits = [each for name, each in scores["popular"].items() if name in scores]
-    return any(isinstance(each, dict) and any(key.startswith("ndcg@") for key in each) for each in splits)
+    baseline = scores.get("popular", scores.get("before"))
+    return isinstance(baseline, dict) and any(isinstance(each, dict) and "users" in each for each in baseline.values())
 
 
 def _is_report(file: Location) -> bool:

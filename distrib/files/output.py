@@ -9,7 +9,7 @@ import errno
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from distrib.errors import UserError
@@ -42,6 +42,19 @@ class Output:
         self.location, self.kind, self.overwrite = out.resolve(), kind, overwrite
         self._inputs = [each for each in inputs if each]
         self._journal = lease.beside(self.location, "journal")
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yields a local path to write, which becomes the output if the block ends well. Its folder is for scratch."""
+        self.check()
+        with self.held(), self.workspace() as workspace:
+            yield (staging := workspace / "new")
+            kinds.record_files(staging)
+            self.publish(staging)
+
+    def write(self, content: bytes) -> None:
+        with self.staged() as staging:
+            staging.write_bytes(content)
 
     def check(self) -> None:
         """Refuses an `out` that may not be written. Publishing checks again, so this only saves time."""
@@ -245,21 +258,8 @@ def _can_move(folder: Path) -> bool:
 
 
 @contextmanager
-def staged_file(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> Iterator[Path]:
-    """Yields a local path to write; it becomes `out` if the block ends well. Its folder is free for scratch files."""
-    output = Output(out, kind, overwrite, inputs)
-    output.check()
-    with ExitStack() as held:
-        held.enter_context(output.held())
-        staging = held.enter_context(output.workspace()) / f"new{out.suffix[:16]}"
-        yield staging
-        kinds.record_files(staging)
-        output.publish(staging)
-
-
-@contextmanager
 def staged_folder(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> Iterator[Path]:
-    """Like `staged_file`, but the path is an empty folder. Put a manifest.json in it with `kind` under `popshift`."""
-    with staged_file(out, kind, overwrite, inputs) as staging:
+    """Like `Output.staged`, but the path is an empty folder. Put a manifest.json in it with `kind` under `popshift`."""
+    with Output(out, kind, overwrite, inputs).staged() as staging:
         staging.mkdir()
         yield staging
