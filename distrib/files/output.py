@@ -173,7 +173,7 @@ class Output:
                 raise UserError(f"cannot write {out}: there is no bucket {out.bucket.key}")
         if lease.covering(out):
             return
-        for inner in [out, *out.parents][:-1]:
+        for inner in reversed([out, *out.parents][:-1]):
             # A folder that we may not read is not one that we could spoil.
             with suppress(OSError):
                 if kinds.reserves(inner.parent, inner.name):
@@ -263,3 +263,19 @@ def staged_folder(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()
     with Output(out, kind, overwrite, inputs).staged() as staging:
         staging.mkdir()
         yield staging
+
+
+def copy_output(source: Location, out: Location) -> None:
+    """Replaces any output of the same kind."""
+    output = Output(out, str(kinds.kind_of(source)), overwrite=True)
+    with output.held():
+        output.publish(source)
+
+
+def remove_output(folder: Location, kind: str) -> None:
+    """Its own files, if it is of that kind, and the folder if nothing else is in it."""
+    if kinds.kind_of(folder) == kind:
+        atomic.confirm_lease(folder)
+        atomic.remove_files(folder, kinds.own_files(folder))
+        if not entries(folder):
+            atomic.remove(folder)
