@@ -37,8 +37,7 @@ def write_presets(options: PresetOptions, shared: dict[str, Any]) -> None:
         elif path.exists() and not options.overwrite:
             say(f"Kept {path}; overwrite=true replaces it.")
         else:
-            with files.staged_file(path, overwrite=True) as staging:
-                staging.write_text(_preset(progress, values), encoding="utf-8")
+            files.write_bytes(path, _preset(progress, values).encode())
             say(f"Wrote {path}")
 
 

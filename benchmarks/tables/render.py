@@ -59,8 +59,7 @@ def write(stem: Path, sections: Filled) -> str:
     """Returns the Markdown."""
     markdown = "\n\n".join(_markdown(section, rows) for section, rows in sections)
     for suffix, text in ((".md", f"{markdown}\n"), (".csv", _csv(sections))):
-        with files.staged_file(stem.with_suffix(suffix), overwrite=True) as staging:
-            staging.write_text(f"{_FIRST_LINES[suffix]}\n{text}", encoding="utf-8")
+        files.write_bytes(stem.with_suffix(suffix), f"{_FIRST_LINES[suffix]}\n{text}".encode())
     return markdown
 
 

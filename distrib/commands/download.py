@@ -30,6 +30,6 @@ def download(options: DownloadOptions) -> None:
         say(f"{name}: {PUBLIC_SETS[name].origin}\n  {PUBLIC_SETS[name].terms}")
     if options.name is None:
         return
-    out = files.path_of(options.out or f"data/{options.name}")
+    out = files.location_of(options.out or f"data/{options.name}")
     fetch_set(options.name, out, options.input, options.mirror, options.overwrite)
     say(f"Wrote {out}. Next: popshift train data={shlex.quote(str(out))}")

@@ -1,5 +1,6 @@
 """`popshift evaluate`."""
 
+import json
 from dataclasses import dataclass
 
 from distrib import files
@@ -36,10 +37,11 @@ def evaluate(options: EvaluateOptions) -> results.Results:
     ks = list(dict.fromkeys(options.k))
     if not ks:
         raise UserError("k= is empty")
-    out = options.out and files.path_of(options.out)
+    inputs = [options.run, options.data, options.recommendations]
+    out = files.Output(files.location_of(options.out), "evaluation", options.overwrite, inputs) if options.out else None
     with join(options.device) as world:
         if out:
-            world.on_first(lambda: files.check_file_target(out, options.overwrite))
+            world.on_first(out.check)
         if options.run and not (options.data or options.recommendations):
             scores = _score_run(options.run, options.popularity, ks, world)
         elif options.data and options.recommendations and not options.run:
@@ -49,12 +51,12 @@ def evaluate(options: EvaluateOptions) -> results.Results:
         else:
             raise UserError("give either run=, or both data= and recommendations=; a run's dataset is RUN/dataset")
         if out:
-            world.on_first(lambda: files.write_json(out, scores))
+            world.on_first(lambda: out.write(json.dumps(scores, indent=2, allow_nan=False).encode() + b"\n"))
     return scores
 
 
 def _score_run(path: str, popularity: float, ks: list[int], world: World) -> results.Results:
-    run = Run.finished(files.path_of(path))
+    run = Run.finished(files.location_of(path))
     if len(run.dataset.splits) == 1:
         raise UserError(f"{run.path} was trained with no rows held out, so there is nothing to score")
     scores = results.score_model(run.scorer("held_out", world), run.dial + popularity, ks)
@@ -63,7 +65,7 @@ def _score_run(path: str, popularity: float, ks: list[int], world: World) -> res
 
 
 def _score_lists(location: str, data: str, ks: list[int], world: World) -> results.Results:
-    dataset = Dataset(files.path_of(data))
+    dataset = Dataset(files.location_of(data))
     if len(dataset.splits) == 1:
         raise UserError(f"{dataset.path} has no held-out rows, so there is nothing to score")
     scores = world.on_first(lambda: external.score_lists(location, dataset, ks), patient=True)

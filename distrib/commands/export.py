@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from distrib import files
 from distrib.commands.printing import say
-from distrib.errors import UserError
 from distrib.options import option
 from distrib.parallel.world import join
 from distrib.runs.run import Run
@@ -28,11 +27,9 @@ class ExportOptions(RankingOptions):
 
 
 def export(options: ExportOptions) -> None:
-    if "://" in options.out:
-        raise UserError(f"out={options.out}: an export is a local folder")
-    out = files.path_of(options.out)
+    out = files.location_of(options.out)
     with join(options.device) as world:
-        served = Served(Run.finished(files.path_of(options.run)), world)
+        served = Served(Run.finished(files.location_of(options.run)), world)
         manifest = export_vectors(served, options.mode, options.popularity, out, options.overwrite)
     say(
         f"Wrote {manifest['users']:,} user and {manifest['items']:,} item vectors of length {manifest['dim']} to {out}"

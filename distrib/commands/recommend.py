@@ -49,11 +49,11 @@ class RecommendOptions(RankingOptions):
 
 def recommend(options: RecommendOptions) -> None:
     with join(options.device) as world:
-        run = Run.finished(files.path_of(options.run))
-        target = output.target_of(options.out, options.overwrite, world)
+        run = Run.finished(files.location_of(options.run))
+        target = output.Target(options.out, options.overwrite, world)
         if options.spreadsheet and not target.is_csv:
             raise UserError("spreadsheet=true applies to a .csv out=")
-        world.on_first(lambda: target.check(run.path))
+        world.on_first(lambda: target.check(run.options.data, options.users, options.items, options.exclude_items))
         users, items, exclude_items = (
             None if path is None else read_ids(files.path_of(path))
             for path in (options.users, options.items, options.exclude_items)

@@ -1,7 +1,6 @@
 """`popshift report`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from distrib import console, files
 from distrib.commands.printing import say
@@ -44,22 +43,25 @@ class ReportOptions:
     overwrite: bool = option("Replace `out` if it exists.", False)
 
 
-def report(options: ReportOptions) -> Path:
-    out = files.path_of(options.out)
+def report(options: ReportOptions) -> files.Location:
+    out = files.location_of(options.out)
     write = {".html": _write_page, ".htm": _write_page, ".svg": _write_dial}.get(out.suffix.lower())
     if write is None:
         raise UserError(f"out={options.out} must end in .html, or in .svg for the dial's plot alone")
     if len(options.dials) > _MOST_DIALS:
         raise UserError(f"dials= has {len(options.dials)} values; the limit is {_MOST_DIALS}")
     with join(options.device) as world:
-        world.on_first(lambda: files.check_file_target(out, options.overwrite))
+        output = files.Output(out, "report", options.overwrite, options.recommendations)
+        world.on_first(output.check)
         dataset, candidates = open_candidates(options.runs, options.recommendations, options.data)
-        write(out, candidates, Scope(dataset, options.split, options.k, options.max_users), options, world)
+        write(output, candidates, Scope(dataset, options.split, options.k, options.max_users), options, world)
     say(f"Wrote {out}")
     return out
 
 
-def _write_page(out: Path, candidates: list[Candidate], scope: Scope, options: ReportOptions, world: World) -> None:
+def _write_page(
+    out: files.Output, candidates: list[Candidate], scope: Scope, options: ReportOptions, world: World
+) -> None:
     measured = {}
     with console.progress("Scoring", len(candidates), "candidate") as bar:
         # Files go first, so that a bad one is refused before the long work.
@@ -68,20 +70,21 @@ def _write_page(out: Path, candidates: list[Candidate], scope: Scope, options: R
             bar.update()
     evidence = Evidence(scope, [measured[candidate.name] for candidate in candidates])
     verdict = decide(evidence)
-    world.on_first(lambda: _save(out, page.render(evidence, verdict), options.overwrite), patient=True)
+    world.on_first(lambda: _save(out, page.render(evidence, verdict)), patient=True)
     say("\n".join([f"{verdict.headline}.", verdict.reason, verdict.basis, *verdict.notes]))
 
 
-def _write_dial(out: Path, candidates: list[Candidate], scope: Scope, options: ReportOptions, world: World) -> None:
+def _write_dial(
+    out: files.Output, candidates: list[Candidate], scope: Scope, options: ReportOptions, world: World
+) -> None:
     trained = [each for each in candidates if each.run and not each.is_popular]
     if not trained or options.recommendations:
         raise UserError("only a trained run has a dial to plot; for the rest, write an .html page")
     evidence = Evidence(scope, [measure.measure_dial(each, scope, options.dials, world) for each in trained])
     text = charts.standalone(model_sections.dial_charts(evidence), model_sections.dial_basis(evidence))
-    world.on_first(lambda: _save(out, text, options.overwrite))
+    world.on_first(lambda: _save(out, text))
 
 
-def _save(out: Path, text: str, overwrite: bool) -> None:
-    with files.staged_file(out, overwrite) as staging:
-        # A folder's name need not be valid UTF-8.
-        staging.write_text(text, encoding="utf-8", errors="replace")
+def _save(out: files.Output, text: str) -> None:
+    # A folder's name need not be valid UTF-8.
+    out.write(text.encode(errors="replace"))

@@ -25,7 +25,7 @@ class SplitFilesOptions:
 
 
 def splits(options: SplitFilesOptions) -> None:
-    dataset, out = Dataset(files.path_of(options.data)), files.path_of(options.out)
+    dataset, out = Dataset(files.location_of(options.data)), files.location_of(options.out)
     write_splits(dataset, out, options.overwrite)
     sizes = ", ".join(f"{name}.parquet ({count:,} rows)" for name, count in dataset.manifest["rows"].items())
     say(f"Wrote {out}: {sizes}")

@@ -100,9 +100,11 @@ class SplitIndex:
 
 
 class Dataset:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = manifest = files.read_manifest(path, "dataset", FORMAT)
+    def __init__(self, location: files.Location) -> None:
+        self.location = location
+        # On this node's disk, since it is memory-mapped.
+        self.path = files.local_folder(files.current(location), "dataset", self)
+        self.manifest = manifest = files.read_manifest(self.path, "dataset", FORMAT)
         self.format: int = manifest["format"]
         self.fingerprint: str = manifest["fingerprint"]
         self.num_users: int = manifest["users"]

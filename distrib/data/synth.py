@@ -10,7 +10,6 @@ where conformity grows with the item's recent picks. A rating reflects quality a
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -49,10 +48,10 @@ class SynthOptions:
     overwrite: bool = option("Replace a file that is already there.", False)
 
 
-def synth(options: SynthOptions) -> Path:
-    out, num_rows = files.path_of(options.out), sizes(options)[2]
+def synth(options: SynthOptions) -> files.Location:
+    out, num_rows = files.location_of(options.out), sizes(options)[2]
     with (
-        files.staged_file(out, options.overwrite) as staging,
+        files.Output(out, "synthetic log", options.overwrite).staged() as staging,
         pq.ParquetWriter(staging, SCHEMA, compression="zstd", use_dictionary=["rating"]) as writer,
         console.progress("Writing", num_rows, "row") as bar,
     ):

@@ -45,8 +45,8 @@ def open_candidates(runs: list[str], lists: list[str], data: str | None) -> tupl
     for place, path in enumerate(paths):
         if real[place] in real[:place]:
             raise UserError(f"{path} is named twice")
-    opened = [Run.finished(files.path_of(path)) for path in runs]
-    dataset = Dataset(files.path_of(data)) if data else opened[0].dataset
+    opened = [Run.finished(files.location_of(path)) for path in runs]
+    dataset = Dataset(files.location_of(data)) if data else opened[0].dataset
     for run in opened:
         if "held_out" not in run.manifest.models:
             raise UserError(f"{run.path} is an update, which holds no rows out; report on the run that it began from")

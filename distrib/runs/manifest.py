@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from distrib import files
@@ -26,6 +25,7 @@ class Manifest:
     options: dict[str, Any]  # as they were given, by dotted key
     derived: dict[str, Any]  # the values of those that were left open
     source: str | None = None  # the signature of the data that `train` was given
+    method_code: str | None = None  # the digest of a custom method's code
     # Once it has finished:
     models: dict[Role, StoredModel] = field(default_factory=dict)
     half_life: float | None = None
@@ -36,7 +36,7 @@ class Manifest:
     first_epochs: float | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: files.Location) -> "Manifest":
         stored = files.read_manifest(folder, "run", FORMAT)
         del stored["popshift"]
         try:
@@ -45,5 +45,5 @@ class Manifest:
         except (TypeError, AttributeError) as error:
             raise UserError(f"{folder / 'manifest.json'} is damaged: {error}") from error
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: files.Location) -> None:
         files.write_json(folder / "manifest.json", {"popshift": "run", **dataclasses.asdict(self)})

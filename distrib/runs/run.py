@@ -8,16 +8,15 @@ metrics.json, tensorboard/
 """
 
 import dataclasses
-import shutil
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.files import Location
 from distrib.models.model import Model
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
@@ -28,12 +27,12 @@ from distrib.runs.weights import StoredWeights
 
 
 class Run:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = Manifest.read(path)
+    def __init__(self, path: Location) -> None:
+        self.path = files.current(path)
+        self.manifest = Manifest.read(self.path)
 
     @classmethod
-    def finished(cls, path: Path) -> "Run":
+    def finished(cls, path: Location) -> "Run":
         run = cls(path)
         if not run.manifest.models:
             raise UserError(f"{path} has not finished training; run its train command again to resume it")
@@ -64,11 +63,11 @@ class Run:
         history = History(self.dataset, self.manifest.models[role].splits)
         return Model(self.options.method, self.options.backbone, history, self.options.seed)
 
-    def weights_path(self, role: Role) -> Path:
+    def weights_path(self, role: Role) -> Location:
         return self.path / "models" / self.manifest.models[role].name
 
     def weights(self, role: Role, world: World) -> StoredWeights:
-        return StoredWeights(self.weights_path(role), world)
+        return StoredWeights(files.current(self.weights_path(role)), world)
 
     def scorer(self, role: Role, world: World) -> Scorer:
         return open_scorer(self.model(role), self.weights(role, world), world, self.manifest.half_life)
@@ -77,20 +76,26 @@ class Run:
         self.manifest = dataclasses.replace(self.manifest, **changes)
         self.manifest.write(self.path)
 
-    def finish(self, models: Mapping[Role, tuple[Path, History]], metrics: dict[str, Any], **settings: Any) -> None:
+    def finish(self, models: Mapping[Role, tuple[Location, History]], metrics: dict[str, Any], **settings: Any) -> None:
         """Keeps those checkpoints as the run's models. Until the manifest is replaced, any earlier ones still serve."""
         folder = self.path / "models"
         for checkpoint in {checkpoint for checkpoint, _ in models.values()}:
-            with files.staged_folder(folder / checkpoint.name, "checkpoint", overwrite=True) as staging:
-                files.link_tree(checkpoint, staging)
+            files.copy_output(checkpoint, folder / checkpoint.name)
         files.write_json(self.path / "metrics.json", metrics)
         entries = {role: StoredModel(path.name, list(history.splits)) for role, (path, history) in models.items()}
         self.update_manifest(finished=True, models=entries, **settings)
         for stale in set(folder.iterdir()) - {folder / checkpoint.name for checkpoint, _ in models.values()}:
-            shutil.rmtree(stale, ignore_errors=True)
+            files.remove_output(stale, "checkpoint")
 
 
-def write_new_manifest(folder: Path, options: TrainOptions, dataset: Dataset, **entries: Any) -> None:
+def open_run(folder: Location, world: World) -> Run:
+    """For all ranks: the manifest as the first one sees it, and the dataset on each node."""
+    run = world.on_first(lambda: Run(folder))
+    world.on_all(lambda: run.dataset.fingerprint, patient=True)
+    return run
+
+
+def write_new_manifest(folder: Location, options: TrainOptions, dataset: Dataset, **entries: Any) -> None:
     Manifest(fingerprint=dataset.fingerprint, options=options.flat(), **entries).write(folder)
 
 

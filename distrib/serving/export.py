@@ -23,7 +23,9 @@ _DOT = "dot(user.vector, item.vector)"
 _LINKS = {"identity": _DOT, "softplus": f"log(1 + exp({_DOT}))", "elu_plus_one": f"(elu({_DOT}) + 1)"}
 
 
-def export_vectors(served: Served, mode: str | None, popularity: float, out: Path, overwrite: bool) -> dict[str, Any]:
+def export_vectors(
+    served: Served, mode: str | None, popularity: float, out: files.Location, overwrite: bool
+) -> dict[str, Any]:
     """Returns the export's manifest."""
     run, world = served.run, served.world
     with ExitStack() as publishing:

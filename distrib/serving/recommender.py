@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ class Recommender:
 
     def __init__(self, run: str | os.PathLike[str], device: str = "cpu") -> None:
         device = build(RankingOptions, {"device": device}).device
-        self.path: Path = files.path_of(run)
+        self.path = files.location_of(run)
         finished = Run.finished(self.path)
         self.method: str = finished.options.method.name
         self.metrics: dict[str, Any] = finished.metrics

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from distrib.console import logger
 from distrib.data.stream import Stream
 from distrib.errors import Diverged
 from distrib.evaluation.selection import Validated
+from distrib.files import Location
 from distrib.kernels import threads
 from distrib.runs.options import TrainOptions
 from distrib.training import loader, preemption, profiling
@@ -44,7 +44,7 @@ class Progress:
 
 
 class Outcome(NamedTuple):
-    checkpoint: Path  # of the chosen step
+    checkpoint: Location  # of the chosen step
     step: int
     validated: Validated | None
     progress: Progress
@@ -53,7 +53,7 @@ class Outcome(NamedTuple):
 @dataclass
 class Phase:
     name: str
-    folder: Path  # the run's
+    folder: Location  # the run's
     options: TrainOptions
     learner: Learner
     stream: Stream

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from torch import profiler
 
+from distrib import files
 from distrib.parallel.world import World
 
 _SKIPPED, _WARM_UP, _RECORDED = 2, 2, 20
 
 
 @contextmanager
-def traced(folder: Path | None, phase: str, world: World) -> Iterator[Callable[[], None]]:
+def traced(folder: files.Location | None, phase: str, world: World) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each step."""
     if folder is None:
         yield lambda: None
@@ -20,7 +20,8 @@ def traced(folder: Path | None, phase: str, world: World) -> Iterator[Callable[[
 
     def write(finished: profiler.profile) -> None:
         folder.mkdir(exist_ok=True)
-        finished.export_chrome_trace(str(folder / f"{phase}-rank-{world.rank:05}.json"))
+        with files.uploading(folder) as local:
+            finished.export_chrome_trace(str(local / f"{phase}-rank-{world.rank:05}.json"))
 
     schedule = profiler.schedule(wait=_SKIPPED, warmup=_WARM_UP, active=_RECORDED, repeat=1)
     with profiler.profile(schedule=schedule, on_trace_ready=write) as running:

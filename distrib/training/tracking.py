@@ -1,20 +1,21 @@
 """What the first rank shows while a phase trains: a progress bar and TensorBoard scalars."""
 
-from pathlib import Path
+from contextlib import ExitStack
 
-from distrib import console
+from distrib import console, files
 
 
 class Tracker:
-    def __init__(self, folder: Path, phase: str, step: int, limit: int) -> None:
+    def __init__(self, folder: files.Location, phase: str, step: int, limit: int) -> None:
         self._bar = console.progress(phase, limit, "step", initial=step)
-        self._writer = None
+        self._writer, self._uploading = None, ExitStack()
         self._shown: dict[str, str] = {}
         if console.is_first_rank():
             from torch.utils.tensorboard import SummaryWriter
 
+            local = self._uploading.enter_context(files.uploading(folder / phase))
             # Points past a resumed step belong to work that is about to be redone.
-            self._writer = SummaryWriter(str(folder / phase), purge_step=step + 1)
+            self._writer = SummaryWriter(str(local), purge_step=step + 1)
 
     def advance(self) -> None:
         self._bar.update()
@@ -30,3 +31,4 @@ class Tracker:
         self._bar.close()
         if self._writer:
             self._writer.close()
+        self._uploading.close()

@@ -2,8 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from distrib.console import logger
@@ -11,15 +9,17 @@ from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
 from distrib.evaluation import results, selection, traits
 from distrib.evaluation.selection import Validated, Validation
+from distrib.files import Location
 from distrib.models.model import Model
 from distrib.parallel.world import World, join
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
+from distrib.runs.claim import claimed
 from distrib.runs.options import TrainOptions
-from distrib.runs.run import Run, open_scorer
+from distrib.runs.run import Run, open_run, open_scorer
 from distrib.runs.weights import StoredWeights
 from distrib.training import footprint, preemption, settings
-from distrib.training.claim import claim
+from distrib.training.claim import TrainJob
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Outcome, Phase
 
@@ -28,26 +28,20 @@ OnEpoch = Callable[[dict[str, Any]], None]
 
 def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
     """`on_epoch` sees each point of the held-out fit's curve."""
-    with (
-        join(options.device, options.train.timeout) as world,
-        preemption.stopping_at_once(),
-        ExitStack() as held,
-    ):
-        check = footprint.fit_check(options.parallel, world)
-        run = Run(world.on_first(lambda: claim(options, held, check), patient=True))
-        if run.manifest.finished:
-            logger.info(f"{run.path} has already finished. Raise train.epochs to go on, or add overwrite=true.")
-        else:
-            _Job(run, world, on_epoch).complete()
-            run = Run(run.path)
+    with join(options.device, options.train.timeout) as world, preemption.stopping_at_once():
+        with claimed(TrainJob(options, footprint.fit_check(options.parallel, world)), world) as claim:
+            if not claim.is_finished:
+                _Job(open_run(claim.folder, world), world, on_epoch).complete()
+            elif claim.folder == claim.out:
+                logger.info(f"{claim.out} has already finished. Raise train.epochs to go on, or add overwrite=true.")
+        run = world.on_first(lambda: Run(claim.out))
     return run
 
 
 def fit_only(options: TrainOptions, world: World, on_epoch: OnEpoch | None = None) -> Outcome:
     """The held-out fit alone, for tuning: no test split is scored, nothing is refitted, and the run stays open."""
-    with ExitStack() as held:
-        run = Run(world.on_first(lambda: claim(options, held), patient=True))
-        return _Job(run, world, on_epoch).fit_only()
+    with claimed(TrainJob(options), world) as claim:
+        return _Job(open_run(claim.folder, world), world, on_epoch).fit_only()
 
 
 class _Job:
@@ -130,7 +124,7 @@ class _Job:
         phase.judge = judge if validation else None
         return Loop(phase).run()
 
-    def _refit(self, epochs: float) -> tuple[Path, History]:
+    def _refit(self, epochs: float) -> tuple[Location, History]:
         # What scored the first fit must go before the second's tables are made.
         gc.collect()
         model = self._model(list(self._dataset.splits))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from contextlib import ExitStack
 from functools import partial
 
 from distrib import files
@@ -12,11 +11,12 @@ from distrib.data.stream import Pieces, Stream, open_stream
 from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.parallel.world import World, join
-from distrib.runs.run import Run
+from distrib.runs.claim import claimed
+from distrib.runs.run import Run, open_run
 from distrib.training import footprint, preemption, settings
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Phase
-from distrib.training.update_claim import UNLEARNT, claim, publish
+from distrib.training.update_claim import UNLEARNT, UpdateJob
 from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import ReplayStream, unlearnt_files
 from distrib.training.update_weights import carry_over
@@ -26,21 +26,17 @@ _SHARE_OF_EPOCHS = 0.5
 
 
 def update(options: UpdateOptions) -> Run:
-    with (
-        preemption.stopping_at_once(),
-        join(options.device) as world,
-        ExitStack() as held,
-    ):
-        parent = Run.finished(files.path_of(options.run))
-        check = footprint.fit_check(options.parallel, world)
-        run = Run(world.on_first(lambda: claim(parent, options, held, check), patient=True))
-        if run.path == files.path_of(options.out).resolve():
-            logger.info(f"{run.path} already holds this update.")
-            return run
-        logger.info(_describe_rows(run))
-        if not run.manifest.finished:
-            _train(parent, run, options, world)
-        run = Run(world.on_first(lambda: publish(run.path, options), patient=True))
+    with preemption.stopping_at_once(), join(options.device) as world:
+        parent = Run.finished(files.location_of(options.run))
+        with claimed(UpdateJob(parent, options, footprint.fit_check(options.parallel, world)), world) as claim:
+            if claim.folder == claim.out:
+                logger.info(f"{claim.out} already holds this update.")
+            elif not claim.is_finished:
+                run = open_run(claim.folder, world)
+                logger.info(_describe_rows(run))
+                _train(parent, run, options, world)
+            world.on_first(lambda: [files.remove(claim.folder / scratch) for scratch in (UNLEARNT, "checkpoints")])
+        run = world.on_first(lambda: Run(claim.out))
     return run
 
 

@@ -19,7 +19,7 @@ FORMAT = 1
 TIMEOUT_SECONDS = 30
 
 
-def fetch_set(name: str, out: Path, input: str | None, mirror: str | None, overwrite: bool) -> None:
+def fetch_set(name: str, out: files.Location, input: str | None, mirror: str | None, overwrite: bool) -> None:
     """`input` is the user's own copy, to check in place of fetching."""
     wanted = PUBLIC_SETS[name]
     if wanted.own_copy_only and input is None:
@@ -27,7 +27,7 @@ def fetch_set(name: str, out: Path, input: str | None, mirror: str | None, overw
         raise UserError(f"{name} is licensed to each user; add input=FOLDER with your own {names}")
     if mirror and not mirror.startswith(("http://", "https://")):
         raise UserError(f"mirror={mirror} is not an http:// or https:// address")
-    with files.staged_folder(out, "download", overwrite) as folder:
+    with files.staged_folder(out, "download", overwrite, [input]) as folder:
         for file in wanted.files:
             if input:
                 _copy_own(file, files.path_of(input), folder)
