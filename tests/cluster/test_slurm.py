@@ -1,6 +1,6 @@
 """launch/train.sbatch on a real Slurm of two nodes, which the tests run in a network namespace of their own."""
 
-import json
+import contextlib
 import os
 import re
 import shutil
@@ -14,7 +14,6 @@ import psutil
 import pytest
 from cluster_support import (
     GATED,
-    TINY,
     assert_same_run,
     has_checkpoint,
     kill_tree,
@@ -25,6 +24,7 @@ from cluster_support import (
 from support import ROOT
 
 from distrib.runs.run import Run
+from distrib.training import preemption
 
 CONFIG = """
 ClusterName=test
@@ -34,21 +34,29 @@ AuthInfo=socket={folder}/munge.socket
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MessageTimeout=60
 KillWait=120
 ReturnToService=2
+PrivateData=nodes
 MailProg=/bin/true
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=2
-NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port=7002 CPUs=2
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=2 RealMemory=20000
+NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port=7002 CPUs=2 RealMemory=20000
 PartitionName=all Nodes=one,two Default=YES State=UP
 """
+# Stands in for torchrun where only the script is tested. It says how it was called, and then runs $THEN.
+TORCHRUN = """#!/bin/bash
+echo "node $SLURM_NODEID has $SLURM_CPUS_ON_NODE CPUs and runs $*"
+eval "${THEN:-}"
+"""
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 ENDED = {"COMPLETED", "FAILED", "CANCELLED"}
 
 
@@ -63,23 +71,33 @@ class Slurm:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def submit(self, flags, *options, **environment):
+    def submit(self, flags, *options, user=(), **environment):
         settings = [f"{name}={value}" for name, value in (environment | {"GLOO_SOCKET_IFNAME": "lo"}).items()]
-        return self(*settings, "sbatch", "--parsable", *flags, ROOT / "launch" / "train.sbatch", *options)
+        return self(*settings, *user, "sbatch", "--parsable", *flags, self.folder / "train.sbatch", *options)
+
+    def submit_stand_in(self, flags, *options, **environment):
+        """Only the "container" has a torchrun."""
+        inside = f"env PATH={self.folder}/bin:/usr/bin:/bin"
+        return self.submit(flags, *options, PATH="/usr/bin:/bin", CONTAINER=inside, **environment)
 
     def state(self, job):
         return self("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T")
 
-    def programs(self):
+    def processes(self):
         pids = subprocess.check_output(["ip", "netns", "pids", self.namespace], text=True).split()
-        return [process.info["name"] for process in psutil.process_iter(["name"]) if str(process.pid) in pids]
+        return [process for process in psutil.process_iter(["name"]) if str(process.pid) in pids]
+
+    def programs(self):
+        return [process.info["name"] for process in self.processes()]
 
     def output(self, job):
         return "".join(path.read_text() for path in self.folder.glob(f"slurm-{job}.out"))
 
     def run_until(self, job, condition):
         wait_until(lambda: condition() or self.state(job) in ENDED, lambda: self.output(job))
-        assert condition(), (self.state(job), self.output(job), (self.folder / "daemons.log").read_text()[-3000:])
+        assert condition(), "\n".join(
+            [self.state(job), self.output(job), (self.folder / "daemons.log").read_text()[-3000:]]
+        )
 
     def restart(self, job):
         """Skips the wait after a requeue, but not the end of the old script, whose exit would fail the new start."""
@@ -94,7 +112,7 @@ class Slurm:
 
 @pytest.fixture(scope="module")
 def slurm(new_namespace):
-    require_root_and("slurmctld", "slurmd", "sbatch", "munged", "nsenter")
+    require_root_and("slurmctld", "slurmd", "sbatch", "munged", "nsenter", "setpriv")
     namespace, daemons = new_namespace(), []
     # Slurm resolves addresses only where some interface has another than 127.0.0.1.
     subprocess.run(["ip", "-n", namespace, "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
@@ -102,6 +120,11 @@ def slurm(new_namespace):
     with tempfile.TemporaryDirectory(prefix="slurm") as name, open(f"{name}/daemons.log", "w") as log:
         folder = Path(name)
         slurm = Slurm(namespace, folder)
+        folder.chmod(0o777)
+        shutil.copy(ROOT / "launch" / "train.sbatch", folder)
+        (folder / "bin").mkdir()
+        (folder / "bin" / "torchrun").write_text(TORCHRUN)
+        (folder / "bin" / "torchrun").chmod(0o755)
         (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
         (folder / "munge.key").write_bytes(os.urandom(128))
         munge = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
@@ -126,10 +149,17 @@ def slurm(new_namespace):
                 daemon.wait()
 
 
-def test_a_warned_job_saves_requeues_and_finishes(slurm, dataset, ungated, gate, tmp_path):
+def _rank_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.environ().get("RANK")
+
+
+def test_a_job_restarts_after_a_failure_requeues_on_a_warning_and_finishes(slurm, dataset, ungated, gate, tmp_path):
     out = tmp_path / "a run's $HOME; (1) *"
-    job = slurm.submit(["--nodes=2"], f"data={dataset.path}", f"out={out}", *GATED, "parallel=ddp")
+    job = slurm.submit(["--nodes=2"], f"data={dataset.path}", f"out={out}", *GATED, "parallel=ddp", RESTARTS=1)
     slurm.run_until(job, lambda: has_checkpoint(out))
+    next(each for each in slurm.processes() if _rank_of(each) == "1").kill()
+    slurm.run_until(job, lambda: "Resuming the fit" in slurm.output(job))
     # To the script alone, as the warning before the time limit is.
     slurm("scancel", "--batch", "--signal=USR1", job)
     slurm.run_to(job, "PENDING")
@@ -157,25 +187,57 @@ def test_a_signal_at_start_up_requeues_and_a_cancelled_job_saves(slurm, dataset,
     assert slurm.output(job).count("Requeueing") == 1
 
 
-def test_array_tasks_share_a_node_and_can_be_evaluated(slurm, dataset, undisturbed, gate, tmp_path):
-    grid, options = {"METHODS": "softmax bpr", "SEEDS": "7 0 9"}, [each for each in TINY if each != "method=bpr"]
-    flags = ["--array=2,4", "--nodelist=one"]
-    job = slurm.submit(flags, f"data={dataset.path}", f"out={tmp_path / 'grid'}", *options, **grid)
-    for task in (2, 4):
-        slurm.run_to(f"{job}_{task}", "COMPLETED")
-    assert len({re.search(r"meeting at (\S+)", slurm.output(f"{job}_{task}"))[1] for task in (2, 4)}) == 2
-    assert sorted(path.name for path in (tmp_path / "grid").iterdir()) == ["bpr-seed0", "softmax-seed9"]
-    other = Run(tmp_path / "grid" / "softmax-seed9").options
-    assert (other.method.name, other.seed) == ("softmax", 9)
-    assert_same_run(tmp_path / "grid" / "bpr-seed0", undisturbed)
+def test_array_tasks_share_a_node_and_get_their_own_outputs(slurm):
+    grid = {"METHODS": "softmax bpr", "SEEDS": "7 0 9"}
+    sharing = ["--oversubscribe", "--cpus-per-task=1", "--mem=1G", "--nodelist=one"]
+    together = "touch started-$SLURM_ARRAY_TASK_ID; until [[ -e started-2 && -e started-4 ]]; do sleep 0.1; done"
+    job = slurm.submit_stand_in(["--array=2,4", *sharing], "data=d", "out=s3://bucket/grid/", THEN=together, **grid)
+    jobs = {
+        f"{job}_2": "train data=d out=s3://bucket/grid/softmax-seed9 method=softmax seed=9",
+        f"{job}_4": "train data=d out=s3://bucket/grid/bpr-seed0 method=bpr seed=0",
+    }
+    for given, expected in {
+        "evaluate run=grid out=s3://bucket/a.json": "evaluate run=grid/bpr-seed0 out=s3://bucket/bpr-seed0-a.json",
+        "evaluate run=grid out=a.json": "evaluate run=grid/bpr-seed0 out=bpr-seed0-a.json",
+        "backtest data=d out=tests": "backtest data=d out=tests/bpr-seed0 methods=[bpr] seed=0",
+    }.items():
+        jobs[slurm.submit_stand_in(["--array=4"], *given.split(), **grid) + "_4"] = expected
+    beyond = slurm.submit_stand_in(["--array=6"], "data=d", **grid) + "_6"
+    for task, expected in jobs.items():
+        slurm.run_to(task, "COMPLETED")
+        assert f" -m distrib {expected}\n" in slurm.output(task)
+    assert len({re.search(r"--master-port=(\d+)", slurm.output(f"{job}_{task}"))[1] for task in (2, 4)}) == 2
+    slurm.run_to(beyond, "FAILED")
+    assert "METHODS and SEEDS make --array=0-5" in slurm.output(beyond)
 
-    arguments = ["evaluate", f"run={tmp_path / 'grid'}", f"out={tmp_path / 'scores.json'}", "k=[5,20]", "device=cpu"]
-    job = slurm.submit(["--array=4,6"], *arguments, **grid)
-    slurm.run_to(f"{job}_4", "COMPLETED")
-    scores = json.loads((tmp_path / "bpr-seed0-scores.json").read_text())["test"]
-    assert scores["ndcg@20"] == undisturbed.metrics["test"]["ndcg@20"] and "ndcg@5" in scores
-    slurm.run_to(f"{job}_6", "FAILED")
-    assert "METHODS and SEEDS make --array=0-5" in slurm.output(f"{job}_6")
+
+def test_a_user_who_cannot_see_the_nodes_gets_them_whole_and_an_address(slurm):
+    assert not slurm(*AS_NOBODY, "sh", "-c", "sinfo --noheader --Node --format=%o || true")
+    job = slurm.submit_stand_in(["--nodes=2"], "data=d", user=AS_NOBODY)
+    slurm.run_to(job, "COMPLETED")
+    assert len(re.findall(r"has 2 CPUs and runs .* --master-addr=127\.0\.0\.\d ", slurm.output(job))) == 2
+    assert "MinMemoryNode=0 " in slurm("scontrol", "show", "job", job)
+
+
+def test_each_failure_costs_one_restart_of_every_node(slurm):
+    job = slurm.submit_stand_in(["--nodes=2"], "data=d", THEN="((SLURM_NODEID)) && sleep 1 && exit 1; exec sleep 600")
+    slurm.run_to(job, "FAILED")
+    output = slurm.output(job)
+    assert len(re.findall(r"node 1 .* --max-restarts=0 ", output)) == 3 and "Restart 2 of 2" in output, output
+    assert "Requeueing" not in output
+
+
+def test_a_job_whose_saves_are_slow_is_warned_earlier(slurm, capsys):
+    preemption.StopRequest().allow_for(save_seconds=10, pause_seconds=10)
+    assert not capsys.readouterr().out
+    jobs = []
+    for save_seconds in (600, 1200):
+        preemption.StopRequest().allow_for(save_seconds, pause_seconds=0)
+        then = f"trap 'exit 138' USR1; echo '{capsys.readouterr().out}'; for i in {{1..30}}; do sleep 0.1; done"
+        jobs.append(slurm.submit_stand_in(["--time=60"], "data=d", THEN=then))
+    slurm.run_to(jobs[0], "COMPLETED")
+    slurm.run_until(jobs[1], lambda: "Requeueing" in slurm.output(jobs[1]))
+    slurm("scancel", jobs[1])
 
 
 def test_a_mistake_fails_the_job_without_a_requeue(slurm, gate):

@@ -8,9 +8,24 @@ import sys
 import psutil
 import pytest
 from cluster_support import GATED, PATIENCE, assert_same_run, has_checkpoint, kill_tree, progress_of, wait_until
-from support import ROOT, popshift
+from support import ROOT, popshift, start_ranks
 
 ALONE = ["--nproc_per_node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+# NCCL's shutdown waits for peers that are inside a collective. On the first rank, aborting hangs too.
+FAILING_AS_UNDER_NCCL = """
+import time
+import torch.distributed as dist
+from distrib.parallel import world
+
+dist.destroy_process_group = lambda *group: time.sleep(1e6)
+with world.join("cpu") as joined:
+    joined.gather(None)
+    if joined.is_first:
+        world._ABORT_SECONDS = 0.5
+        dist.ProcessGroup.abort = lambda group: time.sleep(1e6)
+    raise MemoryError("this rank's own fault")
+"""
 
 
 class Launcher:
@@ -74,6 +89,18 @@ def test_a_mistake_is_one_line_and_stops_every_rank(launch, tmp_path):
     assert len(said) == 1 and "absent.csv" in said[0], launcher.output
     assert str(ROOT / "distrib") + os.sep not in launcher.output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_failing_rank_exits_without_waiting_for_the_others():
+    ranks = start_ranks(2, ["-c", FAILING_AS_UNDER_NCCL], stderr=subprocess.PIPE, text=True)
+    try:
+        errors = [rank.communicate(timeout=120)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert all("MemoryError: this rank's own fault" in said for said in errors)
+    assert ["Timeout" in said for said in errors] == [True, False]
 
 
 @pytest.mark.sharded
