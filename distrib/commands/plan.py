@@ -9,9 +9,12 @@ from distrib import console, options
 from distrib.commands.printing import say
 from distrib.commands.train_options import train_options
 from distrib.parallel.placement import has_torchrec
-from distrib.training import settings
+from distrib.training import preemption, settings
 from distrib.training.footprint import Workload, size_text
 from distrib.training.plan import Plan, PlanOptions, Shape, fewest_nodes, plan_for, workload_of
+
+# Bytes a second from one node to shared storage. Only a guess: a job measures its own saves.
+_WRITE_RATE = 500e6
 
 
 def parse(given: Mapping[str, Any]) -> PlanOptions:
@@ -81,11 +84,14 @@ def _memory(made: Plan, workload: Workload) -> str:
         ("Peak", "host", on_host),
     ]
     checkpoint = sum(spec.num_rows * (spec.dim + 1) * 4 for spec in workload.specs)
+    seconds = checkpoint / (made.hardware.num_ranks / made.hardware.local_ranks) / _WRITE_RATE
     return (
         console.table(["Each rank", "Where", "Memory"], [[name, where, size_text(size)] for name, where, size in rows])
         + "\n\nThe peak leaves out the idle process and mapped files.\n"
         f"Disk: {size_text(checkpoint)} a checkpoint, and up to "
-        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept."
+        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept.\n"
+        f"At {size_text(_WRITE_RATE)}/s from each node a save takes {seconds:,.0f} s, and stopping needs a warning of "
+        f"{preemption.warning_for(seconds):,} s."
     )
 
 

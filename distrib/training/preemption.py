@@ -1,5 +1,6 @@
-"""Signals that ask a job to save and stop."""
+"""Signals that ask a job to save and stop, and how early they must come."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from types import FrameType
 from distrib.console import logger
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# What launch/train.sbatch asks Slurm for.
+DEFAULT_WARNING_SECONDS = 180
 
 
 class Preempted(SystemExit):
@@ -22,6 +25,21 @@ class Preempted(SystemExit):
 @dataclass
 class StopRequest:
     signal_number: int = 0
+    warning_seconds: int = DEFAULT_WARNING_SECONDS
+
+    def allow_for(self, save_seconds: float, pause_seconds: float) -> None:
+        """Asks for a longer warning if these need one. launch/train.sbatch reads the line, and sends that warning."""
+        if (needed := warning_for(save_seconds, pause_seconds)) > self.warning_seconds:
+            self.warning_seconds = needed
+            logger.info(f"Stopping needs a warning of {needed} s, as a save takes {save_seconds:.0f} s.")
+
+
+def warning_for(save_seconds: float, pause_seconds: float = 0) -> int:
+    """A signal may find a validation and a save under way, and one more save follows.
+
+    The margin is half of that and a minute.
+    """
+    return 60 * (1 + math.ceil(1.5 * (2 * save_seconds + pause_seconds) / 60))
 
 
 @contextmanager
