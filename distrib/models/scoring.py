@@ -1,4 +1,4 @@
-"""How a method ranks: scale · link(user · item) + bias."""
+"""How a method ranks: scale · link(user · item) + bias + pair terms."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from distrib.data.user_histories import UserHistories
 from distrib.models.backbones.backbone import VectorSource
 
 Link = Literal["identity", "softplus", "elu_plus_one"]
@@ -13,6 +14,8 @@ Link = Literal["identity", "softplus", "elu_plus_one"]
 
 # Gives a table's vectors [n, dim] for the users or items at hand, after the backbone.
 Read = Callable[[str], Tensor]
+# The same for any nodes. All ranks call it together.
+ReadAt = Callable[[str, np.ndarray], Tensor]
 
 
 class ItemTerms(NamedTuple):
@@ -44,6 +47,10 @@ class PairTerms(NamedTuple):
 
 class Scoring:
     modes: ClassVar[tuple[str, ...]] = ("default",)  # the ways to rank; the first is the default
+    # Every user's vector comes from `history_vectors`. Otherwise a history is folded in from `user_vectors`.
+    ranks_by_history = False
+    # `item_terms` also serves the catalogue's items that have no liked row, and histories may hold them.
+    ranks_new_items = False
 
     def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
         """Changes what `read` gives for each table, when ranking only."""
@@ -54,6 +61,14 @@ class Scoring:
 
     def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
         return read("user")
+
+    def history_vectors(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> Tensor:
+        """[n, D]. A history is the user's own rows and then any new ones; a user with none of the first is −1."""
+        raise NotImplementedError
+
+    def pair_terms(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> PairTerms | None:
+        """What a method that ranks by history adds to the scores of a few items for each user."""
+        return None
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         return ItemTerms(read("item"))

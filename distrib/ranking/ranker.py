@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.dataset import SplitIndex
+from distrib.data.batches import offsets_of, spread
 from distrib.data.history import History
+from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
 from distrib.parallel.world import World
@@ -20,6 +21,8 @@ from distrib.ranking.scorer import Scorer, places_of
 
 _PLACES_AT_ONCE = 1 << 20
 _MOST_USERS_AT_ONCE = 8192
+# On a CPU, few enough that their histories' vectors and pair terms are small.
+_USERS_FOR_A_THREAD = 1024
 
 
 class Lists(NamedTuple):
@@ -27,7 +30,7 @@ class Lists(NamedTuple):
 
     items: np.ndarray  # [n, at most k] codes; −1 pads a short list
     scores: np.ndarray  # [n, at most k] float64
-    fallback: np.ndarray  # [n]: the user has no training row
+    fallback: np.ndarray  # [n]: the user has no liked row, so the list is not personal
 
 
 def blocks(count: int, k: int) -> Iterator[slice]:
@@ -54,9 +57,11 @@ class FixedRanker:
     def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
         return self.lists_for(self.world.share(users), k, masked)
 
-    def lists_for(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
+    def lists_for(
+        self, users: np.ndarray, k: int, masked: Sequence[str], left_out: UserHistories | None = None
+    ) -> Lists:
         k, keys = min(k, len(self._order)), [np.empty(0, np.int64)]
-        masks = _masks(self.history, users, masked)
+        masks = _masks(self.history, users, masked, left_out)
         reach = k + sum(np.diff(mask.offsets) for mask in masks)
         for mask in masks:
             rows, places = np.repeat(np.arange(len(users)), np.diff(mask.offsets)), self._places[mask.items]
@@ -81,8 +86,7 @@ class Ranker:
         self.mode = mode or scorer.method.modes[0]
         if self.mode not in scorer.method.modes:
             raise UserError(f"mode={mode} is not one of this method's: {', '.join(scorer.method.modes)}")
-        warm_items = self.history.num_items
-        self.items = np.arange(warm_items) if allowed is None else np.flatnonzero(allowed[:warm_items])
+        self.items = scorer.rankable if allowed is None else scorer.rankable[allowed[scorer.rankable]]
         self.own_items = self.world.share(self.items)
         self.item_index = scorer.item_index(self.own_items, self.mode) if scorer.model.specs else None
         self.user_free_scores = scorer.user_free_scores(self.items, self.mode)
@@ -93,7 +97,7 @@ class Ranker:
             return self
         moved = copy.copy(self)
         moved.__dict__.pop("fallback", None)
-        shift = popularity * np.log1p(self.scorer.recent_counts[self.items])
+        shift = popularity * np.log1p(self._recent_counts)
         item_index, own, free = self.item_index, self.world.share(shift), self.user_free_scores
         if item_index.link == "identity":
             moved.item_index = dataclasses.replace(
@@ -108,39 +112,71 @@ class Ranker:
 
     @cached_property
     def fallback(self) -> FixedRanker:
-        scores = self.scorer.recent_counts[self.items] if self.user_free_scores is None else self.user_free_scores
+        scores = self._recent_counts if self.user_free_scores is None else self.user_free_scores
         return FixedRanker(self.history, self.world, self.items, scores)
 
-    def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
-        """Lists for this rank's share of `users`, without the items that they have in the `masked` splits."""
-        if self.item_index is None:
-            return self.fallback.top(users, k, masked)
-        k = min(k, len(self.items))
-        warm = _is_warm(users, self.history)
-        own, own_warm = self.world.share(users), self.world.share(warm)
+    def top(
+        self,
+        users: np.ndarray,
+        k: int,
+        masked: Sequence[str],
+        extra: UserHistories | None = None,
+        left_out: UserHistories | None = None,
+    ) -> Lists:
+        """Lists for this rank's share of `users`, without what they have seen in the `masked` splits or in `left_out`.
+
+        `extra` has liked rows of theirs that come after the model's own.
+        """
+        k, personal = min(k, len(self.items)), _is_warm(users, self.history)
+        if extra is not None and self.item_index is not None:
+            extra = _only(extra, self.scorer.is_rankable[extra.items])
+            personal |= extra.lengths > 0
+        ranked = personal & (self.item_index is not None)
+        own = self.world.share(ranked)
         items, scores = np.empty((len(own), k), np.int64), np.empty((len(own), k))
-        if warm.any():
-            vectors = self.scorer.user_vectors(users[warm], self.mode)
-            columns, best = self.item_index.best(vectors, k, _masks(self.history, users[warm], masked))
-            merged = self._merge(self._item_of_column[columns], best, warm)
-            items[own_warm], scores[own_warm] = (each.cpu().numpy() for each in merged)
-        if not own_warm.all():
-            items[~own_warm], scores[~own_warm], _ = self.fallback.lists_for(own[~own_warm], k, masked)
-        return Lists(items, scores, ~own_warm)
+        if len(rows := np.flatnonzero(ranked)):
+            step = _USERS_FOR_A_THREAD * torch.get_num_threads() if self.world.device.type == "cpu" else len(rows)
+            parts = [rows[start : start + step] for start in range(0, len(rows), step)]
+            found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
+            columns, best = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+            merged = self._merge(self._item_of_column.take(columns), best, ranked)
+            items[own], scores[own] = (each.cpu().numpy() for each in merged)
+        if len(rows) < len(users):
+            rows = self.world.share(np.arange(len(users)))[~own]
+            items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, _take(left_out, rows))
+        return Lists(items, scores, ~self.world.share(personal))
 
     def pair_scores(self, users: np.ndarray, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
         """On every rank, the score of each (row of `users`, item); −inf for an item that is not ranked."""
         scores = self.fallback.pair_scores(users, rows, items)
         warm = _is_warm(users, self.history)
-        if self.item_index is None or not warm.any():
+        if self.item_index is None or not warm[rows].any():
             return scores
-        vectors = self.scorer.user_vectors(np.where(warm, users, 0), self.mode)
+        asking, rows_asking = np.unique(np.where(warm, users, users[warm][0])[rows], return_inverse=True)
+        vectors, terms = self.scorer.user_terms(asking, self.mode)
         personal = warm[rows] & (scores > -np.inf)
         columns, found = self.item_index.column_of_item[items], np.zeros(len(items))
         if (own := personal & (columns >= 0)).any():
-            pairs = (torch.from_numpy(each[own]).to(vectors.device, torch.int64) for each in (rows, columns))
-            found[own] = self.item_index.pair_scores(vectors, *pairs).cpu().numpy()
+            pairs = (torch.from_numpy(each[own]).to(vectors.device, torch.int64) for each in (rows_asking, columns))
+            found[own] = self.item_index.pair_scores(vectors, next(pairs), next(pairs), terms).cpu().numpy()
         return np.where(personal, self.world.sum(found), scores)
+
+    def _best(
+        self,
+        users: np.ndarray,
+        k: int,
+        masked: Sequence[str],
+        extra: UserHistories | None,
+        left_out: UserHistories | None,
+    ) -> tuple[Tensor, Tensor]:
+        assert self.item_index is not None
+        vectors, terms = self.scorer.user_terms(users, self.mode, extra)
+        return self.item_index.best(vectors, k, terms + _masks(self.history, users, masked, left_out))
+
+    @cached_property
+    def _recent_counts(self) -> np.ndarray:
+        counts = self.scorer.recent_counts
+        return np.append(counts, 0)[self.items.clip(max=len(counts))]
 
     @cached_property
     def _item_of_column(self) -> Tensor:
@@ -165,14 +201,32 @@ def _is_warm(users: np.ndarray, history: History) -> np.ndarray:
     return (users >= 0) & (users < history.num_users)
 
 
-def _masks(history: History, users: np.ndarray, splits: Sequence[str]) -> list[PairTerms]:
-    return [seen_items(history.dataset.indexes[split], users) for split in splits]
+def _take(histories: UserHistories | None, rows: np.ndarray) -> UserHistories | None:
+    return histories if histories is None or len(rows) == len(histories) else histories.take(rows)
 
 
-def seen_items(index: SplitIndex, users: np.ndarray) -> PairTerms:
-    if len(users) and users[0] >= 0 and (len(users) == 1 or (np.diff(users) == 1).all()):
-        offsets = index.user_offsets[users[0] : users[-1] + 2]
-        return PairTerms.masking(offsets - offsets[0], index.items[offsets[0] : offsets[-1]])
-    known = np.flatnonzero(users >= 0)
-    owners, pairs = index.pairs_of(users[known])
-    return PairTerms.masking(known[owners].searchsorted(np.arange(len(users) + 1)), index.items[pairs])
+def _only(histories: UserHistories, kept: np.ndarray) -> UserHistories:
+    if kept.all():
+        return histories
+    times, weights = (None if column is None else column[kept] for column in (histories.times, histories.weights))
+    return UserHistories(offsets_of(kept)[histories.offsets], histories.items[kept], times, weights)
+
+
+def _masks(
+    history: History, users: np.ndarray, splits: Sequence[str], left_out: UserHistories | None
+) -> list[PairTerms]:
+    masks = [] if left_out is None else [PairTerms.masking(left_out.offsets, left_out.items)]
+    if not len(users) or (last := users.max()) < 0:
+        return masks
+    is_range = users[0] >= 0 and (len(users) == 1 or (np.diff(users) == 1).all())
+    for split in splits:
+        offsets, items = history.dataset.indexes[split].seen_lists
+        if is_range:
+            offsets = offsets[users[0] : last + 2]
+            offsets, items = offsets - offsets[0], items[offsets[0] : offsets[-1]]
+        else:
+            lengths = (offsets[users + 1] - offsets[users]) * (users >= 0)
+            offsets, items = offsets_of(lengths), items[spread(offsets[users], lengths)[1]]
+        if len(items):
+            masks.append(PairTerms.masking(offsets, items))
+    return masks

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distrib.data.user_histories import UserHistories
 from distrib.errors import Diverged
 from distrib.models.model import Model
-from distrib.models.scoring import ItemTerms, Read
+from distrib.models.scoring import ItemTerms, PairTerms, Read
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
+from distrib.ranking.fold_in import FoldIn
 from distrib.ranking.topk import ItemIndex
 
 Result = TypeVar("Result")
@@ -32,18 +34,51 @@ class Scorer:
         self.half_life = half_life
         with torch.no_grad():
             self._sources = model.vector_sources(tables.read)
+        self._fold_ins: dict[str, FoldIn] = {}
+
+    @cached_property
+    def rankable(self) -> np.ndarray:
+        """The items that have a score, ascending."""
+        return self.history.rankable if self.method.ranks_new_items else np.arange(self.history.num_items)
+
+    @cached_property
+    def is_rankable(self) -> np.ndarray:
+        """By item code. The extra place is for −1."""
+        return places_of(self.rankable, self.history.dataset.num_items + 1) >= 0
+
+    def read_at(self, table: str, nodes: np.ndarray) -> Tensor:
+        return self._sources[table](nodes)
 
     @cached_property
     def recent_counts(self) -> np.ndarray:
         """`popular`'s score for each warm item."""
         return self.history.decayed_counts(self.half_life)
 
-    @torch.no_grad()
     def user_vectors(self, users: np.ndarray, mode: str) -> Tensor:
-        vectors = self.method.user_vectors(self._reader(users), users, mode).float()
-        if not vectors.isfinite().all():
+        return self.user_terms(users, mode)[0]
+
+    @torch.no_grad()
+    def user_terms(
+        self, users: np.ndarray, mode: str, extra: UserHistories | None = None
+    ) -> tuple[Tensor, list[PairTerms]]:
+        """Vectors and any pair terms, for users who are warm or have `extra` rows."""
+        method, terms = self.method, None
+        users = users if extra is None else np.where(users < self.history.num_users, users, -1)
+        if method.ranks_by_history:
+            histories = self._histories(users, extra)
+            vectors = method.history_vectors(self.read_at, users, histories, mode).float()
+            terms = method.pair_terms(self.read_at, users, histories, mode)
+        elif extra is None or not len(extra.items):
+            vectors = self._own_vectors(mode, users)
+        else:
+            if mode not in self._fold_ins:
+                own, of_items = partial(self._own_vectors, mode), partial(self._item_vectors, mode)
+                self._fold_ins[mode] = FoldIn(self.history, own, of_items)
+            vectors = self._fold_ins[mode].vectors(users, extra)
+        # A sum is not finite if any of its terms is not.
+        if not math.isfinite(float(vectors.sum()) + (0 if terms is None else float(terms.values.sum()))):
             raise Diverged(NOT_FINITE)
-        return vectors
+        return vectors, [] if terms is None else [terms]
 
     def item_index(self, items: np.ndarray, mode: str) -> ItemIndex:
         """Of this rank's own items."""
@@ -60,7 +95,7 @@ class Scorer:
 
         parts = self._in_chunks(items, fill)
         scale, bias = _join([part.scale for part in parts]), _join([part.bias for part in parts])
-        finite = all(chunk.isfinite().all() for chunk in vectors.split(_ITEMS_AT_ONCE))
+        finite = math.isfinite(vectors.sum())
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
         columns = places_of(items, self.history.dataset.num_items)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
@@ -80,14 +115,26 @@ class Scorer:
         parts = self._in_chunks(self.world.share(np.arange(self.history.num_items)), self.method.item_traits)
         return {name: np.concatenate(self.world.gather(_join([part[name] for part in parts]))) for name in parts[0]}  # type: ignore[arg-type]
 
+    def _histories(self, users: np.ndarray, extra: UserHistories | None) -> UserHistories:
+        if extra is not None and (users < 0).all():
+            return extra
+        own = self.history.user_histories.take(users)
+        return own if extra is None else own.followed_by(extra)
+
+    def _own_vectors(self, mode: str, users: np.ndarray) -> Tensor:
+        return self.method.user_vectors(self._reader(users), users, mode).float()
+
+    def _item_vectors(self, mode: str, items: np.ndarray) -> Tensor:
+        return self.method.item_terms(self._reader(items), items, mode).vectors
+
     @torch.no_grad()
     def _in_chunks(self, items: np.ndarray, work: Callable[[Read, np.ndarray], Result]) -> list[Result]:
         # Reads are collective, so every rank makes the same number.
-        num_chunks = math.ceil(self.history.num_items / self.world.size / _ITEMS_AT_ONCE)
+        num_chunks = math.ceil(len(self.rankable) / self.world.size / _ITEMS_AT_ONCE)
         return [work(self._reader(chunk), chunk) for chunk in np.array_split(items, num_chunks)]
 
     def _reader(self, nodes: np.ndarray) -> Read:
-        return lambda table: self._sources[table](nodes)
+        return lambda table: self.read_at(table, nodes)
 
     def _require(self, finite: bool) -> None:
         if not all(self.world.gather(finite)):

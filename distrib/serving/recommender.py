@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from distrib import files
+from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
 from distrib.options import build
 from distrib.parallel.world import World, choose_device
-from distrib.ranking.ranker import Ranker, seen_items
+from distrib.ranking.ranker import Ranker
 from distrib.ranking.topk import ItemIndex
 from distrib.runs.run import Run
 from distrib.serving.options import RankingOptions
@@ -74,16 +75,11 @@ class Recommender:
         """One user's top items. The first call with a mode or a dial prepares it, and later ones are fast."""
         filters = _texts("items", items), _texts("exclude_items", exclude_items)
         code, k, masked = self._users.find(user), _checked(k), self._served.masked(exclude)
-        index = self._ranker(mode, popularity, None, None).item_index
-        if index is None or not 0 <= code < self._served.scorer.history.num_users:
-            lists = self._ranker(mode, popularity, *filters).top(np.array([code]), k, masked)
-            listed = lists.items[0] >= 0
-            return self._ranking(lists.items[0, listed], lists.scores[0, listed], bool(lists.fallback[0]))
-        users, indexes = np.array([code]), self._served.dataset.indexes
-        vector = self._served.scorer.user_vectors(users, mode or self.modes[0])
-        return self._best(
-            index, vector, k, self._denied(*filters), [seen_items(indexes[split], users) for split in masked]
-        )
+        denied = self._denied(*filters)
+        left_out = UserHistories(np.array([0, len(denied)]), denied)
+        lists = self._ranker(mode, popularity, None, None).top(np.array([code]), k, masked, None, left_out)
+        listed = lists.items[0] >= 0
+        return self._ranking(lists.items[0, listed], lists.scores[0, listed], bool(lists.fallback[0]))
 
     def recommend_many(
         self,
