@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from distrib import files
 from distrib.commands.printing import say
+from distrib.commands.score_tables import describe_splits
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 from distrib.evaluation import external, results
@@ -12,6 +13,7 @@ from distrib.options import option
 from distrib.parallel.world import World, join
 from distrib.runs.run import Run
 from distrib.serving.options import RankingOptions
+from distrib.training import rescoring
 
 
 @dataclass(kw_only=True)
@@ -57,10 +59,8 @@ def evaluate(options: EvaluateOptions) -> results.Results:
 
 def _score_run(path: str, popularity: float, ks: list[int], world: World) -> results.Results:
     run = Run.finished(files.location_of(path))
-    if len(run.dataset.splits) == 1:
-        raise UserError(f"{run.path} was trained with no rows held out, so there is nothing to score")
-    scores = results.score_model(run.scorer("held_out", world), run.dial + popularity, ks)
-    say("\n\n".join(results.describe(scores, run.options.method.name, k) for k in ks))
+    scores = rescoring.score_held_out(run, popularity, ks, world)
+    say("\n\n".join(describe_splits(scores, run.options.method.name, k) for k in ks))
     return scores
 
 
@@ -69,7 +69,7 @@ def _score_lists(location: str, data: str, ks: list[int], world: World) -> resul
     if len(dataset.splits) == 1:
         raise UserError(f"{dataset.path} has no held-out rows, so there is nothing to score")
     scores = world.on_first(lambda: external.score_lists(location, dataset, ks), patient=True)
-    say("\n\n".join(results.describe(scores, "the file", k) for k in ks))
+    say("\n\n".join(describe_splits(scores, "the file", k) for k in ks))
     say(external.describe_file(scores["recommendations"]))
     for split in dataset.splits[1:]:
         has_hits = scores[split].get(f"recall@{max(ks)}") != 0

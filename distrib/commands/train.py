@@ -1,8 +1,9 @@
 """`popshift train`."""
 
 from distrib.commands.printing import say
+from distrib.commands.score_tables import describe_splits
 from distrib.commands.train_options import train_help, train_options
-from distrib.evaluation import results, selection
+from distrib.evaluation.metrics import K
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Run
 from distrib.training import train as training
@@ -12,6 +13,6 @@ parse, help_text = train_options, train_help
 
 def train(options: TrainOptions) -> Run:
     run = training.train(options)
-    say(results.describe(run.metrics, options.method.name, selection.K))
+    say(describe_splits(run.metrics, options.method.name, K))
     say(f"The run is in {run.path}")
     return run

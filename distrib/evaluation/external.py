@@ -4,7 +4,7 @@ An unknown item, a repeat and a rank that the file skips each hold their place a
 them. An item that the split masks is taken out and the rest move up, because a run's lists get the same help.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,14 +12,13 @@ import torch
 
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.external_file import Entries, read_entries
-from distrib.evaluation.results import Results
-from distrib.evaluation.scoring import score_split
-from distrib.evaluation.selection import SelectOptions, Validation
+from distrib.evaluation.results import Results, compare, merged
 from distrib.evaluation.truth import Truth
 from distrib.kernels.jit import kernel
 from distrib.parallel.world import World
-from distrib.ranking.ranker import FixedRanker, Lists, blocks
+from distrib.ranking.ranker import Lists, blocks
 
 
 class ExternalLists:
@@ -50,7 +49,8 @@ class ExternalLists:
         seen = [np.empty(0, np.int64)]
         for index in (dataset.indexes[split] for split in masked):
             rows, pairs = index.pairs_of(users)
-            seen.append((rows << 32) | index.items[pairs])
+            keys = (rows << 32) | index.items[pairs]
+            seen.append(keys if index.seen is None else keys[index.seen[pairs]])
         lists = np.full((len(users), max(1, min(k, self._longest))), -1, np.int64)
         ordered = np.sort(np.concatenate(seen))
         skipped = _fill(entries.offsets, entries.items, entries.places, users, ordered, dataset.num_items, lists)
@@ -58,27 +58,21 @@ class ExternalLists:
 
 
 @contextmanager
-def open_lists(location: str, dataset: Dataset) -> Iterator[ExternalLists]:
+def open_lists(location: str, dataset: Dataset) -> Iterator[Callable[[Truth], ExternalLists]]:
+    """Yields the lists for a split, which are taken to have learnt all that a run has before that split."""
     with read_entries(location, dataset) as entries:
-        yield ExternalLists(entries, History(dataset, ["train"]))
-
-
-def popular_ranker(history: History, world: World) -> FixedRanker:
-    """With the half-life that a run on this dataset would choose."""
-    return FixedRanker.popular(history, world, Validation(history, SelectOptions()).best_half_life(world))
+        yield lambda truth: ExternalLists(entries, History(dataset, truth.learnt))
 
 
 def score_lists(location: str, dataset: Dataset, ks: Sequence[int]) -> Results:
-    truths = [Truth(dataset, split) for split in dataset.splits[1:]]
-    with open_lists(location, dataset) as lists:
-        popular = popular_ranker(lists.history, lists.world)
-        return {
-            truth.split: score_split(lists, truth, ks) | lists.shortfalls(truth, truth.users(), max(ks))
-            for truth in truths
-        } | {
-            "popular": {truth.split: score_split(popular, truth, ks) for truth in truths},
-            "recommendations": lists.entries.counts,
-        }
+    results: Results = {}
+    with open_lists(location, dataset) as lists_for:
+        for truth in (Truth(dataset, split) for split in dataset.splits[1:]):
+            lists = lists_for(truth)
+            rivals = Baselines.before(dataset, truth.split, lists.world).rankers(lists.history, lists.world)
+            results = merged(results, compare(lists, rivals, [truth], ks, None))
+            results[truth.split] |= lists.shortfalls(truth, truth.users(), max(ks))
+        return results | {"recommendations": lists.entries.counts}
 
 
 def describe_file(counts: dict[str, int]) -> str:

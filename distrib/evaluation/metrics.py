@@ -6,6 +6,8 @@ import numpy as np
 
 from distrib.evaluation.truth import Pairs
 
+# The length of list that a run is scored and chosen by.
+K = 20
 PREFERENCE_K = 3
 THIRDS = ("head", "mid", "tail")
 

@@ -1,73 +1,59 @@
-"""A model's metrics on every held-out split, beside `popular`'s, and the table that shows them."""
+"""A model's metrics beside the baselines', laid out as metrics.json has them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distrib import console
-from distrib.evaluation.metrics import PREFERENCE_K
-from distrib.evaluation.scoring import score_split
+from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.lift import lift_of, paired_sums
+from distrib.evaluation.scoring import ListSource, Scored, score_split, score_users
 from distrib.evaluation.truth import Truth
-from distrib.ranking.ranker import FixedRanker, Ranker
+from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
 
 Results = dict[str, Any]
 
 
-def score_model(scorer: Scorer, dial: float, ks: Sequence[int], limit: int | None = None) -> Results:
-    dataset = scorer.history.dataset
-    truths = [Truth(dataset, split) for split in dataset.splits[1:]]
-    if not truths:
-        return {}
-
-    def every_split(ranker: Ranker | FixedRanker) -> Results:
-        return {truth.split: score_split(ranker, truth, ks, limit) for truth in truths}
-
-    modes = {mode: every_split(Ranker(scorer, mode).dialed(dial)) for mode in scorer.method.modes}
-    results = modes[scorer.method.modes[0]] | ({"modes": modes} if len(modes) > 1 else {})
-    return results | {"popular": every_split(FixedRanker.popular(scorer.history, scorer.world, scorer.half_life))}
-
-
-def describe(results: Results, name: str, k: int) -> str:
-    """A row for each split and ranking, with 95% intervals over users."""
-    if "popular" not in results:
-        return "No rows were held out, so there is nothing to score."
-    rankings = {f"{name} {mode}": splits for mode, splits in results.get("modes", {}).items()} or {name: results}
-    rankings["popular"] = results["popular"]
-    columns = {f"recall@{k}": f"Recall@{k}", f"ndcg@{k}": f"NDCG@{k}", f"precision@{k}": f"Precision@{k}"}
-    preference = f"preference_precision@{PREFERENCE_K}"
-    if any(preference in results[split] for split in results["popular"]):
-        columns[preference] = f"Preference P@{PREFERENCE_K}"
-    rows, notes = [], []
-    for split, baseline in results["popular"].items():
-        for label, splits in rankings.items():
-            scores = splits[split]
-            warm = scores.get("warm", {"users": 0})
-            cells = [_cell(scores, metric) for metric in columns]
-            rows.append(
-                [f"{split}: {label}", f"{scores['users']:,}", *cells, f"{warm['users']:,}", _cell(warm, f"ndcg@{k}")]
-            )
-        notes += _notes(split, results[split], baseline, name, k)
-    header = ["", "Users", *columns.values(), "Warm users", f"Warm NDCG@{k}"]
-    return "\n".join(
-        [console.table(header, rows), "± is a 95% interval over users. Warm users have a training row.", *notes]
-    )
+def score_model(
+    scorer: Scorer,
+    dial: float,
+    baselines: Baselines,
+    splits: Sequence[str],
+    ks: Sequence[int],
+    limit: int | None = None,
+) -> Results:
+    """The baselines learn from the same rows as the model."""
+    truths = [Truth(scorer.history.dataset, split) for split in splits]
+    rivals, (first, *others) = baselines.rankers(scorer.history, scorer.world), scorer.method.modes
+    results = compare(Ranker(scorer, first).dialed(dial), rivals, truths, ks, limit)
+    if others:
+        results["modes"] = {first: {split: results[split] for split in splits}}
+    for mode in others:
+        ranker = Ranker(scorer, mode).dialed(dial)
+        results["modes"][mode] = {truth.split: score_split(ranker, truth, ks, limit) for truth in truths}
+    return results
 
 
-def _cell(scores: Results, metric: str) -> str:
-    if metric not in scores:
-        return "-"
-    interval = scores["intervals"].get(metric)
-    return f"{scores[metric]:.4f}" + (f" ± {interval[1] - scores[metric]:.4f}" if interval else "")
-
-
-def _notes(split: str, scores: Results, baseline: Results, name: str, k: int) -> list[str]:
-    metric, notes = f"ndcg@{k}", []
-    if baseline.get(metric, 0) > scores.get(metric, 0) + 1e-12:
-        notes.append(f"popular wins on {split}: NDCG@{k} {baseline[metric]:.4f} against {name}'s {scores[metric]:.4f}.")
-    if "sampled_from" in scores:
-        notes.append(
-            f"{split} covers a sample of its {scores['sampled_from']:,} users; `popshift evaluate` covers all."
+def compare(
+    ranker: ListSource, rivals: Mapping[str, ListSource], truths: Sequence[Truth], ks: Sequence[int], limit: int | None
+) -> Results:
+    results: Results = {truth.split: {} for truth in truths} | {name: {} for name in (*rivals, "lift")}
+    for truth in truths:
+        own, theirs = score_users(ranker, truth, ks, limit), score_each(rivals, truth, ks, limit)
+        results[truth.split] = own.metrics
+        for name, scored in theirs.items():
+            results[name][truth.split] = scored.metrics
+        results["lift"][truth.split] = lift_of(
+            paired_sums(own.ndcg, {name: each.ndcg for name, each in theirs.items()})
         )
-    if scores["dropped_repeats"]:
-        notes.append(f"{split} leaves out {scores['dropped_repeats']:,} pairs that the user already had.")
-    return notes
+    return results
+
+
+def score_each(
+    rankers: Mapping[str, ListSource], truth: Truth, ks: Sequence[int], limit: int | None
+) -> dict[str, Scored]:
+    return {name: score_users(ranker, truth, ks, limit) for name, ranker in rankers.items()}
+
+
+def merged(earlier: Results, later: Results) -> Results:
+    """The results of different splits, as one."""
+    return earlier | {key: merged(earlier[key], value) if key in earlier else value for key, value in later.items()}

@@ -1,8 +1,9 @@
 """Scores a ranker on a held-out split, a block of users at a time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from distrib.ranking.ranker import Lists, blocks
 
 
 class ListSource(Protocol):
-    """A ranker that also has `pair_scores` gets the preference metrics."""
+    """A ranker that also has `pair_scores` gets the preference metrics. One without `items` ranks the warm ones."""
 
     history: History
     world: World
@@ -22,9 +23,15 @@ class ListSource(Protocol):
     def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists: ...
 
 
+class Scored(NamedTuple):
+    metrics: dict[str, Any]  # the split's object in metrics.json
+    ndcg: np.ndarray  # each user's, for the first k; whole on every rank
+
+
 def per_user(ranker: ListSource, truth: Truth, users: np.ndarray, ks: Sequence[int]) -> Iterator[tuple[Lists, dict]]:
     """Block by block, the lists and every metric for this rank's share of the users."""
     history, dataset = ranker.history, truth.dataset
+    assert truth.split not in history.splits, "a model is never scored on rows that it has learnt"
     cold_items = (0, dataset.num_items - history.num_items)
     thirds, counts = (
         np.pad(history.thirds("item"), cold_items, constant_values=TAIL),
@@ -38,42 +45,69 @@ def per_user(ranker: ListSource, truth: Truth, users: np.ndarray, ks: Sequence[i
             values |= metrics.clicks(found, k) | metrics.by_popularity(found, lists.items, k, thirds, counts)
             if dataset.repeats:
                 values |= metrics.by_repetition(found, k)
-        if dataset.top_rating is not None and hasattr(ranker, "pair_scores"):
-            pairs, count = truth.pairs(users[block]), len(users[block])
-            pairs = pairs.where(metrics.has_preferences(pairs, dataset.top_rating, count)[pairs.rows])
-            scores = ranker.pair_scores(users[block], pairs.rows, pairs.items)
-            preference = metrics.preference(pairs, scores, dataset.top_rating, count)
-            values |= {name: ranker.world.share(column) for name, column in preference.items()}
-        yield lists, values
+        yield lists, values | _preference(ranker, truth, users[block])
+
+
+def _preference(ranker: ListSource, truth: Truth, users: np.ndarray) -> metrics.PerUser:
+    top_rating = truth.dataset.top_rating
+    if top_rating is None or not hasattr(ranker, "pair_scores"):
+        return {}
+    # Few users have preferences, and only their vectors are made again.
+    chosen = np.flatnonzero(metrics.has_preferences(truth.pairs(users), top_rating, len(users)))
+    pairs = truth.pairs(users[chosen])
+    scores = ranker.pair_scores(users[chosen], pairs.rows, pairs.items) if len(chosen) else np.empty(0)
+    values = metrics.preference(pairs._replace(rows=chosen[pairs.rows]), scores, top_rating, len(users))
+    return {name: ranker.world.share(column) for name, column in values.items()}
 
 
 def score_split(ranker: ListSource, truth: Truth, ks: Sequence[int], limit: int | None = None) -> dict[str, Any]:
-    """The split's object in metrics.json. Past `limit` users, it covers a sample."""
-    users, world = truth.users(limit), ranker.world
+    return score_users(ranker, truth, ks, limit).metrics
+
+
+def score_users(ranker: ListSource, truth: Truth, ks: Sequence[int], limit: int | None = None) -> Scored:
+    """Past `limit` users, it covers a sample."""
+    users, world, history = truth.users(limit), ranker.world, ranker.history
+    notes: dict[str, Any] = {"dropped_repeats": truth.dropped_repeats}
+    if history.splits != truth.learnt:
+        notes["stale"] = True
+    if not len(users):
+        return Scored({"users": 0, **notes}, np.empty(0))
+    if len(users) < len(truth.users()):
+        notes["sampled_from"] = len(truth.users())
     sums: dict[str, Any] = defaultdict(lambda: np.zeros((2, 3)))
-    exposure = np.zeros((len(ks), ranker.history.num_items), np.int64)
-    for lists, values in per_user(ranker, truth, users, ks):
+    exposure, ndcg = np.zeros((len(ks), history.num_items), np.int64), []
+    for block, (lists, values) in zip(blocks(len(users), max(ks)), per_user(ranker, truth, users, ks), strict=True):
+        # Warm codes come first.
+        num_warm = world.share(users[block]).searchsorted(history.num_users)
         for name, column in values.items():
-            sums[name] += intervals.moments(column), intervals.moments(column[~lists.fallback])
+            sums[name] += intervals.moments(column[:num_warm]), intervals.moments(column[num_warm:])
         for counts, k in zip(exposure, ks, strict=True):
             listed = lists.items[:, :k]
             np.add.at(counts, listed[(listed >= 0) & (listed < len(counts))], 1)
-    if not len(users):
-        return {"users": 0, "dropped_repeats": truth.dropped_repeats}
-    totals = dict(zip(sums, world.sum(np.stack(list(sums.values()))), strict=True))
-    result = _means({name: both[0] for name, both in totals.items()}, ks[0])
+        ndcg += world.gather(values[f"ndcg@{ks[0]}"])
+    warm, cold = world.sum(np.stack(list(sums.values()), axis=1))
+    whole, *parts = (_means(dict(zip(sums, each, strict=True)), ks[0]) for each in (warm + cold, warm, cold))
     for counts, k in zip(world.sum(exposure), ks, strict=True):
-        result |= {f"coverage@{k}": np.count_nonzero(counts) / len(counts), f"gini@{k}": metrics.gini(counts)}
-    if len(users) < len(truth.users()):
-        result["sampled_from"] = len(truth.users())
-    warm = _means({name: both[1] for name, both in totals.items()}, ks[0])
-    return result | {"dropped_repeats": truth.dropped_repeats, "warm": warm}
+        whole |= {f"coverage@{k}": np.count_nonzero(counts) / len(counts), f"gini@{k}": metrics.gini(counts)}
+    whole["unrankable_share"] = _unrankable_share(ranker, truth, users)
+    return Scored(whole | notes | dict(zip(("warm", "cold"), parts, strict=True)), np.concatenate(ndcg))
+
+
+def _unrankable_share(ranker: ListSource, truth: Truth, users: np.ndarray) -> float:
+    rankable = np.zeros(truth.dataset.num_items, bool)
+    rankable[getattr(ranker, "items", slice(ranker.history.num_items))] = True
+    pairs = truth.pairs(users)
+    return float(np.mean(~rankable[pairs.items[pairs.liked]]))
 
 
 def _means(sums: dict[str, np.ndarray], k: int) -> dict[str, Any]:
     result: dict[str, Any] = {"users": int(sums[f"recall@{k}"][0])}
     if (preference := sums.get(f"preference_recall@{metrics.PREFERENCE_K}")) is not None:
         result["preference_users"] = int(preference[0])
-    estimates = {name: intervals.mean_and_interval(moments) for name, moments in sums.items() if moments[0]}
+    estimates = {
+        name: intervals.mean_and_interval(moments, math.inf if name.startswith("mean_popularity") else 1.0)
+        for name, moments in sums.items()
+        if moments[0]
+    }
     result |= {name: mean for name, (mean, _) in estimates.items()}
     return result | {"intervals": {name: interval for name, (_, interval) in estimates.items() if interval}}

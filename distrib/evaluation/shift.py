@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrib.evaluation import metrics
+from distrib.evaluation.metrics import K
 from distrib.evaluation.scoring import ListSource
 from distrib.evaluation.truth import Truth
 from distrib.ranking.ranker import blocks
-
-K = 20
 
 
 def item_weights(counts: np.ndarray, items: np.ndarray, flattening: float) -> np.ndarray:

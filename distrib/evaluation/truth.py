@@ -1,4 +1,4 @@
-"""What a held-out split says that each user went on to like."""
+"""What a held-out split says that each user went on to like, and what a model may know when it is scored there."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Pairs(NamedTuple):
 
     rows: np.ndarray  # the user's place among those asked for
     items: np.ndarray
-    liked: np.ndarray
+    liked: np.ndarray  # to list it is a hit
     repeated: np.ndarray  # the user had the item before the split
     ratings: np.ndarray | None
 
@@ -25,42 +25,54 @@ class Pairs(NamedTuple):
         return Pairs(*(None if column is None else column[kept] for column in self))  # type: ignore[arg-type]
 
 
+def learnt_before(dataset: Dataset, split: str) -> tuple[str, ...]:
+    """The splits that every model and baseline learns from before it is scored on `split`."""
+    return tuple(dataset.known_before(split)) if dataset.is_walked else ("train",)
+
+
 class Truth:
     def __init__(self, dataset: Dataset, split: str) -> None:
         self.dataset, self.split = dataset, split
-        self._before = History(dataset, dataset.known_before(split))
-        self.masked = () if dataset.repeats else self._before.splits
+        self.learnt = learnt_before(dataset, split)
+        self.masked = () if dataset.repeats else tuple(dataset.known_before(split))
+        self._index = dataset.indexes[split]
 
     def pairs(self, users: np.ndarray) -> Pairs:
         """Without those that the user already had, unless the dataset keeps repeats."""
-        pairs = self._all_pairs(users)
-        return pairs if self.dataset.repeats else pairs.where(~pairs.repeated)
+        index = self._index
+        rows, places = index.pairs_of(users)
+        if not self.dataset.repeats:
+            kept = ~self._survey.repeated[places]
+            rows, places = rows[kept], places[kept]
+        ratings = None if index.ratings is None else index.ratings[places]
+        return Pairs(
+            rows, index.items[places].astype(np.int64), index.hits[places], self._survey.repeated[places], ratings
+        )
 
     def users(self, limit: int | None = None, below: int | None = None) -> np.ndarray:
         """Those with something to find and a code under `below`; past `limit`, a sample fixed by hash."""
-        users = self._survey[0] if below is None else self._survey[0][: self._survey[0].searchsorted(below)]
+        users = self._survey.users
+        users = users if below is None else users[: users.searchsorted(below)]
         return users if limit is None else randomness.sample(users, limit)
 
     @property
     def dropped_repeats(self) -> int:
-        return self._survey[1]
+        return 0 if self.dataset.repeats else int(np.count_nonzero(self._survey.repeated & self._index.hits))
 
     @cached_property
-    def _survey(self) -> tuple[np.ndarray, int]:
-        present = np.flatnonzero(np.diff(self.dataset.indexes[self.split].user_offsets))
-        found, dropped = [], 0
+    def _survey(self) -> "_Survey":
+        index, before = self._index, History(self.dataset, self.dataset.known_before(self.split))
+        present = np.flatnonzero(np.diff(index.user_offsets))
+        found, repeated = [], np.zeros(len(index.items), bool)
         for users in np.array_split(present, len(present) // _USERS_AT_ONCE + 1):
-            pairs = self._all_pairs(users)
-            kept = pairs.liked & (self.dataset.repeats | ~pairs.repeated)
-            dropped += int(pairs.liked.sum() - kept.sum())
-            found.append(users[np.bincount(pairs.rows[kept], minlength=len(users)) > 0])
-        return np.concatenate(found), dropped
+            rows, places = index.pairs_of(users)
+            items = index.items[places].astype(np.int64)
+            repeated[places] = before.seen_own(users[rows], items[:, None], flagged=True)[:, 0]
+            wanted = index.hits[places] & (self.dataset.repeats | ~repeated[places])
+            found.append(users[np.bincount(rows[wanted], minlength=len(users)) > 0])
+        return _Survey(np.concatenate(found), repeated)
 
-    def _all_pairs(self, users: np.ndarray) -> Pairs:
-        index = self.dataset.indexes[self.split]
-        rows, places = index.pairs_of(users)
-        items = index.items[places].astype(np.int64)
-        repeated = self._before.seen_own(users[rows], items[:, None])[:, 0]
-        return Pairs(
-            rows, items, index.liked[places], repeated, None if index.ratings is None else index.ratings[places]
-        )
+
+class _Survey(NamedTuple):
+    users: np.ndarray  # those with something to find
+    repeated: np.ndarray  # for each pair of the split

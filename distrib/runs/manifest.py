@@ -7,14 +7,17 @@ from typing import Any, Literal
 from distrib import files
 from distrib.errors import UserError
 
-FORMAT = 1
-Role = Literal["held_out", "served"]
+FORMAT = 2
+# The fit on the train split; the walk's model at the start of the last split, if it is another; and the walk's end.
+Role = Literal["held_out", "before", "served"]
+Buffers = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class StoredModel:
     name: str  # of its folder
     splits: list[str]  # that it has learnt
+    buffers: Buffers = field(default_factory=dict)  # those that were calibrated after its checkpoint was written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +33,11 @@ class Manifest:
     models: dict[Role, StoredModel] = field(default_factory=dict)
     half_life: float | None = None
     dial: float = 0.0
+    first_epochs: float | None = None  # that the fit chose
+    baselines: dict[str, float | None] = field(default_factory=dict)  # their half-lives, for the last split
     # Of an update:
     updated_from: dict[str, Any] | None = None
     updates: int = 0
-    first_epochs: float | None = None
 
     @classmethod
     def read(cls, folder: files.Location) -> "Manifest":

@@ -1,29 +1,67 @@
 """A run's folder, which stands alone.
 
-manifest.json    the options, what was derived from the data, and once finished, the models and their settings
+manifest.json    see manifest.py
 dataset/         its own copy of the dataset
 checkpoints/     to resume or extend it; serving does not need them
-models/          the weights that were scored (`held_out`) and those that are served (`served`)
+models/          the weights that were scored and those that are served
 metrics.json, tensorboard/
 """
 
 import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.evaluation.baselines import POPULAR, Baselines
+from distrib.evaluation.truth import learnt_before
 from distrib.files import Location
 from distrib.models.model import Model
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
 from distrib.ranking.scorer import Scorer
-from distrib.runs.manifest import Manifest, Role, StoredModel
+from distrib.runs.manifest import FORMAT, Buffers, Manifest, Role, StoredModel
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model's weights, and the splits that they have learnt."""
+
+    checkpoint: Location
+    splits: tuple[str, ...]
+    buffers: Buffers = field(default_factory=dict)  # these replace the checkpoint's
+
+    @classmethod
+    def found_in(cls, folder: Location, stored: StoredModel) -> "Trained":
+        return cls(folder / stored.name, tuple(stored.splits), stored.buffers)
+
+    @property
+    def stored(self) -> StoredModel:
+        return StoredModel(self.checkpoint.name, list(self.splits), self.buffers)
+
+    @torch.no_grad()
+    def load_dense(self, weights: StoredWeights, state: Mapping[str, Tensor]) -> None:
+        weights.load_dense(state)
+        for name, values in self.buffers.items():
+            state[name].copy_(torch.tensor(values, dtype=state[name].dtype))
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """What the fit chose on the validation split. The rest of the walk keeps it."""
+
+    epochs: float
+    dial: float
+    half_life: float | None
 
 
 class Run:
@@ -56,35 +94,72 @@ class Run:
         return self.manifest.dial
 
     @property
+    def chosen(self) -> Chosen:
+        epochs = self.manifest.first_epochs
+        return Chosen(
+            self.metrics["train"]["chosen_epoch"] if epochs is None else epochs, self.dial, self.manifest.half_life
+        )
+
+    @property
+    def baselines(self) -> Baselines:
+        """As they stood when the last split was scored. Format 1 recorded only `popular`'s half-life."""
+        if self.manifest.baselines:
+            return Baselines(self.manifest.baselines)
+        return Baselines(
+            Baselines.default(History(self.dataset, ["train"])).half_lives | {POPULAR: self.manifest.half_life}
+        )
+
+    @property
     def metrics(self) -> dict[str, Any]:
-        return files.read_json(self.path / "metrics.json")
+        metrics = files.read_json(self.path / "metrics.json")
+        if self.manifest.format == 1 and "test" in metrics and self.is_stale("test"):
+            for scores in (metrics, metrics["popular"], *metrics.get("modes", {}).values()):
+                scores["test"]["stale"] = True
+        return metrics
+
+    def role_for(self, split: str) -> Role:
+        """The model that is scored on a held-out split: the latest that has not learnt it."""
+        before = self.manifest.models.get("before")
+        return "before" if before and split not in before.splits else "held_out"
+
+    def is_stale(self, split: str) -> bool:
+        """Whether that model lacks rows from before the split, as format 1's did before a test by time."""
+        return tuple(self.manifest.models[self.role_for(split)].splits) != learnt_before(self.dataset, split)
+
+    def trained(self, role: Role) -> Trained:
+        return Trained.found_in(self.path / "models", self.manifest.models[role])
 
     def model(self, role: Role) -> Model:
-        history = History(self.dataset, self.manifest.models[role].splits)
-        return Model(self.options.method, self.options.backbone, history, self.options.seed)
+        return model_of(self.options, History(self.dataset, self.manifest.models[role].splits))
 
     def weights_path(self, role: Role) -> Location:
-        return self.path / "models" / self.manifest.models[role].name
-
-    def weights(self, role: Role, world: World) -> StoredWeights:
-        return StoredWeights(files.current(self.weights_path(role)), world)
+        return self.trained(role).checkpoint
 
     def scorer(self, role: Role, world: World) -> Scorer:
-        return open_scorer(self.model(role), self.weights(role, world), world, self.manifest.half_life)
+        return open_scorer(self.model(role), self.trained(role), world, self.manifest.half_life)
 
     def update_manifest(self, **changes: Any) -> None:
         self.manifest = dataclasses.replace(self.manifest, **changes)
         self.manifest.write(self.path)
 
-    def finish(self, models: Mapping[Role, tuple[Location, History]], metrics: dict[str, Any], **settings: Any) -> None:
+    def finish(
+        self, models: Mapping[Role, Trained], chosen: Chosen, baselines: Baselines, metrics: dict[str, Any]
+    ) -> None:
         """Keeps those checkpoints as the run's models. Until the manifest is replaced, any earlier ones still serve."""
-        folder = self.path / "models"
-        for checkpoint in {checkpoint for checkpoint, _ in models.values()}:
+        folder, checkpoints = self.path / "models", {model.checkpoint for model in models.values()}
+        for checkpoint in checkpoints:
             files.copy_output(checkpoint, folder / checkpoint.name)
         files.write_json(self.path / "metrics.json", metrics)
-        entries = {role: StoredModel(path.name, list(history.splits)) for role, (path, history) in models.items()}
-        self.update_manifest(finished=True, models=entries, **settings)
-        for stale in set(folder.iterdir()) - {folder / checkpoint.name for checkpoint, _ in models.values()}:
+        self.update_manifest(
+            format=FORMAT,
+            finished=True,
+            models={role: model.stored for role, model in models.items()},
+            half_life=chosen.half_life,
+            dial=chosen.dial,
+            first_epochs=chosen.epochs,
+            baselines=baselines.half_lives,
+        )
+        for stale in set(folder.iterdir()) - {folder / checkpoint.name for checkpoint in checkpoints}:
             files.remove_output(stale, "checkpoint")
 
 
@@ -99,7 +174,12 @@ def write_new_manifest(folder: Location, options: TrainOptions, dataset: Dataset
     Manifest(fingerprint=dataset.fingerprint, options=options.flat(), **entries).write(folder)
 
 
-def open_scorer(model: Model, stored: StoredWeights, world: World, half_life: float | None) -> Scorer:
+def model_of(options: TrainOptions, history: History) -> Model:
+    return Model(options.method, options.backbone, history, options.seed)
+
+
+def open_scorer(model: Model, trained: Trained, world: World, half_life: float | None) -> Scorer:
+    stored = StoredWeights(files.current(trained.checkpoint), world)
     stored.check_shapes({spec.name: [spec.num_rows, spec.dim] for spec in model.specs})
-    stored.load_dense(method_state(model.method.to(world.device)))
+    trained.load_dense(stored, method_state(model.method.to(world.device)))
     return Scorer(model, stored, world, half_life)

@@ -12,14 +12,14 @@ from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.parallel.world import World, join
 from distrib.runs.claim import claimed
-from distrib.runs.run import Run, open_run
+from distrib.runs.run import Run, Trained, open_run
 from distrib.training import footprint, preemption, settings
+from distrib.training.carry import carry_over
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Phase
 from distrib.training.update_claim import UNLEARNT, UpdateJob
 from distrib.training.update_options import UpdateOptions
 from distrib.training.update_rows import ReplayStream, unlearnt_files
-from distrib.training.update_weights import carry_over
 
 # New rows come all at once and last, so as many passes as the old ones had would tilt the model towards them.
 _SHARE_OF_EPOCHS = 0.5
@@ -61,7 +61,7 @@ def _train(parent: Run, run: Run, options: UpdateOptions, world: World) -> None:
     stream, epochs = _stream(run, model, options, world)
     steps = epochs * stream.steps_per_epoch
     phase = Phase("update", run.path, settled, Learner(model, placement, world), stream, steps)
-    phase.warm_start = partial(carry_over, parent.model("served").specs, parent.weights("served", world))
+    phase.warm_start = partial(carry_over, parent.trained("served"), parent.model("served").specs, None)
     outcome = Loop(phase).run()
     seconds, rows = outcome.progress.seconds, stream.rows_before(steps)
     summary = {
@@ -79,8 +79,8 @@ def _train(parent: Run, run: Run, options: UpdateOptions, world: World) -> None:
     else:
         logger.info("Nothing was trained; counts and seen items are up to date.")
     metrics = {"train": summary, "update": run.dataset.manifest["update"]}
-    kept = {"half_life": parent.manifest.half_life, "dial": parent.dial}
-    world.on_first(lambda: run.finish({"served": (outcome.checkpoint, model.history)}, metrics, **kept), patient=True)
+    served = Trained(outcome.checkpoint, model.history.splits)
+    world.on_first(lambda: run.finish({"served": served}, parent.chosen, parent.baselines, metrics), patient=True)
 
 
 def _stream(run: Run, model: Model, options: UpdateOptions, world: World) -> tuple[Stream, int]:

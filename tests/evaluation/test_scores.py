@@ -5,7 +5,6 @@ import math
 from collections import Counter, defaultdict
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import scipy.stats
 import torch
@@ -20,6 +19,7 @@ from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 
 CPU = World(torch.device("cpu"))
+COLUMNS = ["user", "item", "split", "liked", "time", "rating"]
 
 
 @pytest.fixture(scope="module")
@@ -32,18 +32,19 @@ def run(tmp_path_factory):
 
 
 def plain_metrics(run, dial, k):
-    scorer = run.scorer("held_out", CPU)
-    history, rows = scorer.history, pq.read_table(run.dataset.path / "rows.parquet").to_pylist()
+    scorer = run.scorer("before", CPU)
+    history, batches = scorer.history, run.dataset.rows(run.dataset.splits, COLUMNS)
+    rows = [dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True)]
     users = scorer.user_vectors(np.arange(history.num_users), "default").double().numpy()
     items = scorer.item_index(np.arange(history.num_items), "default").vectors.double().numpy()
     had, held_out, counts, recent = defaultdict(set), defaultdict(dict), Counter(), np.zeros(history.num_items)
-    end = max(row["time"] for row in rows if row["split"] == 0)
+    end = history.end_time
     for row in rows:
         if row["split"] < 2:
             had[row["user"]].add(row["item"])
         elif row["item"] not in had[row["user"]]:
             held_out[row["user"]][row["item"]] = row
-        if row["split"] == 0 and row["liked"]:
+        if row["split"] < 2 and row["liked"]:
             counts[row["item"]] += 1
             recent[row["item"]] += 0.5 ** ((end - row["time"]) / 1e9 / (run.manifest.half_life or math.inf))
     head = set(sorted(counts, key=lambda item: (-counts[item], item))[: math.ceil(len(counts) / 3)])
@@ -69,6 +70,8 @@ def plain_metrics(run, dial, k):
             found = len(best.intersection([item for item in ranking if item in own][:3]))
             values["preference_precision@3"].append(found / 3)
             values["preference_recall@3"].append(found / len(best))
+    wanted = [item for own in held_out.values() for item, row in own.items() if row["liked"]]
+    values["unrankable_share"] = [item not in counts for item in wanted]
     shown = np.array([exposure[item] for item in range(history.num_items)])
     values[f"coverage@{k}"] = [np.mean(shown > 0)]
     values[f"gini@{k}"] = [np.abs(shown[:, None] - shown).mean() / (2 * shown.mean())]
@@ -84,6 +87,8 @@ def test_every_metric_equals_a_plain_loop(run, tmp_path, dial):
         expected = plain_metrics(run, dial, k)
         assert found["users"] == len(expected[f"ndcg@{k}"])
         assert {name: found[name] for name in expected} == pytest.approx({n: np.mean(v) for n, v in expected.items()})
+    parts = [found[part]["users"] * found[part]["ndcg@20"] for part in ("warm", "cold")]
+    assert sum(parts) == pytest.approx(sum(expected["ndcg@20"])) and found["unrankable_share"] > 0
     interval = scipy.stats.ttest_1samp(expected["ndcg@20"], 0).confidence_interval()
     assert found["intervals"]["ndcg@20"] == pytest.approx(list(interval))
     assert (found["ndcg@20"] == run.metrics["test"]["ndcg@20"]) == (dial == 0)

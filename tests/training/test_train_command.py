@@ -1,6 +1,7 @@
 """`popshift train` as users meet it."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from distrib import cli
 
 
-def test_a_log_is_prepared_fitted_scored_and_refitted(log, tmp_path, capsys):
+def test_a_log_is_prepared_fitted_and_walked_to_its_end(log, tmp_path, capsys):
     run = train(log, tmp_path / "run", "method=softmax", "train.patience=2")
     metrics, shown = run.metrics, capsys.readouterr().out
     assert metrics["test"]["ndcg@20"] > 1.5 * metrics["popular"]["test"]["ndcg@20"]
@@ -23,10 +24,10 @@ def test_a_log_is_prepared_fitted_scored_and_refitted(log, tmp_path, capsys):
     scores = [point["valid"] for point in metrics["train"]["curve"]]
     assert metrics["train"]["chosen_epoch"] == np.argmax(scores) + 1 == len(scores) - 2
     assert metrics["valid"]["warm"]["ndcg@20"] == pytest.approx(max(scores))
-    served, held_out = run.model("served").history, run.model("held_out").history
-    assert (served.splits, held_out.splits) == (("train", "valid", "test"), ("train",))
-    refit = json.loads((last_checkpoint(run, "refit") / "manifest.json").read_text())["progress"]
-    assert len(refit["curve"]) == metrics["train"]["chosen_epoch"]
+    learnt = [run.trained(role).splits for role in ("held_out", "before", "served")]
+    assert learnt == [("train",), ("train", "valid"), ("train", "valid", "test")]
+    last = json.loads((run.weights_path("served") / "manifest.json").read_text())["progress"]
+    assert len(last["curve"]) == math.ceil(metrics["train"]["chosen_epoch"] / 2)
     events = EventAccumulator(str(run.path / "tensorboard" / "fit")).Reload()
     assert [event.value for event in events.Scalars("valid")] == pytest.approx(scores)
 

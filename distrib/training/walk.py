@@ -1,0 +1,187 @@
+"""One model's walk through time: it is fitted on the oldest rows, and then learns each later period once it is scored.
+
+`train`, `backtest` and `update` all take this walk. Each stage is one phase of the loop, so it resumes anywhere.
+"""
+
+import dataclasses
+import gc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distrib import files
+from distrib.console import logger
+from distrib.data.dataset import Dataset, Side
+from distrib.data.history import History
+from distrib.data.stream import Stream, open_stream
+from distrib.evaluation import selection
+from distrib.evaluation.selection import Validated
+from distrib.kernels import randomness
+from distrib.models.model import Model
+from distrib.models.table import Table
+from distrib.parallel.world import World
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.scorer import Scorer
+from distrib.runs.options import TrainOptions
+from distrib.runs.run import Chosen, Trained, model_of, open_scorer
+from distrib.training import footprint, settings
+from distrib.training.carry import carry_over, same_rows
+from distrib.training.learner import Learner
+from distrib.training.loop import Loop, Outcome, Phase
+from distrib.training.update_rows import continued_stream
+
+OnEpoch = Callable[[dict[str, Any]], None]
+
+REPLAY = 1.0
+# New rows come all at once and last, so as many passes as the old ones had would tilt the model towards them.
+_SHARE_OF_EPOCHS = 0.5
+
+
+class Walk:
+    """`trained` is where it stands, and `model` reads it. All ranks call its functions together."""
+
+    model: Model
+    trained: Trained
+    chosen: Chosen
+
+    def __init__(self, folder: files.Location, options: TrainOptions, world: World) -> None:
+        self._folder, self._options, self._world = folder, options, world
+        self._placement: str | None = None
+        self._scorer: Scorer | None = None
+        self.summary: dict[str, Any] = {}  # of the latest stage
+
+    def fit(self, history: History, half_life: float | None, on_epoch: OnEpoch | None = None) -> Outcome:
+        """From nothing, for as long as the validation score rises."""
+        options, world = self._options, self._world
+        self._look_at(history)
+        model = self.model
+        stream, validation = self._whole_stream(), settings.validation_for(history, options)
+        epochs = settings.epoch_limit(options, validation is not None)
+        steps = settings.step_limit(options, epochs, stream.steps_per_epoch) if model.specs else 0
+        phase = self._phase("fit", stream, steps)
+        self._announce(stream)
+        if validation is None and steps:
+            logger.info(
+                f"Fewer than {selection.FEWEST_USERS} validation users have a training row, "
+                f"too few to stop early on, so this runs {steps / stream.steps_per_epoch:.3g} epochs."
+            )
+        tables = phase.learner.tables
+
+        def judge(dial: float) -> Validated:
+            assert validation is not None
+            return validation.judge(Ranker(Scorer(model, tables, world, half_life)), dial)
+
+        phase.judge, phase.on_epoch = judge if validation else None, on_epoch
+        outcome = self._run(phase)
+        dial = outcome.validated.dial if outcome.validated else options.select.dial_for(model.method)
+        self.chosen = Chosen(outcome.step / stream.steps_per_epoch, dial, half_life)
+        return outcome
+
+    def start_at(self, dataset: Dataset, trained: Trained, chosen: Chosen) -> None:
+        self._look_at(History(dataset, trained.splits))
+        self.trained, self.chosen = trained, chosen
+
+    def scorer(self) -> Scorer:
+        self._scorer = self._scorer or open_scorer(self.model, self.trained, self._world, self.chosen.half_life)
+        return self._scorer
+
+    def ranker(self) -> Ranker:
+        return Ranker(self.scorer()).dialed(self.chosen.dial)
+
+    def learn(self, splits: Sequence[str], name: str, epochs: float | None = None, replay: float = REPLAY) -> None:
+        """Goes on with these splits' rows, among a sample of all so far. `name` is the stage's, and seeds it."""
+        options, old = self._options, self.model.specs
+        history = History(self.model.history.dataset, [*self.model.history.splits, *splits])
+        self._look_at(history)
+        layout, first_epochs = settings.layout_of(options), self.chosen.epochs
+        # A method with a schedule goes on as it ended.
+        stream = continued_stream(
+            history,
+            splits,
+            replay,
+            max(math.ceil(first_epochs) - 1, 0),
+            layout,
+            layout.share(self._world.rank, self._world.size),
+            randomness.key_of(options.seed, name),
+            self.model.method.needs_times,
+        )
+        if stream is None or not self.model.specs:
+            self._carry(name, old, None)
+            return
+        if epochs is None:
+            # A fit that was cut short of one epoch is followed in proportion.
+            epochs = math.ceil(first_epochs * _SHARE_OF_EPOCHS) if first_epochs >= 1 else first_epochs
+        self._continue(name, old, None, stream, math.ceil(epochs * stream.steps_per_epoch))
+
+    def move_to(self, history: History, old_codes: Mapping[Side, np.ndarray] | None) -> None:
+        """To the same rows in another dataset. `old_codes` has each code's earlier one, if some have gone."""
+        old = self.model.specs
+        self._look_at(history)
+        self._carry("before", old, old_codes)
+
+    def _look_at(self, history: History) -> None:
+        self._scorer, self.model = None, model_of(self._options, history)
+
+    def _carry(self, name: str, old: Sequence[Table], old_codes: Mapping[Side, np.ndarray] | None) -> None:
+        """A stage with nothing to learn. Where the tables stay as they are, so does the checkpoint."""
+        self.summary = {"steps": 0, "seconds": 0.0, "rows_per_second": 0.0, "epochs": 0, "curve": []}
+        if old_codes or not same_rows(old, self.model.specs):
+            self._continue(name, old, old_codes, self._whole_stream(), 0)
+        else:
+            self.trained = dataclasses.replace(self.trained, splits=self.model.history.splits)
+
+    def _continue(
+        self, name: str, old: Sequence[Table], old_codes: Mapping[Side, np.ndarray] | None, stream: Stream, steps: int
+    ) -> None:
+        phase, earlier = self._phase(name, stream, steps), self.trained
+
+        def start(learner: Learner) -> None:
+            carry_over(earlier, old, old_codes, learner)
+
+        phase.warm_start = start
+        self._run(phase)
+
+    def _whole_stream(self) -> Stream:
+        options, layout, model = self._options, settings.layout_of(self._options), self.model
+        groups = layout.share(self._world.rank, self._world.size)
+        return open_stream(model.history, options.train.order, layout, groups, options.seed, model.method.needs_times)
+
+    def _phase(self, name: str, stream: Stream, steps: int) -> Phase:
+        if self._placement == "sharded":
+            # TorchRec's modules hold each other, so the last stage's tables are still there.
+            gc.collect()
+        self._placement = self._placement or footprint.choose_placement(self._options, self.model, self._world)
+        return Phase(
+            name, self._folder, self._options, Learner(self.model, self._placement, self._world), stream, steps
+        )
+
+    def _run(self, phase: Phase) -> Outcome:
+        outcome = Loop(phase).run()
+        progress, stream = outcome.progress, phase.stream
+        self.trained = Trained(outcome.checkpoint, self.model.history.splits)
+        self.summary = {
+            "steps": progress.step,
+            "seconds": progress.seconds,
+            "rows_per_second": stream.rows_before(progress.step) / progress.seconds if progress.step else 0.0,
+            "epochs": progress.step / stream.steps_per_epoch,
+            "parallel": self._placement,
+            "ranks": self._world.size,
+            "device": self._world.device.type,
+            "curve": progress.curve,
+        }
+        return outcome
+
+    def _announce(self, stream: Stream) -> None:
+        options, world, history, layout = self._options, self._world, self.model.history, stream.layout
+        logger.info(
+            f"Training {options.method.name} on {options.backbone.name} with parallel={self._placement}, "
+            f"{world.size} rank{'s' * (world.size > 1)} on {world.device.type}: {history.num_users:,} users, "
+            f"{history.num_items:,} items, {history.num_rows:,} rows, {layout.batch_size:,} a step."
+        )
+        if layout.num_groups < world.size:
+            logger.info(
+                f"{world.size - layout.num_groups} of the ranks get no rows; "
+                f"train.batch_size={world.size * layout.group_size} would use them all."
+            )
