@@ -12,16 +12,12 @@ from distrib.evaluation.shift import shifted_ndcg
 from distrib.evaluation.truth import Truth
 from distrib.models.method import Method
 from distrib.options import option
-from distrib.parallel.world import World
-from distrib.ranking.ranker import FixedRanker, Ranker
+from distrib.ranking.ranker import Ranker
 
 K = 20
 MOST_USERS = 10_000
 FEWEST_USERS = 200
 _DIAL_STEP, _DIAL_LIMIT = 0.25, 4.0
-# Candidate half-lives, as shares of the training period; None is the plain count.
-_HALF_LIVES = (None, *(2.0**-power for power in range(1, 10)))
-_DEFAULT_HALF_LIFE = 2.0**-5
 
 
 @dataclass(kw_only=True)
@@ -87,21 +83,9 @@ class Validation:
                 break
         return best
 
-    def best_half_life(self, world: World) -> float | None:
-        users, history = self._truth.users(MOST_USERS), self._history
-        if not len(users) or not history.span_seconds:
-            return default_half_life(history)
-        candidates = [share and share * history.span_seconds for share in _HALF_LIVES]
-        scores = [self.scores(FixedRanker.popular(history, world, each), users, [0.0])[0] for each in candidates]
-        return candidates[int(np.argmax(scores))]
-
     def scores(self, ranker: ListSource, users: np.ndarray, flattening: list[float]) -> np.ndarray:
         return shifted_ndcg(ranker, self._truth, users, flattening)
 
     def _score(self, ranker: Ranker) -> float:
         scores = self.scores(ranker, self.warm_users, self._options.flattening if self.is_reweighted else [0.0])
         return float(scores.min() if self._options.shift == "worst" else scores.mean())
-
-
-def default_half_life(history: History) -> float | None:
-    return _DEFAULT_HALF_LIFE * history.span_seconds or None
