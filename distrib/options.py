@@ -5,19 +5,18 @@ import dataclasses
 import difflib
 import inspect
 import math
+import numbers
 import os
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
-
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from distrib.errors import UserError
 
 Schema = TypeVar("Schema")
+
+_TRUTHS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
+_WANTED = {int: "a whole number", float: "a number", bool: "true or false", dict: "a mapping such as {view:1,buy:5}"}
 
 
 def option(
@@ -39,6 +38,8 @@ def option(
 class Typed(str):
     """A value as it was typed on the command line, before its option's type is known."""
 
+    earlier: tuple[str, ...] = ()  # what the same key was given before
+
 
 def split_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     given: dict[str, Any] = {}
@@ -46,22 +47,30 @@ def split_arguments(arguments: Sequence[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not equals or key.startswith("-"):
             raise UserError(f"cannot read {argument!r}: options are written key=value; see --help")
-        given[key.lstrip("+")] = Typed(text)
+        key, value = key.lstrip("+"), Typed(text)
+        if key in given:
+            value.earlier = (*given[key].earlier, given[key])
+        given[key] = value
     return given
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
 
 
 def build(schema: type[Schema], given: Mapping[str, Any], prefix: str = "") -> Schema:
     """An instance of `schema` from dotted keys. Every key must be one of its options."""
-    known = [key for key, _ in _leaves(schema, prefix)]
-    for key in given:
-        if key not in known:
+    kinds = {key: _kind(annotation) for key, _, annotation in _leaves(schema, prefix)}
+    known, given = list(kinds), dict(given)
+    for key in list(given):
+        # `flatten` takes a mapping option apart too.
+        if whole := next((k for k in known if key.startswith(f"{k}.") and get_origin(kinds[k]) is dict), None):
+            entries = _convert(whole, given[whole], kinds[whole]) if given.get(whole) else {}
+            given[whole] = entries | {key.removeprefix(f"{whole}."): given.pop(key)}
+        elif key not in kinds:
             close = difflib.get_close_matches(key, known, n=1) or [k for k in known if key in k.split(".")]
             raise UserError(f"unknown option {key}; " + (f"did you mean {close[0]}?" if close else "see --help"))
     return _instantiate(schema, given, prefix)
@@ -70,7 +79,7 @@ def build(schema: type[Schema], given: Mapping[str, Any], prefix: str = "") -> S
 def describe(schema: type, values: Mapping[str, Any] | None = None) -> str:
     """The option list of `--help`, with `values` in place of the defaults."""
     lines = []
-    for key, field in _leaves(schema, ""):
+    for key, field, _ in _leaves(schema, ""):
         default = (values or {}).get(key, _default(field))
         shown = "(required)" if default is dataclasses.MISSING else _spell(default)
         choices = field.metadata["choices"]
@@ -83,13 +92,13 @@ def help_text(schema: type) -> str:
     return f"{inspect.getdoc(schema)}\n\nOptions:\n{describe(schema)}"
 
 
-def _leaves(schema: type, prefix: str) -> Iterator[tuple[str, dataclasses.Field]]:
+def _leaves(schema: type, prefix: str) -> Iterator[tuple[str, dataclasses.Field, Any]]:
     hints = get_type_hints(schema)
     for field in dataclasses.fields(schema):
         if dataclasses.is_dataclass(hints[field.name]):
             yield from _leaves(hints[field.name], f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name, field
+            yield prefix + field.name, field, hints[field.name]
 
 
 def _default(field: dataclasses.Field) -> Any:
@@ -116,36 +125,58 @@ def _instantiate(schema: Any, given: Mapping[str, Any], prefix: str) -> Any:
     return schema(**values)
 
 
+def _kind(annotation: Any) -> Any:
+    return get_args(annotation)[0] if type(None) in get_args(annotation) else annotation
+
+
 def _convert(key: str, value: Any, annotation: Any) -> Any:
-    optional = type(None) in get_args(annotation)
-    kind = get_args(annotation)[0] if optional else annotation
-    if value is None and optional:
+    """Without Hydra's grammar, which is slow to load, rejects `ratings (1).csv` and makes `2026_12_31` a number."""
+    kind = _kind(annotation)
+    is_null = isinstance(value, Typed) and value.lower() == "null" and kind not in (str, list[str])
+    if kind is not annotation and (value is None or is_null):
         return None
-    if kind in (int, float, bool) and type(value) is kind:
-        return value
-    # Text never meets Hydra's grammar, which rejects `ratings (1).csv` and turns `2026_12_31` into a number.
-    if kind is str:
-        if value is None or value == "":
-            raise UserError(f"{key}= is empty")
-        return str(os.fspath(value) if isinstance(value, os.PathLike) else value)
-    if kind == list[str]:
-        if isinstance(value, str):
-            inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-            return next(csv.reader([inner], skipinitialspace=True))
-        return [str(element) for element in value]
+    if kind is str and (value is None or value == ""):
+        raise UserError(f"{key}= is empty")
     try:
-        parsed = OverridesParser.create().parse_override(f"x={value}").value() if isinstance(value, Typed) else value
-        if get_origin(kind) is list and parsed is not None:
-            parsed = list(parsed) if isinstance(parsed, list | tuple) else [parsed]
-        holder = OmegaConf.structured(dataclasses.make_dataclass("Holder", [("value", annotation)]))
-        holder.value = parsed
-        return OmegaConf.to_container(holder, resolve=True, throw_on_missing=True)["value"]  # type: ignore[index,call-overload]
-    except (HydraException, OmegaConfBaseException) as error:
-        wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(kind, "a list such as [1,2]")
-        raise UserError(f"{key}={value} is not {wanted}") from error
+        return _parsed(value, kind)
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise UserError(
+            f"{key}={value} is not {_WANTED.get(get_origin(kind) or kind, 'a list such as [1,2]')}"
+        ) from error
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    if get_origin(kind) is list:
+        elements = _elements(value, "[]") if isinstance(value, str) else value
+        return [_parsed(each, get_args(kind)[0]) for each in (elements if isinstance(elements, Iterable) else [value])]
+    if get_origin(kind) is dict:
+        if isinstance(value, str):
+            # Unless it is in quotes, a shell turns key={a:1,b:2} into key=a:1 key=b:2.
+            texts = [value] if value.startswith("{") else [*getattr(value, "earlier", ()), value]
+            entries = [entry.rsplit(":", 1) for text in texts for entry in _elements(text, "{}")]
+            value = {name.strip().strip("'"): each for name, each in entries}
+            if len(value) != max(1, len(entries)):
+                raise ValueError(value)
+        return {str(name): _parsed(each, get_args(kind)[1]) for name, each in dict(value).items()}
+    if kind is str:
+        return str(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if kind is bool:
+        return _TRUTHS[str(value).strip().lower()]
+    if isinstance(value, bool) or (kind is int and not isinstance(value, str | numbers.Integral)):
+        raise TypeError(value)
+    return kind(value)
+
+
+def _elements(text: str, brackets: str) -> list[str]:
+    inner = text[1:-1] if text[:1] + text[-1:] == brackets else text
+    return next(csv.reader([inner], skipinitialspace=True))
 
 
 def _check_range(key: str, value: Any, limits: Mapping[str, Any]) -> None:
+    if isinstance(value, dict):
+        for name, element in value.items():
+            _check_range(f"{key}.{name}", element, limits)
+        return
     for element in [] if value is None else value if isinstance(value, list) else [value]:
         if limits["choices"] and element not in limits["choices"]:
             raise UserError(f"{key}={element} is not one of {', '.join(limits['choices'])}")
