@@ -18,10 +18,11 @@ POPULAR, BUY_AGAIN = "popular", "buy_again"
 # As shares of the history's span, where no period can choose them.
 _DEFAULT_HALF_LIVES = {POPULAR: 2.0**-5, BUY_AGAIN: 2.0**-2}
 _MOST_USERS = {POPULAR: 10_000, BUY_AGAIN: 2_000}
-# A period with fewer users leaves the half-lives as they were.
-_FEWEST_USERS = 200
 # The shortest half-life that is tried is 2^−9 of the history, or 2^−6 of the period if that is less.
 _HALVINGS, _HALVINGS_OF_PERIOD, _MOST_HALVINGS = 9, 6, 20
+_NEARBY = (0.25, 0.5, 1, 2, 4)
+# Roughly, the standard deviation of a user's NDCG between two half-lives, over the root of the mean NDCG.
+_SPREAD_OF_DIFFERENCES = 0.25
 
 HalfLives = dict[str, float | None]  # seconds, by baseline; None is the plain count
 
@@ -63,7 +64,7 @@ class Baselines:
     def after(self, truth: Truth, world: World) -> "Baselines":
         """For the period that follows this one."""
         dataset = truth.dataset
-        if not (dataset.is_walked and dataset.has_times) or len(truth.users()) < _FEWEST_USERS:
+        if not (dataset.is_walked and dataset.has_times) or not len(truth.users()):
             return self
         return self._chosen(History(dataset, truth.learnt), truth, world, nearby=True)
 
@@ -77,23 +78,32 @@ class Baselines:
     def _chosen(self, history: History, truth: Truth, world: World, nearby: bool) -> "Baselines":
         chosen: HalfLives = {}
         for name, current in self.half_lives.items():
-            # The present value comes first, and so wins a tie.
-            candidates = (
-                [current * step for step in (1, 2, 0.5, 4, 0.25)] if nearby and current else _ladder(history, truth)
-            )
+            candidates = [current * step for step in _NEARBY] if nearby and current else _ladder(history, truth)
             users = truth.users(_MOST_USERS[name])
             rankers = (Baselines(chosen | {name: each}).rankers(history, world)[name] for each in candidates)
-            chosen[name] = candidates[int(np.argmax([shifted_ndcg(each, truth, users, [0.0]) for each in rankers]))]
+            scores = np.concatenate([shifted_ndcg(ranker, truth, users, [0.0]) for ranker in rankers])
+            is_smooth = truth.dataset.is_walked and None not in candidates
+            chosen[name] = _centre(candidates, scores, len(users)) if is_smooth else candidates[int(scores.argmax())]
         return Baselines(chosen)
 
 
 def _ladder(history: History, truth: Truth) -> Sequence[float | None]:
-    span, (first, last) = history.span_seconds, truth.dataset.time_spans[truth.split]
-    if not span:
-        return [None]
-    periods_in_span = span / (max(last - first, 1) / NANOSECONDS) if truth.dataset.is_walked else 1
-    halvings = min(max(_HALVINGS, int(math.log2(periods_in_span)) + _HALVINGS_OF_PERIOD), _MOST_HALVINGS)
-    return [None, *(span * 2.0**-power for power in range(1, halvings + 1))]
+    span, dataset = history.span_seconds, truth.dataset
+    if not (span and dataset.is_walked):
+        return [None, *(span * 2.0**-power for power in range(1, _HALVINGS + 1) if span)]
+    first, last = dataset.time_spans[truth.split]
+    halvings = math.log2(span * NANOSECONDS / max(last - first, 1)) + _HALVINGS_OF_PERIOD
+    return [span * 2.0**-power for power in range(-1, round(min(max(_HALVINGS, halvings), _MOST_HALVINGS)) + 1)]
+
+
+def _centre(half_lives: Sequence[float | None], scores: np.ndarray, num_users: int) -> float:
+    """The geometric mean of those that score about as well as the best.
+
+    Scores often have a plateau, where one user more could move the best from one end to the other.
+    """
+    noise = _SPREAD_OF_DIFFERENCES * math.sqrt(max(scores.max(), 1 / num_users) / num_users)
+    centre = np.average(np.log(np.array(half_lives)), weights=np.exp((scores - scores.max()) / noise))
+    return float(f"{math.exp(centre):.4g}")
 
 
 class BuyAgain:
