@@ -2,26 +2,32 @@
 
 from dataclasses import dataclass
 
-from distrib import console, files
+import pyarrow as pa
+from pyarrow import csv
+
+from distrib import files
 from distrib.commands.printing import say
 from distrib.errors import UserError
 from distrib.options import option
-from distrib.parallel.world import World, join
-from distrib.report import charts, measure, model_sections, page
-from distrib.report.candidates import Candidate, open_candidates
-from distrib.report.measure import Scope
-from distrib.report.parts import Evidence
-from distrib.report.verdict import decide
+from distrib.parallel.world import join
+from distrib.report import comparison, walks
+from distrib.report.candidates import candidates_of, open_runs
+from distrib.report.page import Page
+from distrib.report.scope import Scope
+from distrib.serving import spreadsheet
 
 _MOST_DIALS = 33
 
 
 @dataclass(kw_only=True)
 class ReportOptions:
-    """Compare runs, other systems' lists and `popular` on one dataset, in one self-contained HTML page.
+    """Compare runs, other systems' lists and the baselines in one self-contained HTML page, with a CSV beside it.
+
+    Runs that differ only in their seeds count as one model. An updated run shows its chain of nights.
 
     Examples:
       popshift report runs=[runs/invcf,runs/tide] recommendations=[als.parquet] out=report.html
+      popshift report runs=[runs/tuesday] out=nights.html
       popshift report runs=[runs/invcf] out=dial.svg
     """
 
@@ -45,46 +51,40 @@ class ReportOptions:
 
 def report(options: ReportOptions) -> files.Location:
     out = files.location_of(options.out)
-    write = {".html": _write_page, ".htm": _write_page, ".svg": _write_dial}.get(out.suffix.lower())
-    if write is None:
+    if out.suffix.lower() not in (".html", ".htm", ".svg"):
         raise UserError(f"out={options.out} must end in .html, or in .svg for the dial's plot alone")
     if len(options.dials) > _MOST_DIALS:
         raise UserError(f"dials= has {len(options.dials)} values; the limit is {_MOST_DIALS}")
+    is_page = out.suffix.lower() != ".svg"
+    output = files.Output(out, "report", options.overwrite, options.recommendations)
+    # The CSV goes with its page, so one that an earlier report left behind gives way.
+    beside = out.parent / f"{out.name.removesuffix(out.suffix)}.scores.csv"
+    scores = files.Output(beside, "report", True, options.recommendations)
+
+    def save(page: Page, table: pa.Table) -> str:
+        sink = pa.BufferOutputStream()
+        csv.write_csv(spreadsheet.escaped(table, every_sign=True)[0], sink)
+        output.write(page.html())
+        scores.write(sink.getvalue().to_pybytes())
+        return page.summary.text
+
     with join(options.device) as world:
-        output = files.Output(out, "report", options.overwrite, options.recommendations)
-        world.on_first(output.check)
-        dataset, candidates = open_candidates(options.runs, options.recommendations, options.data)
-        write(output, candidates, Scope(dataset, options.split, options.k, options.max_users), options, world)
-    say(f"Wrote {out}")
+        world.on_first(lambda: [each.check() for each in (output, *[scores] * is_page)])
+        runs = open_runs(options.runs, options.recommendations, options.data)
+        if any(run.manifest.updated_from for run in runs):
+            if options.recommendations or not is_page:
+                raise UserError("an updated run's report is a page of its own nights, with no other lists and no dial")
+            run = walks.latest_of_chain(runs)
+            say(world.on_first(lambda: save(walks.nights_page(run), walks.nights_table(run))))
+        else:
+            dataset, candidates = candidates_of(runs, options.recommendations, options.data)
+            scope = Scope(dataset, options.split, options.k, options.max_users, candidates)
+            if is_page:
+                evidence = comparison.gather_evidence(candidates, scope, options.dials, world)
+                table = comparison.scores_table(evidence)
+                say(world.on_first(lambda: save(comparison.comparison_page(evidence), table), patient=True))
+            else:
+                plot = comparison.dial_plot(candidates, scope, options.dials, world)
+                world.on_first(lambda: output.write(plot.encode(errors="replace")))
+    say(f"Wrote {out}" + f" and {beside.name}" * is_page)
     return out
-
-
-def _write_page(
-    out: files.Output, candidates: list[Candidate], scope: Scope, options: ReportOptions, world: World
-) -> None:
-    measured = {}
-    with console.progress("Scoring", len(candidates), "candidate") as bar:
-        # Files go first, so that a bad one is refused before the long work.
-        for candidate in sorted(candidates, key=lambda each: each.file is None):
-            measured[candidate.name] = measure.measure(candidate, scope, options.dials, world)
-            bar.update()
-    evidence = Evidence(scope, [measured[candidate.name] for candidate in candidates])
-    verdict = decide(evidence)
-    world.on_first(lambda: _save(out, page.render(evidence, verdict)), patient=True)
-    say("\n".join([f"{verdict.headline}.", verdict.reason, verdict.basis, *verdict.notes]))
-
-
-def _write_dial(
-    out: files.Output, candidates: list[Candidate], scope: Scope, options: ReportOptions, world: World
-) -> None:
-    trained = [each for each in candidates if each.run and not each.is_popular]
-    if not trained or options.recommendations:
-        raise UserError("only a trained run has a dial to plot; for the rest, write an .html page")
-    evidence = Evidence(scope, [measure.measure_dial(each, scope, options.dials, world) for each in trained])
-    text = charts.standalone(model_sections.dial_charts(evidence), model_sections.dial_basis(evidence))
-    world.on_first(lambda: _save(out, text))
-
-
-def _save(out: files.Output, text: str) -> None:
-    # A folder's name need not be valid UTF-8.
-    out.write(text.encode(errors="replace"))

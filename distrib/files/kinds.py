@@ -156,7 +156,8 @@ def _is_evaluation(file: Location) -> bool:
 def _is_report(file: Location) -> bool:
     page = r"\s*<!doctype html>.*? · popshift</title>"
     plot = r'<svg xmlns="[^>]* color="#1c2330"[^>]*><title>Measured on '
-    return bool(re.match(f"{page}|{plot}", _head(file).decode(errors="replace"), re.DOTALL))
+    scores = r'"candidate","(split","seeds|night","start)","users","ndcg@'
+    return bool(re.match(f"{page}|{plot}|{scores}", _head(file).decode(errors="replace"), re.DOTALL))
 
 
 def _is_synthetic_log(file: Location) -> bool:

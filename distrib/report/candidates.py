@@ -1,74 +1,104 @@
-"""What a report compares: runs, files of lists and `popular`, all on one dataset."""
+"""What a report compares: runs, files of lists and the baselines, all on one dataset."""
 
-import os
+import dataclasses
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from distrib import files
-from distrib.data import locations
 from distrib.data.dataset import Dataset
+from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.evaluation.baselines import BUY_AGAIN, POPULAR, Baselines
 from distrib.runs.run import Run
+from distrib.training.claim import FREE
 
-POPULAR = "popular"
-MOST_CANDIDATES = 24
+MOST_CANDIDATES, MOST_RUNS = 24, 240
+BASELINES = {POPULAR: "what is popular now", BUY_AGAIN: "the user's own items again"}
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A run, a file of lists, or with neither, `popular`."""
+    """Runs that differ only in their seeds, a file of lists, or with neither, the baseline of that name."""
 
     name: str
-    run: Run | None = None
+    runs: tuple[Run, ...] = ()
     file: str | None = None
 
     @property
-    def is_popular(self) -> bool:
-        return self.run.manifest.options["method.name"] == POPULAR if self.run else self.file is None
+    def baseline(self) -> str | None:
+        name = self.runs[0].options.method.name if self.runs else None if self.file else self.name
+        return name if name in BASELINES else None
 
     @property
     def description(self) -> str:
-        if self.run and not self.is_popular:
-            return f"{self.run.options.method.name} on {self.run.options.backbone.name}"
-        return "outside lists" if self.file else "one list for everybody"
+        if self.baseline:
+            return BASELINES[self.baseline]
+        if self.file:
+            return "another system's lists"
+        return f"{self.runs[0].options.method.name} on {self.runs[0].options.backbone.name}"
 
 
-def open_candidates(runs: list[str], lists: list[str], data: str | None) -> tuple[Dataset, list[Candidate]]:
+def open_runs(runs: list[str], lists: list[str], data: str | None) -> list[Run]:
     if not runs and not (lists and data):
         raise UserError("give runs=[RUN,…], or data= and recommendations=[FILE,…]")
-    if len(runs) + len(lists) > MOST_CANDIDATES:
-        raise UserError(f"a report compares at most {MOST_CANDIDATES} runs and files, not {len(runs) + len(lists)}")
+    if len(runs) > MOST_RUNS:
+        raise UserError(f"a report takes at most {MOST_RUNS} runs, not {len(runs)}")
     if not all([*runs, *lists]):
         raise UserError("runs= or recommendations= has an empty entry")
-    paths = [each if locations.is_remote(each) else str(files.path_of(each)) for each in [*runs, *lists]]
-    real = [os.path.realpath(path) for path in paths]
-    for place, path in enumerate(paths):
-        if real[place] in real[:place]:
-            raise UserError(f"{path} is named twice")
-    opened = [Run.finished(files.location_of(path)) for path in runs]
-    dataset = Dataset(files.location_of(data)) if data else opened[0].dataset
-    for run in opened:
-        if "held_out" not in run.manifest.models:
-            raise UserError(f"{run.path} is an update, which holds no rows out; report on the run that it began from")
+    for place, count in Counter(files.location_of(each).resolve() for each in [*runs, *lists]).items():
+        if count > 1:
+            raise UserError(f"{place} is named twice")
+    return [Run.finished(files.location_of(path)) for path in runs]
+
+
+def candidates_of(runs: list[Run], lists: list[str], data: str | None) -> tuple[Dataset, list[Candidate]]:
+    dataset = Dataset(files.location_of(data)) if data else runs[0].dataset
+    for run in runs:
         if run.dataset.fingerprint != dataset.fingerprint:
             raise UserError(
-                f"{run.path} and {dataset.path if data else opened[0].path} are from different datasets (fingerprints "
+                f"{run.path} and {data or runs[0].path} are from different datasets (fingerprints "
                 f"{run.dataset.fingerprint[:12]} and {dataset.fingerprint[:12]}), so their scores cannot be compared"
             )
     if len(dataset.splits) == 1:
-        raise UserError(f"{dataset.path} has no held-out rows, so there is nothing to report")
-    unnamed = [Candidate("", run=run) for run in opened] + [Candidate("", file=path) for path in paths[len(runs) :]]
-    candidates = [
-        Candidate(_name(path, paths, each.is_popular), each.run, each.file)
-        for path, each in zip(paths, unnamed, strict=True)
-    ]
+        raise UserError(f"{data or runs[0].path} has no held-out rows, so there is nothing to report")
+    given = [Candidate("", runs=repeats) for repeats in _by_settings(runs)]
+    given += [Candidate("", file=str(files.location_of(path))) for path in lists]
+    if len(given) > MOST_CANDIDATES:
+        raise UserError(f"a report compares at most {MOST_CANDIDATES} models and files, not {len(given)}")
+    named = [dataclasses.replace(each, name=_name(each, given)) for each in given]
     # A run of `popular` is the baseline itself, and the two could never be told apart.
-    return dataset, candidates + ([] if any(each.is_popular for each in candidates) else [Candidate(POPULAR)])
+    covered = {each.baseline for each in named}
+    baselines = Baselines.default(History(dataset, ["train"])).half_lives
+    return dataset, named + [Candidate(name) for name in baselines if name not in covered]
 
 
-def _name(path: str, paths: list[str], is_popular: bool) -> str:
-    """The shortest end of the path that is no other candidate's."""
-    parts = PurePosixPath(path).parts
-    others = [PurePosixPath(other).parts for other in paths if other != path] + [(POPULAR,)] * (not is_popular)
-    unique = (size for size in range(1, len(parts)) if all(other[-size:] != parts[-size:] for other in others))
-    return str(PurePosixPath(*parts[-next(unique, len(parts)) :]))
+def _by_settings(runs: list[Run]) -> list[tuple[Run, ...]]:
+    """A seed counts once in a group, so a second run with the same one stands apart."""
+    groups: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    met: Counter[tuple[str, int]] = Counter()
+    for run in runs:
+        given = run.manifest.options.items()
+        settings = repr(
+            sorted(each for each in given if each[0] not in ("seed", "refit") and not FREE.fullmatch(each[0]))
+        )
+        met[settings, run.options.seed] += 1
+        groups[settings, met[settings, run.options.seed]].append(run)
+    return list(map(tuple, groups.values()))
+
+
+def _name(candidate: Candidate, given: list[Candidate]) -> str:
+    """The shortest end of its path that is no other's. Repeats go by their method, where no other candidate has it."""
+
+    def parts_of(each: Candidate) -> tuple[str, ...]:
+        return PurePosixPath(each.file or str(each.runs[0].path)).parts
+
+    parts, others = parts_of(candidate), [each for each in given if each is not candidate]
+    taken = [*map(parts_of, others), *((name,) for name in BASELINES if name != candidate.baseline)]
+    unique = (size for size in range(1, len(parts)) if all(other[-size:] != parts[-size:] for other in taken))
+    name = str(PurePosixPath(*parts[-next(unique, len(parts)) :]))
+    if len(candidate.runs) < 2:
+        return name
+    method = candidate.runs[0].options.method.name
+    is_shared = any(each.runs and each.runs[0].options.method.name == method for each in others)
+    return f"{name if is_shared else method} ({len(candidate.runs)} seeds)"

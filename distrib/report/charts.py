@@ -30,7 +30,7 @@ class Pen(NamedTuple):
     marker: str = _MARKERS[0]
 
 
-GREY = Pen("#868e99")
+GREY, BROWN = Pen("#868e99"), Pen("#96775a", _MARKERS[1])
 
 
 def pen(number: int) -> Pen:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,12 @@ ALPHA = 0.05
 class Mean(NamedTuple):
     value: float
     reach: float | None  # half the width of its interval; there is none for a single user
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # the metric's range
 
     @property
     def ends(self) -> tuple[float, float]:
-        """The interval as it is drawn: that of a positive mean stops at 0."""
-        low, high = self.value - (self.reach or 0), self.value + (self.reach or 0)
-        return max(low, 0) if self.value >= 0 else low, high
+        reach = self.reach or 0
+        return max(self.value - reach, self.bounds[0]), min(self.value + reach, self.bounds[1])
 
 
 class Comparison(NamedTuple):
@@ -38,6 +38,8 @@ class Estimate:
     users: np.ndarray  # ascending
     parts: np.ndarray  # they add up to the mean
     errors: np.ndarray  # each user's first-order effect on the mean; they add up to 0
+    spread: float | None = None  # the mean's standard deviation over seeds
+    seed_variance: float = 0.0  # what the luck of the seeds adds to the mean's variance
 
     @classmethod
     def of(cls, users: np.ndarray, values: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
@@ -52,30 +54,51 @@ class Estimate:
         users, places = np.unique(np.concatenate([each.users for each in estimates]), return_inverse=True)
         parts = np.bincount(places, np.concatenate([each.parts for each in estimates]))
         errors = np.bincount(places, np.concatenate([each.errors for each in estimates]))
-        return cls(users, parts / len(estimates), errors / len(estimates))
+        # The same seeds stand behind every split, so their luck does not average out.
+        spreads = [each.spread for each in estimates if each.spread is not None]
+        luck = float(np.mean([each.seed_variance for each in estimates]))
+        spread = float(np.mean(spreads)) if spreads else None
+        return cls(users, parts / len(estimates), errors / len(estimates), spread, luck)
+
+    @classmethod
+    def over_seeds(cls, seeds: Sequence["Estimate"]) -> "Estimate":
+        return cls.average(seeds).with_seeds(spread_of([each.value for each in seeds]), len(seeds))
+
+    def with_seeds(self, spread: float | None, count: int) -> "Estimate":
+        return replace(self, spread=spread, seed_variance=(spread or 0) ** 2 / count)
+
+    @property
+    def values(self) -> np.ndarray:
+        """One for each user, with the same mean."""
+        return self.parts * len(self.parts)
 
     @property
     def value(self) -> float:
         return float(self.parts.sum())
 
-    def mean(self, alpha: float = ALPHA) -> Mean:
+    def mean(self, alpha: float = ALPHA, bounds: tuple[float, float] = (0, 1)) -> Mean:
         if len(self.users) < 2:
-            return Mean(self.value, None)
-        return Mean(self.value, float(stdtrit(len(self.users) - 1, 1 - alpha / 2)) * self._standard_error)
+            return Mean(self.value, None, bounds)
+        return Mean(self.value, float(stdtrit(len(self.users) - 1, 1 - alpha / 2)) * self._standard_error, bounds)
 
     def against(self, other: "Estimate", comparisons: int) -> Comparison:
         assert np.array_equal(self.users, other.users)
-        gap = Estimate(self.users, self.parts - other.parts, self.errors - other.errors)
+        luck = self.seed_variance + other.seed_variance
+        gap = Estimate(self.users, self.parts - other.parts, self.errors - other.errors, seed_variance=luck)
         # When few users differ the t-test flatters them: no exact test of d differences can go below 2^(1 − d).
         p = 2.0 ** (1 - int(np.count_nonzero(gap.parts)))
         if len(self.users) > 1 and gap._standard_error:
             p = max(p, 2 * float(stdtr(len(self.users) - 1, -abs(gap.value) / gap._standard_error)))
-        return Comparison(gap.mean(ALPHA / comparisons), min(1.0, p * comparisons))
+        return Comparison(gap.mean(ALPHA / comparisons, (-1, 1)), min(1.0, p * comparisons))
 
     @property
     def _standard_error(self) -> float:
         count = len(self.users)
-        return math.sqrt(np.square(self.errors).sum() * count / (count - 1))
+        return math.sqrt(np.square(self.errors).sum() * count / (count - 1) + self.seed_variance)
+
+
+def spread_of(values: Sequence[float]) -> float | None:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else None
 
 
 class Standings:

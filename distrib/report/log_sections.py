@@ -1,13 +1,14 @@
 """The sections about the log, and the papers' analyses."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import numpy as np
 
 from distrib.evaluation.metrics import THIRDS
 from distrib.report import charts, popularity
 from distrib.report.charts import Axis, Chart, Pen, Series, percent, points_of
-from distrib.report.parts import Cell, Evidence, Figure, Section, Table, counted, signed
+from distrib.report.evidence import Evidence
+from distrib.report.parts import Cell, Figure, Section, Table, counted, moment_of, signed
 from distrib.report.ratings import FEWEST_RATINGS, Ratings
 
 _MOVERS = 5
@@ -39,7 +40,7 @@ def movement(evidence: Evidence) -> Section:
     if cohorts := popularity.cohorts(dataset, splits):
         blocks.append(_cohorts_figure(cohorts))
     for title, movers in zip(("Rose", "Fell"), popularity.movers(dataset, scope.main, _MOVERS), strict=True):
-        rows = [[Cell(mover.id), Cell(f"{mover.before:.2%}"), Cell(f"{mover.after:.2%}")] for mover in movers]
+        rows = [[Cell(mover.name), Cell(f"{mover.before:.2%}"), Cell(f"{mover.after:.2%}")] for mover in movers]
         if rows:
             blocks.append(
                 Table(f"{title} most, in share of liked rows", ["Item", "train", scope.main], rows, size="half")
@@ -52,7 +53,7 @@ def _log_pen(number: int) -> Pen:
 
 
 def _cohorts_figure(cohorts: popularity.Cohorts) -> Figure:
-    moments = [datetime.fromtimestamp(0, UTC) + timedelta(microseconds=int(time) // 1000) for time in cohorts.times]
+    moments = list(map(moment_of, cohorts.times))
     form = "%Y-%m-%d" if moments[-1] - moments[0] > timedelta(days=7) else "%m-%d\n%H:%M"
     ticks: dict[float, str] = {period: moments[period].strftime(form) for period in popularity.COHORT_PERIODS}
     series = [

@@ -1,56 +1,43 @@
-"""Scores each candidate, one at a time, on the same users. All ranks call these functions together."""
+"""Scores each candidate, one run at a time, on the same users. All ranks call these functions together."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.errors import UserError
-from distrib.evaluation import external, intervals, metrics, scoring, selection, shift
+from distrib.evaluation import external, metrics, scoring, shift
+from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.scoring import ListSource
-from distrib.evaluation.truth import Truth
 from distrib.parallel.world import World
-from distrib.ranking.ranker import Ranker, blocks
+from distrib.ranking.ranker import Lists, Ranker
 from distrib.report.candidates import Candidate
 from distrib.report.estimates import Estimate, Mean
+from distrib.report.scope import Scope
+from distrib.runs.manifest import Role
 from distrib.runs.run import Run
 
 FLATTENING = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SPREAD_POINTS = 60
 
 
-class Scope:
-    """Which splits and users are scored."""
-
-    def __init__(self, dataset: Dataset, split: str, k: int, max_users: int) -> None:
-        held_out = dataset.splits[1:]
-        if split not in (*held_out, "test"):
-            raise UserError(f"split={split} is not one of {', '.join(dict.fromkeys([*held_out, 'test']))}")
-        self.dataset, self.history, self.k, self.max_users = dataset, History(dataset, ["train"]), k, max_users
-        truths = {name: Truth(dataset, name) for name in (["valid"] if split == "valid" else held_out)}
-        self.truths = {name: truth for name, truth in truths.items() if len(truth.users())}
-        self.users = {name: truth.users(max_users) for name, truth in self.truths.items()}
-        # The verdict rests on these; what needs a single split takes the first.
-        self.deciding = [name for name in self.truths if split in (name, name.partition("_")[0])]
-        if not self.deciding:
-            raise UserError(f"no user has a liked, unseen item in split={split}, so there is nothing to compare on")
-        self.main = self.deciding[0]
-        # People choose a dial from its plot, so that uses no test row if it can.
-        self.dial_split = "valid" if "valid" in self.truths else self.main
-        self.dial_users = self.truths[self.dial_split].users(min(max_users, selection.MOST_USERS))
-
-
 class SplitScores(NamedTuple):
     ndcg: dict[float, Estimate]  # by flattening; 0 is the split as it is
-    means: dict[str, Mean]  # by the keys of metrics.json, and `warm_ndcg`
-    coverage: float
-    gini: float
+    metrics: dict[str, Any]  # as in metrics.json
     places_by_third: np.ndarray  # shares of the lists' places
     spread: dict[int, float]  # by n, the share of places that the n most recommended items take
+    examples: list[list[int]]  # the lists of the scope's example users
+
+    @classmethod
+    def mean_of(cls, seeds: Sequence["SplitScores"]) -> "SplitScores":
+        return seeds[0]._replace(
+            ndcg={each: Estimate.over_seeds([seed.ndcg[each] for seed in seeds]) for each in seeds[0].ndcg},
+            metrics=_mean([seed.metrics for seed in seeds]),
+            places_by_third=np.mean([seed.places_by_third for seed in seeds], axis=0),
+            spread=_mean([seed.spread for seed in seeds]),
+        )
 
 
 class DialPoint(NamedTuple):
@@ -62,11 +49,14 @@ class DialPoint(NamedTuple):
 
 @dataclass
 class Measured:
+    """Of several seeds, `splits` is the mean, and the dial and the traits are the first one's."""
+
     candidate: Candidate
-    splits: dict[str, SplitScores] = field(default_factory=dict)
+    seeds: list[dict[str, SplitScores]] = field(default_factory=list)
     dial: list[DialPoint] = field(default_factory=list)
     traits: dict[str, np.ndarray] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)  # of a file of lists
+    splits: dict[str, SplitScores] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -75,77 +65,108 @@ class Measured:
 
 def measure(candidate: Candidate, scope: Scope, dials: Sequence[float], world: World) -> Measured:
     measured = Measured(candidate)
-    if candidate.run:
-        scorer = candidate.run.scorer("held_out", world)
-        ranker = Ranker(scorer)
-        measured.splits = _every_split(ranker.dialed(candidate.run.dial), scope, list(scope.truths))
-        if not candidate.is_popular:
-            measured.dial = _turn_dial(ranker, candidate.run, scope, dials)
-            measured.traits = {name: values.astype(np.float32) for name, values in scorer.item_traits().items()}
-    elif file := candidate.file:
-        measured.splits, measured.faults = world.on_first(lambda: _score_file(file, scope), patient=True)
-    else:
-        measured.splits = _every_split(external.popular_ranker(scope.history, world), scope, list(scope.truths))
+    for run in candidate.runs:
+        _measure_run(measured, run, scope, dials, world)
+    if file := candidate.file:
+        scores, measured.faults = world.on_first(lambda: _score_file(file, scope), patient=True)
+        measured.seeds = [scores]
+    elif not candidate.runs:
+        measured.seeds = [{split: _score_baseline(candidate.name, scope, split, world) for split in scope.truths}]
+    measured.splits = {
+        split: SplitScores.mean_of([each[split] for each in measured.seeds]) for split in measured.seeds[0]
+    }
     return measured
 
 
 def measure_dial(candidate: Candidate, scope: Scope, dials: Sequence[float], world: World) -> Measured:
-    assert candidate.run
-    ranker = Ranker(candidate.run.scorer("held_out", world))
-    return Measured(candidate, dial=_turn_dial(ranker, candidate.run, scope, dials))
+    run = candidate.runs[0]
+    ranker = Ranker(run.scorer(run.role_for(scope.dial_split), world))
+    return Measured(candidate, dial=_turn_dial(ranker, run, scope, dials))
+
+
+def _measure_run(measured: Measured, run: Run, scope: Scope, dials: Sequence[float], world: World) -> None:
+    @cache
+    def ranker(role: Role) -> Ranker:
+        return Ranker(run.scorer(role, world))
+
+    if not measured.seeds and not measured.candidate.baseline:
+        measured.dial = _turn_dial(ranker(run.role_for(scope.dial_split)), run, scope, dials)
+        traits = ranker("held_out").scorer.item_traits()
+        measured.traits = {name: values.astype(np.float32) for name, values in traits.items()}
+    measured.seeds.append(
+        {split: _score_split(ranker(run.role_for(split)).dialed(run.dial), scope, split) for split in scope.truths}
+    )
+
+
+def _score_baseline(name: str, scope: Scope, split: str, world: World) -> SplitScores:
+    learnt = History(scope.dataset, scope.truths[split].learnt)
+    # Those of valid and of the split after it are the same, and searching for them takes longer than scoring.
+    scope.baselines = scope.baselines or Baselines.before(scope.dataset, scope.main, world)
+    return _score_split(scope.baselines.rankers(learnt, world)[name], scope, split)
 
 
 def _score_file(file: str, scope: Scope) -> tuple[dict[str, SplitScores], list[str]]:
-    # Lists that were made for a test set leave out the validation items, and would score 0 there.
-    splits = [name for name in scope.truths if name != "valid" or name == scope.main]
-    with external.open_lists(file, scope.dataset) as lists:
-        scores, faults = _every_split(lists, scope, splits), [external.describe_file(lists.entries.counts)]
-        for name in splits:
-            counts = lists.shortfalls(scope.truths[name], scope.users[name], scope.k)
-            faults.append(external.describe_split(name, counts, scope.k, has_hits=scores[name].ndcg[0].value > 0))
-        return scores, list(filter(None, faults))
-
-
-def _every_split(ranker: ListSource, scope: Scope, splits: list[str]) -> dict[str, SplitScores]:
-    return {
-        name: _score(ranker, scope, name, scope.users[name], FLATTENING if name == scope.main else [0.0])
-        for name in splits
-    }
+    scores, faults = {}, []
+    with external.open_lists(file, scope.dataset) as lists_for:
+        # Lists that were made for a test set leave out the validation items, and would score 0 there.
+        for split in (name for name in scope.truths if name != "valid" or name == scope.main):
+            lists = lists_for(scope.truths[split])
+            scores[split] = _score_split(lists, scope, split)
+            counts = lists.shortfalls(scope.truths[split], scope.users[split], scope.k)
+            faults.append(external.describe_split(split, counts, scope.k, has_hits=scores[split].ndcg[0].value > 0))
+        return scores, [external.describe_file(lists.entries.counts), *filter(None, faults)]
 
 
 def _turn_dial(ranker: Ranker, run: Run, scope: Scope, dials: Sequence[float]) -> list[DialPoint]:
     points = []
     for dial in sorted({0.0, *dials}):
-        scores = _score(ranker.dialed(run.dial + dial), scope, scope.dial_split, scope.dial_users, [0.0, 1.0])
-        points.append(DialPoint(dial, scores.ndcg[0].mean(), scores.ndcg[1].mean(), scores.coverage))
+        scores = _score(ranker.dialed(run.dial + dial), scope, scope.dial_split, len(scope.dial_users), [0.0, 1.0])
+        coverage = scores.metrics[f"coverage@{scope.k}"]
+        points.append(DialPoint(dial, scores.ndcg[0].mean(), scores.ndcg[1].mean(), coverage))
     return points
 
 
-def _score(ranker: ListSource, scope: Scope, split: str, users: np.ndarray, flattening: Sequence[float]) -> SplitScores:
-    truth, world, k = scope.truths[split], ranker.world, scope.k
-    moments: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    exposure, terms = np.zeros(scope.history.num_items, np.int64), []
-    for block, (lists, values) in zip(blocks(len(users), k), scoring.per_user(ranker, truth, users, [k]), strict=True):
-        for name, column in (values | {"warm_ndcg": values[f"ndcg@{k}"][~lists.fallback]}).items():
-            moments[name] += intervals.moments(column)
-        np.add.at(exposure, lists.items[(lists.items >= 0) & (lists.items < len(exposure))], 1)
-        found = metrics.find(lists.items, truth.pairs(world.share(users[block])))
-        terms += world.gather(shift.weighted_ndcg(found, scope.history.item_counts, k, flattening))
-    by_flattening = zip(flattening, np.concatenate(terms, axis=-1), strict=True)
-    totals = zip(moments, world.sum(np.stack(list(moments.values()))), strict=True)
-    exposure = world.sum(exposure)
+def _score_split(ranker: ListSource, scope: Scope, split: str) -> SplitScores:
+    return _score(ranker, scope, split, scope.limits[split], FLATTENING if split == scope.main else [0.0])
+
+
+def _score(ranker: ListSource, scope: Scope, split: str, limit: int, flattening: Sequence[float]) -> SplitScores:
+    truth, history, kept = scope.truths[split], ranker.history, _KeepingLists(ranker)
+    scored, users = scoring.score_users(kept, truth, [scope.k], limit), truth.users(limit)
+    lists = np.concatenate(kept.blocks)
+    terms = shift.weighted_ndcg(metrics.find(lists, truth.pairs(users)), history.item_counts, scope.k, flattening)
+    exposure = np.bincount(lists[(lists >= 0) & (lists < history.num_items)], minlength=history.num_items)
     places = max(exposure.sum(), 1)
     running = np.sort(exposure)[::-1].cumsum() / places
     return SplitScores(
-        ndcg={each: Estimate.of(users, gains, weights) for each, (gains, weights) in by_flattening},
-        means={name: mean_of(sums) for name, sums in totals if sums[0]},
-        coverage=np.count_nonzero(exposure) / len(exposure),
-        gini=metrics.gini(exposure),
-        places_by_third=np.bincount(scope.history.thirds("item"), exposure, minlength=3) / places,
+        ndcg={
+            each: Estimate.of(users, gains, weights) for each, (gains, weights) in zip(flattening, terms, strict=True)
+        },
+        metrics=scored.metrics,
+        places_by_third=np.bincount(history.thirds("item"), exposure, minlength=3) / places,
         spread={n: running[n - 1] for n in np.geomspace(1, len(running), _SPREAD_POINTS).round().astype(int)},
+        examples=lists[np.isin(users, scope.example_users)].tolist(),
     )
 
 
-def mean_of(moments: np.ndarray) -> Mean:
-    value, interval = intervals.mean_and_interval(moments)
-    return Mean(value, interval[1] - value if interval else None)
+class _KeepingLists:
+    """A ranker whose lists are kept, whole on every rank, so that nothing is ranked twice."""
+
+    def __init__(self, ranker: ListSource) -> None:
+        self._ranker, self.history, self.world = ranker, ranker.history, ranker.world
+        self.blocks: list[np.ndarray] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ranker, name)
+
+    def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
+        lists = self._ranker.top(users, k, masked)
+        self.blocks += self.world.gather(lists.items.astype(np.int32))
+        return lists
+
+
+def _mean(seeds: Sequence[Any]) -> Any:
+    first = seeds[0]
+    if isinstance(first, dict):
+        return {key: _mean([each[key] for each in seeds if key in each]) for key in first}
+    return first if all(each == first for each in seeds) else np.mean(seeds, axis=0).tolist()

@@ -10,9 +10,11 @@ from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
 from distrib.evaluation.shift import item_weights
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
 from distrib.report.estimates import Estimate, Mean, Standings
+from distrib.report.evidence import Evidence
 from distrib.report.measure import FLATTENING, DialPoint, Measured
-from distrib.report.parts import Cell, Evidence, Figure, Section, Table, counted, mean_cell, p_value, signed
+from distrib.report.parts import Cell, Figure, Section, Table, counted, mean_cell, p_value, signed
 from distrib.report.popularity import item_counts
+from distrib.report.statistics import mean_in
 
 _MOST_CURVE_POINTS = 200
 
@@ -32,7 +34,7 @@ def shift(evidence: Evidence) -> Section:
     }
     reweighted = {}
     for flattening in FLATTENING:
-        counts = main * item_weights(scope.history.item_counts, np.arange(len(main)), flattening)
+        counts = main * item_weights(scope.learnt.item_counts, np.arange(len(main)), flattening)
         size = popularity_shift(train, counts * main.sum() / counts.sum())
         reweighted[f"f = {flattening:g}\nKL {size:.2f}"] = {
             each.name: each.splits[scope.main].ndcg[flattening] for each in evidence.measured
@@ -46,7 +48,7 @@ def shift(evidence: Evidence) -> Section:
             Figure(
                 "On the dataset's own splits",
                 _contests_chart(evidence, own, "Split, in order of shift"),
-                "Runs stop early on valid, which flatters them there. Outside lists are scored on it only with "
+                "Runs stop early on valid, which flatters them there. Other systems' lists are scored on it only with "
                 "split=valid.",
             ),
             Figure(
@@ -130,12 +132,12 @@ def dial(evidence: Evidence) -> Section | None:
     rows = [
         [
             evidence.label(each.name),
-            Cell(signed(each.candidate.run.dial, "g")),
+            Cell(signed(each.candidate.runs[0].dial, "g")),
             best(each, lambda point: point.logged.value),
             best(each, lambda point: point.flattened.value),
         ]
         for each in turned
-        if each.candidate.run
+        if each.candidate.runs
     ]
     logged, flattened = dial_charts(evidence)
     coverage = Chart(
@@ -168,29 +170,29 @@ def reach(evidence: Evidence) -> Section:
     scores = {each.name: each.splits[scope.main] for each in evidence.measured}
     recalls, exposure = [], []
     for name, each in scores.items():
-        means = [each.means.get(f"{third}_recall@{k}") for third in THIRDS]
+        means = [mean_in(each.metrics, f"{third}_recall@{k}") for third in THIRDS]
         recalls.append(Series(name, evidence.pens[name], [Point(x, mean) for x, mean in enumerate(means) if mean]))
         spread = points_of(np.log10(list(each.spread)), each.spread.values())
         exposure.append(Series(name, evidence.pens[name], spread, markers=False))
-    accuracy = {f"ndcg@{k}": evidence.metric, "warm_ndcg": "Warm users'\nNDCG", f"recall@{k}": f"Recall@{k}"}
+    accuracy = {f"ndcg@{k}": evidence.metric, f"recall@{k}": f"Recall@{k}"}
     accuracy |= {f"{third}_recall@{k}": f"{third.capitalize()}\nrecall" for third in THIRDS}
-    if any(f"preference_precision@{PREFERENCE_K}" in each.means for each in scores.values()):
+    if any(f"preference_precision@{PREFERENCE_K}" in each.metrics for each in scores.values()):
         accuracy[f"preference_precision@{PREFERENCE_K}"] = f"Preference\nP@{PREFERENCE_K}"
     thirds = Axis("Held-out items", ticks=dict(enumerate(THIRDS)), margin=0.3)
-    powers = range(len(str(scope.history.num_items)))
+    powers = range(len(str(scope.learnt.num_items)))
     most_shown = Axis(
         "Number of items, most recommended first", ticks={power: _power_of_ten(power) for power in powers}
     )
     return Section(
         "reach",
         "Head, tail and coverage",
-        f"On {scope.main}. The {counted(scope.history.num_items, 'item')} with a training row are cut into equal "
+        f"On {scope.main}. The {counted(scope.learnt.num_items, 'item')} with a training row are cut into equal "
         "thirds by their count.",
         [
             Figure(
                 "Recall by popularity",
                 Chart(thirds, Axis(f"Recall@{k}", from_zero=True), recalls, dodge=True),
-                "Items with no training row count as tail; no run can rank them.",
+                "Items with no training row count as tail.",
             ),
             Figure(
                 "How far the lists spread",
@@ -201,7 +203,7 @@ def reach(evidence: Evidence) -> Section:
                 "Accuracy",
                 ["", *accuracy.values()],
                 [
-                    [evidence.label(name), *(mean_cell(each.means.get(key)) for key in accuracy)]
+                    [evidence.label(name), *(mean_cell(mean_in(each.metrics, key)) for key in accuracy)]
                     for name, each in scores.items()
                 ],
             ),
@@ -217,9 +219,9 @@ def reach(evidence: Evidence) -> Section:
                 [
                     [
                         evidence.label(name),
-                        Cell(f"{each.coverage:.1%}"),
-                        Cell(f"{each.gini:.3f}"),
-                        mean_cell(each.means.get(f"mean_popularity@{k}"), 1),
+                        Cell(f"{each.metrics[f'coverage@{k}']:.1%}"),
+                        Cell(f"{each.metrics[f'gini@{k}']:.3f}"),
+                        mean_cell(mean_in(each.metrics, f"mean_popularity@{k}"), 1),
                         *(Cell(f"{share:.1%}") for share in each.places_by_third),
                     ]
                     for name, each in scores.items()
@@ -235,7 +237,9 @@ def _power_of_ten(power: int) -> str:
 
 
 def training(evidence: Evidence) -> Section | None:
-    summaries = {each.name: each.candidate.run.metrics.get("train") for each in evidence.measured if each.candidate.run}
+    summaries = {
+        each.name: each.candidate.runs[0].metrics.get("train") for each in evidence.measured if each.candidate.runs
+    }
     trained = {name: summary for name, summary in summaries.items() if summary and summary["steps"]}
     if not trained:
         return None
@@ -267,7 +271,7 @@ def training(evidence: Evidence) -> Section | None:
     ]
     header = ["", "Seconds\nan epoch", "Epoch\nkept", "Seconds\nin all", "Rows a\nsecond"]
     blocks.append(Table("Cost", header, rows, "Without start-up, evaluation and saving, on each run's own machine."))
-    return Section("training", "Learning curves", "Of each run's held-out fit.", blocks)
+    return Section("training", "Learning curves", "Of each run's first fit; of several seeds, the first one's.", blocks)
 
 
 def _curve(summary: dict[str, Any], key: str) -> list[Point]:

@@ -1,35 +1,34 @@
-"""The page: one file, with no script and nothing to fetch."""
+"""A page: one file, with no script and nothing to fetch."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import jinja2
 
-from distrib.report import charts, log_sections, model_sections
-from distrib.report.parts import Evidence
-from distrib.report.verdict import Verdict
-
-_SECTIONS = (
-    model_sections.shift,
-    model_sections.dial,
-    model_sections.reach,
-    model_sections.training,
-    log_sections.movement,
-    log_sections.papers,
-)
+from distrib.data.dataset import Dataset
+from distrib.report import charts
+from distrib.report.parts import Section
+from distrib.report.summary import Summary
 
 
-def render(evidence: Evidence, verdict: Verdict) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("distrib.report", "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.html").render(
-        dataset=evidence.scope.dataset,
-        verdict=verdict,
-        sections=[section for build in _SECTIONS if (section := build(evidence))],
-        swatch=charts.swatch,
-        by_size=lambda blocks: groupby(blocks, lambda block: block.size),
-    )
+@dataclass(frozen=True)
+class Page:
+    kind: str
+    summary: Summary
+    sections: Sequence[Section]
+    dataset: Dataset
+
+    def html(self) -> bytes:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("distrib.report", "templates"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        text = environment.get_template("page.html").render(
+            **vars(self), swatch=charts.swatch, by_size=lambda blocks: groupby(blocks, lambda block: block.size)
+        )
+        # A folder's name need not be valid UTF-8.
+        return text.encode(errors="replace")

@@ -1,13 +1,14 @@
 """What the page is made of. Every string here is plain text; the template escapes it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from distrib.evaluation.baselines import POPULAR
 from distrib.report import charts
 from distrib.report.charts import Chart, Pen
 from distrib.report.estimates import Comparison, Mean
-from distrib.report.measure import Measured, Scope
 
 
 class Bar(NamedTuple):
@@ -54,26 +55,21 @@ class Section:
     blocks: Sequence[Figure | Table]
 
 
-class Evidence:
-    """Everything that was measured, and the pen that each candidate keeps throughout the page."""
-
-    def __init__(self, scope: Scope, measured: list[Measured]) -> None:
-        self.scope, self.measured = scope, measured
-        self.by_name = {each.name: each for each in measured}
-        self.pens = {
-            each.name: charts.GREY if each.candidate.is_popular else charts.pen(number)
-            for number, each in enumerate(measured)
-        }
-        self.metric = f"NDCG@{scope.k}"
-
-    def label(self, name: str, note: str = "") -> Cell:
-        return Cell(name, note, pen=self.pens[name])
+def pens_of(baselines: Mapping[str, str | None]) -> dict[str, Pen]:
+    """For candidates by name, each with the baseline that it is, if any. Baselines are grey."""
+    return {
+        name: charts.pen(number) if baseline is None else charts.GREY if baseline == POPULAR else charts.BROWN
+        for number, (name, baseline) in enumerate(baselines.items())
+    }
 
 
 def mean_cell(mean: Mean | None, digits: int = 4) -> Cell:
     if mean is None:
         return Cell("–")
-    return Cell(f"{mean.value:,.{digits}f}", "" if mean.reach is None else f"± {mean.reach:,.{digits}f}")
+    reach, ends = mean.reach or 0, mean.ends
+    is_cut = ends != (mean.value - reach, mean.value + reach)
+    interval = " to ".join(f"{end:,.{digits}f}" for end in ends) if is_cut else f"± {reach:,.{digits}f}"
+    return Cell(f"{mean.value:,.{digits}f}", "" if mean.reach is None else interval)
 
 
 def signed(value: float, form: str = ".4f") -> str:
@@ -90,3 +86,7 @@ def listing(names: Sequence[str], word: str = "and") -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def moment_of(time: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=int(time) // 1000)

@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import TAIL, History
+from distrib.report.examples import item_names
 
 PERIODS = 12
 COHORT_PERIODS = (0, 5, 11)
 _COHORT_SHARE, _SMALLEST_COHORT = 0.01, 10
 _FEWEST_ROWS_A_PERIOD = 20
-_ROWS_AT_ONCE = 1 << 20
 
 
 class Cohorts(NamedTuple):
@@ -23,20 +22,9 @@ class Cohorts(NamedTuple):
 
 
 class Mover(NamedTuple):
-    id: str
+    name: str
     before: float
     after: float
-
-
-def stream_rows(dataset: Dataset, splits: Sequence[str], columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-    """Those splits' rows, in time order."""
-    places = [dataset.splits.index(split) for split in splits]
-    with pq.ParquetFile(dataset.path / "rows.parquet") as file:
-        for group in range(file.num_row_groups):
-            table = file.read_row_group(group, list({"split", *columns}))
-            for batch in table.to_batches(_ROWS_AT_ONCE):
-                kept = np.isin(batch["split"].to_numpy(), places)
-                yield {name: batch[name].to_numpy(zero_copy_only=False)[kept] for name in columns}
 
 
 def item_counts(dataset: Dataset, split: str) -> np.ndarray:
@@ -61,7 +49,7 @@ def shares_by_thirds(history: History, splits: Sequence[str]) -> dict[str, np.nd
         for side in SIDES
     )
     counts = np.zeros(9 * len(dataset.splits))
-    for rows in stream_rows(dataset, splits, ["user", "item", "split", "liked"]):
+    for rows in dataset.rows(splits, ["user", "item", "split", "liked"]):
         cells = rows["split"].astype(np.int64) * 9 + users[rows["user"]] * 3 + items[rows["item"]]
         counts += np.bincount(cells[rows["liked"]], minlength=len(counts))
     by_split = dict(zip(dataset.splits, counts.reshape(-1, 3, 3), strict=True))
@@ -71,11 +59,11 @@ def shares_by_thirds(history: History, splits: Sequence[str]) -> dict[str, np.nd
 def movers(dataset: Dataset, split: str, count: int) -> tuple[list[Mover], list[Mover]]:
     """The items whose share of the liked rows rose most from train to `split`, and those whose share fell most."""
     before, after = (counts / counts.sum() for counts in (item_counts(dataset, name) for name in ("train", split)))
-    ids = dataset.ids("item")
 
     def largest(change: np.ndarray) -> list[Mover]:
         items = np.argsort(-change, kind="stable")[:count]
-        return [Mover(str(ids[item].as_py()), before[item], after[item]) for item in items if change[item] > 0]
+        items = items[change[items] > 0]
+        return list(map(Mover, item_names(dataset, items), before[items], after[items]))
 
     return largest(after - before), largest(before - after)
 
@@ -91,7 +79,7 @@ def cohorts(dataset: Dataset, splits: Sequence[str]) -> Cohorts | None:
 
     def numbered() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         start = 0
-        for rows in stream_rows(dataset, splits, ["item", "time", "liked"]):
+        for rows in dataset.rows(splits, ["item", "time", "liked"]):
             items = rows["item"][rows["liked"]]
             yield start + np.arange(len(items)), items, rows["time"][rows["liked"]]
             start += len(items)

@@ -10,7 +10,6 @@ from distrib.evaluation import intervals, traits
 from distrib.kernels import randomness
 from distrib.report.estimates import Mean
 from distrib.report.measure import mean_of
-from distrib.report.popularity import stream_rows
 
 BINS = 30
 FEWEST_RATINGS = 10
@@ -29,7 +28,7 @@ class Ratings:
         self._history, self.means = history, traits.ratings_and_counts(history)[0]
         # Counting liked rows alone would tie popularity to the rating by construction.
         self.counts = np.zeros(history.dataset.num_items, np.int64)
-        for rows in stream_rows(history.dataset, ["train"], ["item"]):
+        for rows in history.dataset.rows(["train"], ["item"]):
             np.add.at(self.counts, rows["item"], 1)
         self._rated = np.flatnonzero(np.isfinite(self.means))
 
@@ -51,7 +50,7 @@ class Ratings:
         chosen[eligible[self.counts[eligible].cumsum() <= MOST_ROWS]] = True
         parts = [
             [rows[name][chosen[rows["item"]]] for name in ("item", "time", "rating")]
-            for rows in stream_rows(history.dataset, ["train"], ["item", "time", "rating"])
+            for rows in history.dataset.rows(["train"], ["item", "time", "rating"])
         ]
         items, times, ratings = (np.concatenate(column) for column in zip(*parts, strict=True))
         # Rows are in time order, so a row's number stands for its time, and fits in one key beside its item.

@@ -1,23 +1,17 @@
-"""Which candidate to ship, or that the data cannot tell."""
+"""What the scores of runs on one dataset come to."""
 
-from typing import NamedTuple
+import numpy as np
 
+from distrib.evaluation.lift import lift_of, paired_sums
+from distrib.report import statistics
 from distrib.report.estimates import Estimate, Standings
-from distrib.report.parts import Bar, Cell, Evidence, Table, counted, listing, mean_cell, p_value, signed
-
-_MOST_NAMES_IN_A_HEADLINE = 3
-
-
-class Verdict(NamedTuple):
-    is_clear: bool
-    headline: str
-    reason: str
-    basis: str
-    table: Table
-    notes: list[str]
+from distrib.report.evidence import Evidence
+from distrib.report.examples import examples_of
+from distrib.report.parts import Section, counted, listing, moment_of
+from distrib.report.summary import Lift, Period, Record, Summary, summarize
 
 
-def decide(evidence: Evidence) -> Verdict:
+def decide(evidence: Evidence) -> tuple[Summary, Section]:
     scope = evidence.scope
     standings = Standings(
         {
@@ -25,35 +19,55 @@ def decide(evidence: Evidence) -> Verdict:
             for each in evidence.measured
         }
     )
-    headline, reason = _finding(evidence, standings)
-    is_clear = len(standings.contenders) == 1 and len(standings.order) > 1
-    notes = _notes(evidence, standings)
-    return Verdict(is_clear, headline, reason, _basis(evidence, standings), _table(evidence, standings), notes)
+    labels = {each.name: evidence.label(each.name, each.candidate.description) for each in evidence.measured}
+    on_main = {each.name: each.splits[scope.main] for each in evidence.measured}
+    tables = [
+        statistics.standings_table(standings, labels, evidence.metric),
+        statistics.parts_table(
+            {name: each.metrics for name, each in on_main.items()}, labels, scope.k, f"on {scope.main}"
+        ),
+    ]
+    basis, notes, record = _basis(evidence, standings), _notes(evidence, standings), _record(evidence, standings)
+    if record is None:
+        headline = f"There is nothing to compare {standings.leader} with"
+        summary = Summary(False, headline, "Add a trained run to runs=.", basis=basis, notes=notes)
+    else:
+        lists = {name: on_main[name].examples for name in (record.leader, record.lift.baseline)}
+        summary = summarize(record, basis, examples_of(scope.truths[scope.main], scope.example_users, lists), notes)
+    return summary, statistics.statistics(record, tables)
 
 
-def _finding(evidence: Evidence, standings: Standings) -> tuple[str, str]:
-    leader, contenders, metric = standings.leader, standings.contenders, evidence.metric
-    best = standings.estimates[leader].value
-    if not standings.gaps:
-        return f"There is nothing to compare {leader} with", f"Its {metric} is {best:.4f}. Add a trained run to runs=."
-    popular = next(each.name for each in evidence.measured if each.candidate.is_popular)
-    rival = contenders[1] if len(contenders) > 1 else standings.order[1]
-    figures = (
-        f"{best:.4f} against {standings.estimates[rival].value:.4f} for {rival} ({p_value(standings.gaps[rival])})"
+def _record(evidence: Evidence, standings: Standings) -> Record | None:
+    scope, by_name = evidence.scope, evidence.by_name
+    baselines = [name for name in standings.order if by_name[name].candidate.baseline]
+    models = [name for name in standings.order if name not in baselines]
+    if not models:
+        return None
+
+    def lift(values: dict[str, np.ndarray]) -> Lift:
+        return Lift(**lift_of(paired_sums(values[models[0]], {name: values[name] for name in baselines})))
+
+    periods = None
+    if scope.stretches is not None:
+        periods = []
+        for start, end, places in scope.stretches:
+            values = {name: each.splits[scope.main].ndcg[0].values[places] for name, each in by_name.items()}
+            means = {name: Estimate.of(places, each).mean() for name, each in values.items()}
+            periods.append(Period(moment_of(start), moment_of(end), means, lift(values)))
+    return Record(
+        leader=models[0],
+        lift=lift({name: estimate.values for name, estimate in standings.estimates.items()}),
+        periods=periods,
+        hit_ratios={
+            name: float(np.mean([each.splits[split].metrics[f"hit_ratio@{scope.k}"] for split in scope.deciding]))
+            for name, each in by_name.items()
+        },
+        pens=evidence.pens,
+        k=scope.k,
+        tied=[name for name in standings.contenders[1:] if name in models],
+        within_chance=any(name in baselines for name in standings.contenders),
+        period_caption=f"Users go by the time of their first row in {scope.main}. All lists are as of its start.",
     )
-    if len(contenders) == 1:
-        reason = f"It beats every other candidate by more than chance. Its {metric} is {figures}."
-        if leader == popular:
-            reason += " It needs no training: method=popular serves it."
-        return f"Ship {'the system behind ' if evidence.by_name[leader].candidate.file else ''}{leader}", reason
-    reason = f"No candidate has a higher {metric} than {leader}, but its lead could be chance: {figures}."
-    if beaten := [name for name in standings.order if name not in contenders]:
-        reason += f" It does beat {listing(beaten)}."
-    if popular in contenders:
-        reason += f" Nothing here is shown to beat {popular}, which needs no training."
-    if len(contenders) > _MOST_NAMES_IN_A_HEADLINE:
-        return f"The data cannot tell which of {len(contenders)} candidates is best", reason
-    return f"The data cannot tell whether {listing(contenders, 'or')} is best", reason
 
 
 def _basis(evidence: Evidence, standings: Standings) -> str:
@@ -62,47 +76,28 @@ def _basis(evidence: Evidence, standings: Standings) -> str:
     caveat = (
         "Runs stop early and are tuned on that split, which flatters them; no test row was used."
         if scope.main == "valid"
-        else "The scored fits never saw those rows. To keep them out of your tuning too, use split=valid."
+        else "No scored model saw those rows. To keep them out of your tuning too, use split=valid."
     )
     return f"This rests on {evidence.metric} on {splits}, over {users}. {caveat}"
 
 
-def _table(evidence: Evidence, standings: Standings) -> Table:
-    means = {name: standings.estimates[name].mean() for name in standings.order}
-    width = max(mean.ends[1] for mean in means.values()) or 1
-    rows = []
-    for name, mean in means.items():
-        low, high, value = (each / width * 100 for each in (*mean.ends, mean.value))
-        bar = Bar(low, value, high, evidence.pens[name].color)
-        tested = [Cell(""), Cell("highest", strong=True)]
-        if gap := standings.gaps.get(name):
-            tested = [
-                Cell(signed(gap.difference.value), mean_cell(gap.difference).note),
-                Cell("worse" if gap.is_clear else "cannot tell", p_value(gap)),
-            ]
-        label = evidence.label(name, evidence.by_name[name].candidate.description)
-        rows.append([label, Cell("", bar=bar), mean_cell(mean), *tested])
-    caption = (
-        "± is a 95% interval over users. Gaps are tested in pairs, user by user, so they can be clear where the "
-        f"candidates' own intervals overlap. Their intervals and p-values are corrected for "
-        f"{counted(standings.comparisons, 'comparison')} (Bonferroni). They do not cover the luck of a training seed."
-    )
-    return Table("", ["", "", evidence.metric, "Gap", "Test"], rows, caption)
-
-
 def _notes(evidence: Evidence, standings: Standings) -> list[str]:
-    scope, notes = evidence.scope, []
+    scope = evidence.scope
+    notes = [
+        f"{run.path.name} is of format 1, whose test was scored a whole period stale, so no test figure is ranked. "
+        "Train it again for a fresh test."
+        for run in scope.stale
+    ]
     for split in scope.truths:
         there = Standings({each.name: each.splits[split].ndcg[0] for each in evidence.measured if split in each.splits})
         if standings.leader in there.gaps and there.gaps[standings.leader].is_clear:
             notes.append(f"The splits disagree: on {split}, {there.leader} beats {standings.leader}.")
     for split, users in scope.users.items():
         if len(users) < (total := len(scope.truths[split].users())):
-            notes.append(f"{split} is scored on a fixed sample of {len(users):,} of its {total:,} users (max_users=).")
+            notes.append(f"{split} is scored on a fixed sample of {len(users):,} of its {total:,} users.")
     users = scope.users[scope.main]
-    if cold := int((users >= scope.history.num_users).sum()):
+    if new := int((users >= scope.learnt.num_users).sum()):
         notes.append(
-            f"{cold:,} of the {counted(len(users), 'user')} scored on {scope.main} have no training row. "
-            "A run gives them all one ranking, which for most methods is popular's."
+            f"{new:,} of the {counted(len(users), 'user')} scored on {scope.main} are new, and share one list."
         )
     return notes + [f"{each.name}: {' '.join(each.faults)}" for each in evidence.measured if each.faults]

@@ -8,15 +8,19 @@ import pytest
 import torch
 from support import on_ranks, popshift, small_log, train
 
+import distrib
 from distrib.errors import UserError
-from distrib.evaluation import results, selection
+from distrib.evaluation.shift import shifted_ndcg
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.report import measure
-from distrib.report.candidates import Candidate, open_candidates
+from distrib.report.candidates import Candidate, candidates_of
+from distrib.report.scope import Scope
+from distrib.runs.run import Run
 
 MARKUP_NAME = "<img src=x onerror=alert(1)>&amp;{{7*7}}"
 MARKUP_ID = "</table><script>alert(1)</script>"
+GOOD = ["method=invcf", "train.epochs=6", "select.default_dial=0.25", "refit=false", "method.dim=16"]
 CPU = World(torch.device("cpu"))
 
 
@@ -27,9 +31,8 @@ def work(tmp_path_factory):
     log = pd.read_parquet(small_log(folder / "log.parquet"))
     log.assign(item_id=MARKUP_ID + log.item_id).to_parquet(folder / "log.parquet")
     popshift("prepare", f"input={folder / 'log.parquet'}", f"out={folder / 'dataset'}")
-    common = ["refit=false", "method.dim=16"]
-    train(folder / "dataset", folder / "good", "method=invcf", "train.epochs=6", "select.default_dial=0.25", *common)
-    train(folder / "dataset", folder / MARKUP_NAME, "method=tide", "train.epochs=1", *common)
+    train(folder / "dataset", folder / "good", *GOOD)
+    train(folder / "dataset", folder / MARKUP_NAME, "method=tide", "train.epochs=1", "refit=false", "method.dim=16")
     popshift("recommend", f"run={folder / 'good'}", f"out={folder / 'same.parquet'}", "exclude=[train,valid]")
     lists = pd.read_parquet(folder / "same.parquet")
     lists[lists["rank"] > 15].to_parquet(folder / "worse.parquet")
@@ -57,22 +60,38 @@ def headline(html):
 
 
 def test_the_figures_are_those_of_evaluate(work):
-    dataset, (candidate, popular) = open_candidates([str(work / "good")], [], None)
-    scope, run = measure.Scope(dataset, "test", 20, 100_000), candidate.run
+    dataset, (candidate, popular) = candidates_of([Run(work / "good")], [], None)
+    scope, (run,) = Scope(dataset, "test", 20, 100_000), candidate.runs
     found = measure.measure(candidate, scope, [-1], CPU)
     for split, scores in found.splits.items():
-        expected = run.metrics[split]
-        for key in ("ndcg@20", "recall@20", "tail_recall@20", "mean_popularity@20"):
-            assert scores.means[key].ends[1] == pytest.approx(expected["intervals"][key][1])
-        assert scores.ndcg[0].mean() == pytest.approx(scores.means["ndcg@20"])
-        assert (scores.coverage, scores.gini) == (expected["coverage@20"], expected["gini@20"])
-    ranker = Ranker(run.scorer("held_out", CPU)).dialed(run.dial)
-    shifted = selection.shifted_ndcg(ranker, scope.truths["test"], scope.users["test"], list(measure.FLATTENING))
+        assert scores.metrics == run.metrics[split]
+        assert scores.ndcg[0].mean().ends == pytest.approx(run.metrics[split]["intervals"]["ndcg@20"])
+    ranker = Ranker(run.scorer("before", CPU)).dialed(run.dial)
+    shifted = shifted_ndcg(ranker, scope.truths["test"], scope.users["test"], measure.FLATTENING)
     assert [each.value for each in found.splits["test"].ndcg.values()] == pytest.approx(shifted)
-    niche = results.score_model(run.scorer("held_out", CPU), run.dial - 1, [20])["valid"]["ndcg@20"]
+    niche = distrib.evaluate(run.path, popularity=-1)["valid"]["ndcg@20"]
     assert [point.logged.value for point in found.dial] == pytest.approx([niche, run.metrics["valid"]["ndcg@20"]])
     baseline = measure.measure(popular, scope, [], CPU).splits["test"].ndcg[0].value
     assert baseline == pytest.approx(run.metrics["popular"]["test"]["ndcg@20"])
+
+
+def test_the_first_screen_has_the_lift_the_hits_the_periods_and_examples(work, page):
+    metrics, screen = Run(work / "good").metrics, page.read_text().partition("</header>")[0]
+    lift, hits = metrics["lift"]["test"], round(100 * metrics["test"]["hit_ratio@20"], 1)
+    assert f"<b>{lift['value']:+.1%}</b>" in screen and "{:+.1%} to {:+.1%}".format(*lift["interval"]) in screen
+    assert f"Of every 100 users, {hits:g} went on" in screen and "It is ahead in 4 of 4 periods" in screen
+    assert len(re.findall(r">2024-0[23]-\d\d<", screen)) == 4 and screen.count("List of good") == 3
+
+
+def test_seeds_are_repeats(work, tmp_path):
+    runs = [Run(work / "good"), train(work / "dataset", tmp_path / "=again", *GOOD, "seed=1")]
+    html = report(tmp_path, f"runs=[{runs[0].path},{runs[1].path}]")
+    assert headline(html) == "Ship invcf (2 seeds)" and "corrected for 1 comparison " in html
+    row = pd.read_csv(tmp_path / "out.scores.csv").set_index(["candidate", "split"]).loc["invcf (2 seeds)", "test"]
+    scores = pd.Series([run.metrics["test"]["ndcg@20"] for run in runs])
+    assert list(row[["seeds", "ndcg@20", "ndcg@20_spread"]]) == pytest.approx([2, scores.mean(), scores.std()])
+    report(tmp_path, f"runs=[{runs[1].path}]", "overwrite=true")
+    assert '"\'=again","test"' in (tmp_path / "out.scores.csv").read_text()
 
 
 def test_the_run_that_learned_is_shipped(page):
@@ -85,13 +104,11 @@ def test_the_run_that_learned_is_shipped(page):
 
 def test_a_run_cannot_be_told_from_its_own_lists(work, tmp_path):
     html = report(tmp_path, f"runs=[{work / 'good'}]", f"recommendations=[{work / 'same.parquet'}]", "max_users=150")
-    assert headline(html) == "The data cannot tell whether good or same.parquet is best"
-    assert "It does beat popular." in html and "test is scored on a fixed sample of 150 of" in html
+    assert headline(html) == "Ship good or same.parquet"
+    assert "The data cannot tell it from same.parquet." in html and "test is scored on a fixed sample of 150 of" in html
 
 
-@pytest.mark.parametrize(
-    ("file", "verdict"), [("worse", "Ship popular"), ("same", "Ship the system behind same.parquet")]
-)
+@pytest.mark.parametrize(("file", "verdict"), [("worse", "popular beats worse.parquet"), ("same", "Ship same.parquet")])
 def test_lists_alone_compete_with_popular(work, tmp_path, file, verdict):
     html = report(tmp_path, f"data={work / 'dataset'}", f"recommendations=[{work / file}.parquet]")
     assert headline(html) == verdict
@@ -115,9 +132,9 @@ def test_the_verdict_averages_the_test_sets_and_says_where_they_disagree(tmp_pat
     arguments = [f"data={data}", f"recommendations=[{tmp_path / 'b.csv'}]"]
     html = report(tmp_path, *arguments)
     # popular lists a and then b: the mean of 1 and 1 / log2(3).
-    assert headline(html) == "Ship popular" and "0.8155 against 0.5000" in html and "over 40 users" in html
+    assert headline(html) == "popular beats b.csv" and "0.8155" in html and "−38.7%" in html and "over 40 users" in html
     assert "on test_gamma2, b.csv beats popular" in html
-    assert "behind b.csv" in headline(report(tmp_path, *arguments, "split=test_gamma2", "overwrite=true"))
+    assert headline(report(tmp_path, *arguments, "split=test_gamma2", "overwrite=true")) == "Ship b.csv"
 
 
 def test_with_split_valid_the_test_rows_change_nothing_but_the_footer(tmp_path):
@@ -137,12 +154,6 @@ def test_runs_from_different_datasets_are_refused(work, dataset, tmp_path):
     with pytest.raises(UserError, match="different datasets"):
         report(tmp_path, f"runs=[{work / 'good'}]", f"data={dataset.path}")
     assert not (tmp_path / "out.html").exists()
-
-
-def test_an_updated_run_is_refused(work, tmp_path):
-    popshift("update", f"run={work / 'good'}", f"input={work / 'log.parquet'}", f"out={tmp_path / 'new'}", "device=cpu")
-    with pytest.raises(UserError, match="is an update"):
-        report(tmp_path, f"runs=[{work / 'good'},{tmp_path / 'new'}]")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +181,7 @@ def test_names_are_as_short_as_tells_them_apart(work, tmp_path):
     paths = [tmp_path / "a" / "run", tmp_path / "b" / "run", tmp_path / "c" / "popular"]
     for path in paths:
         shutil.copytree(work / "good", path)
-    _, candidates = open_candidates(list(map(str, paths)), [], None)
+    _, candidates = candidates_of(list(map(Run, paths)), [], None)
     assert [each.name for each in candidates] == ["a/run", "b/run", "c/popular", "popular"]
     assert candidates[-1] == Candidate("popular")
 
@@ -211,8 +222,8 @@ def test_in_chromium(page):
         tab.on("console", lambda message: events.append(message.text))
         tab.on("dialog", lambda dialog: (events.append("dialog"), dialog.dismiss()))
         tab.goto(page.as_uri())
-        assert MARKUP_NAME in tab.inner_text("#verdict") and MARKUP_ID in tab.inner_text("#log")
-        assert tab.locator("script, img, iframe").count() == 0 and tab.locator("figure > svg").count() == 15
+        assert MARKUP_NAME in tab.inner_text("#statistics") and MARKUP_ID in tab.inner_text("#verdict")
+        assert tab.locator("script, img, iframe").count() == 0 and tab.locator("figure > svg").count() == 16
         for width in (1200, 340):
             tab.set_viewport_size({"width": width, "height": 700})
             assert tab.evaluate("document.documentElement.scrollWidth") <= width

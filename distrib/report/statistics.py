@@ -1,0 +1,90 @@
+"""The tables behind a page's verdict."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distrib.report.estimates import Mean, Standings
+from distrib.report.parts import Bar, Cell, Section, Table, counted, mean_cell, p_value, signed
+from distrib.report.summary import Record, period_labels
+
+_MOST_PERIODS_SHOWN = 60
+
+
+def statistics(record: Record | None, tables: Sequence[Table | None]) -> Section:
+    lead = "NDCG is 1 where a list begins with all that the user went on to choose, and 0 where it has none of it."
+    blocks = [*tables, record and _periods_table(record)]
+    return Section("statistics", "The statistics", lead, [block for block in blocks if block])
+
+
+def standings_table(standings: Standings, labels: Mapping[str, Cell], metric: str) -> Table:
+    means = {name: standings.estimates[name].mean() for name in standings.order}
+    width = max(mean.ends[1] for mean in means.values()) or 1
+    has_seeds = any(estimate.spread is not None for estimate in standings.estimates.values())
+    rows = []
+    for name, mean in means.items():
+        low, high, value = (each / width * 100 for each in (*mean.ends, mean.value))
+        pen, spread = labels[name].pen, standings.estimates[name].spread
+        bar = Cell("", bar=pen and Bar(low, value, high, pen.color))
+        tested = [Cell(""), Cell("highest", strong=True)]
+        if gap := standings.gaps.get(name):
+            tested = [
+                Cell(signed(gap.difference.value), mean_cell(gap.difference).note),
+                Cell("worse" if gap.is_clear else "cannot tell", p_value(gap)),
+            ]
+        seeds = [Cell("–" if spread is None else f"{spread:.4f}")] * has_seeds
+        rows.append([labels[name], bar, mean_cell(mean), *seeds, *tested])
+    caption = (
+        "± is a 95% interval over users. Gaps are tested in pairs, user by user, so they can be clear where the "
+        "candidates' own intervals overlap. Their intervals and p-values are corrected for "
+        f"{counted(standings.comparisons, 'comparison')} (Bonferroni). "
+    ) + (
+        "A model with several seeds is their mean, and its gaps allow for their spread, a standard deviation."
+        if has_seeds
+        else "They do not cover the luck of a training seed."
+    )
+    header = ["", "", metric, *["Spread\nover seeds"] * has_seeds, "Gap", "Test"]
+    return Table("Standings", header, rows, caption, size="wide standings")
+
+
+def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Cell], k: int, of: str) -> Table:
+    """`scores` holds each candidate's object for one split, as in metrics.json."""
+    columns: dict[str, tuple[str | None, str]] = {
+        f"Returning users'\nNDCG@{k}": ("warm", f"ndcg@{k}"),
+        f"New users'\nNDCG@{k}": ("cold", f"ndcg@{k}"),
+        "Recall of\nnew items": (None, f"new_recall@{k}"),
+        "Recall of\nrepeats": (None, f"repeat_recall@{k}"),
+    }
+    means = {
+        title: {name: mean_in(each.get(part, {}) if part else each, key) for name, each in scores.items()}
+        for title, (part, key) in columns.items()
+    }
+    means = {title: column for title, column in means.items() if any(column.values())}
+    rows = [
+        [labels[name], *(mean_cell(each[name]) for each in means.values()), Cell(f"{own['unrankable_share']:.1%}")]
+        for name, own in scores.items()
+    ]
+    caption = "The last column is the share of what users chose that the candidate had no way to list, as it was new."
+    return Table(f"Who and what was served, {of}", ["", *means, "Could not\nbe ranked"], rows, caption)
+
+
+def mean_in(scores: Mapping[str, Any], key: str) -> Mean | None:
+    if scores.get(key) is None:
+        return None
+    value, interval = scores[key], scores.get("intervals", {}).get(key)
+    reach = interval and max(interval[1] - value, value - interval[0])
+    return Mean(value, reach, (0, float("inf") if key.startswith("mean_popularity") else 1))
+
+
+def _periods_table(record: Record) -> Table | None:
+    if not record.periods:
+        return None
+    rows = [
+        [
+            Cell(label.replace("\n", " ")),
+            *(mean_cell(period.scores.get(name)) for name in record.pens),
+            Cell(period.lift.percent, period.lift.range),
+        ]
+        for label, period in zip(period_labels(record.periods), record.periods, strict=True)
+    ]
+    caption = f"NDCG@{record.k}, and the lift of {record.leader} over each period's best baseline."
+    return Table("By period", ["From (UTC)", *record.pens, "Lift"], rows[-_MOST_PERIODS_SHOWN:], caption)

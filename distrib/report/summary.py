@@ -1,0 +1,154 @@
+"""A page's first screen: whether to ship, by how much the model leads, and whether that holds over time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from distrib.report.charts import Axis, Chart, Pen, Point, Series
+from distrib.report.estimates import Mean
+from distrib.report.examples import Example
+from distrib.report.parts import Figure, counted, listing, signed
+
+# Below this, a model is not worth running in place of a baseline.
+SMALLEST_LIFT = 0.05
+_SHARE_OF_PERIODS_AHEAD = 0.75
+_MOST_TICKS, _MOST_NAMES_IN_A_HEADLINE = 4, 3
+
+
+class Lift(NamedTuple):
+    """As `evaluation.lift.lift_of` gives it."""
+
+    baseline: str
+    value: float | None
+    interval: Sequence[float] | None
+
+    @property
+    def is_clearly_above(self) -> bool:
+        return self.interval is not None and self.interval[0] > 0
+
+    @property
+    def is_clearly_below(self) -> bool:
+        return self.interval is not None and self.interval[1] < 0
+
+    @property
+    def percent(self) -> str:
+        return "–" if self.value is None else signed(self.value, ".1%")
+
+    @property
+    def range(self) -> str:
+        return " to ".join(signed(end, ".1%") for end in self.interval or ())
+
+
+class Period(NamedTuple):
+    start: datetime | None
+    end: datetime | None
+    scores: Mapping[str, Mean]  # NDCG
+    lift: Lift  # the leader's
+
+    def has_lead(self, leader: str) -> bool:
+        return self.scores[leader].value > self.scores[self.lift.baseline].value
+
+
+@dataclass(frozen=True)
+class Record:
+    """How the best model did against the baselines."""
+
+    leader: str
+    lift: Lift
+    periods: Sequence[Period] | None  # None where the log was not split by time
+    hit_ratios: Mapping[str, float]
+    pens: Mapping[str, Pen]
+    k: int
+    tied: Sequence[str] = ()  # the models that cannot be told from the leader
+    within_chance: bool = False  # a stricter test than the lift's interval cannot tell it from a baseline
+    period_caption: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    is_clear: bool
+    headline: str
+    reason: str
+    lift: Lift | None = None
+    hits: str = ""
+    chart: Figure | None = None
+    basis: str = ""
+    examples: Sequence[Example] = ()
+    notes: Sequence[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [f"{self.headline}.", self.reason, self.hits, self.basis, *self.notes]))
+
+
+def summarize(record: Record, basis: str, examples: Sequence[Example] = (), notes: Sequence[str] = ()) -> Summary:
+    is_clear, headline, reason = _decide(record)
+    model, baseline = (round(100 * record.hit_ratios[name], 1) for name in (record.leader, record.lift.baseline))
+    hits = (
+        f"Of every 100 users, {model:g} went on to choose something from {record.leader}'s list of {record.k}, "
+        f"and {baseline:g} from {record.lift.baseline}'s."
+    )
+    return Summary(is_clear, headline, reason, record.lift, hits, _by_period(record), basis, examples, notes)
+
+
+def _decide(record: Record) -> tuple[bool, str, str]:
+    leader, lift, periods = record.leader, record.lift, record.periods
+    baseline = lift.baseline
+    if lift.value is None:
+        return False, "There is too little to judge by", f"No list of {baseline}'s has a hit, so a lift has no meaning."
+    interval = f" (95% interval: {lift.range})" if lift.interval else ""
+    finding = f"{leader} scores {lift.percent} against {baseline}, the best baseline{interval}."
+    if lift.is_clearly_below:
+        return False, f"{baseline} beats {leader}", f"{finding} The baseline needs no training."
+    if not lift.is_clearly_above or record.within_chance:
+        return False, f"The data cannot tell whether {leader} beats {baseline}", f"{finding} That could be chance."
+    if lift.value < SMALLEST_LIFT:
+        return False, f"{leader} gains little over {baseline}", f"{finding} Shipping takes {SMALLEST_LIFT:.0%}."
+    if periods is not None:
+        if len(periods) < 2:
+            return (
+                False,
+                f"{leader} leads, in one period only",
+                f"{finding} `popshift backtest` shows whether it holds.",
+            )
+        ahead = sum(period.has_lead(leader) for period in periods)
+        finding += f" It is ahead in {ahead} of {counted(len(periods), 'period')}"
+        if periods[-1].lift.is_clearly_below:
+            return False, f"{leader}'s lead has not held", f"{finding}, and clearly behind in the latest."
+        if ahead < _SHARE_OF_PERIODS_AHEAD * len(periods):
+            return (
+                False,
+                f"{leader}'s lead does not hold across periods",
+                f"{finding}, and shipping takes three in four.",
+            )
+        finding += "."
+    if not record.tied:
+        return True, f"Ship {leader}", finding
+    names = [leader, *record.tied]
+    choice = listing(names, "or") if len(names) <= _MOST_NAMES_IN_A_HEADLINE else f"any of {len(names)} models"
+    return True, f"Ship {choice}", f"{finding} The data cannot tell it from {listing(record.tied)}."
+
+
+def period_labels(periods: Sequence[Period]) -> list[str]:
+    """When each began, to the minute where two began on one day."""
+    starts = [period.start for period in periods if period.start]
+    if len(starts) < len(periods):
+        return [str(number + 1) for number in range(len(periods))]
+    is_short = len({start.date() for start in starts}) < len(starts)
+    return [start.strftime("%Y-%m-%d\n%H:%M" if is_short else "%Y-%m-%d") for start in starts]
+
+
+def _by_period(record: Record) -> Figure | None:
+    if not (periods := record.periods):
+        return None
+    labels = dict(list(enumerate(period_labels(periods)))[:: math.ceil(len(periods) / _MOST_TICKS)])
+    series = [
+        Series(name, pen, [Point(x, each.scores[name]) for x, each in enumerate(periods) if name in each.scores])
+        for name, pen in record.pens.items()
+    ]
+    title = "Start of the period (UTC)" if periods[0].start else "Period"
+    x = Axis(title, ticks={float(x): text for x, text in labels.items()}, margin=0.1 * len(periods))
+    chart = Chart(x, Axis(f"NDCG@{record.k}: higher is better", from_zero=True), series, dodge=True)
+    return Figure("By period", chart, record.period_caption)

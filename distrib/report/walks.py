@@ -1,0 +1,133 @@
+"""The pages of a walk through many periods: a backtest, or a chain of nightly updates."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distrib import files
+from distrib.data.dataset import Dataset
+from distrib.errors import UserError
+from distrib.evaluation import lift
+from distrib.evaluation.metrics import K
+from distrib.evaluation.truth import Truth
+from distrib.report import statistics
+from distrib.report.candidates import BASELINES
+from distrib.report.estimates import Estimate, Standings
+from distrib.report.examples import examples_of
+from distrib.report.page import Page
+from distrib.report.parts import Cell, counted, pens_of
+from distrib.report.summary import Lift, Period, Record, summarize
+from distrib.runs.run import Run
+
+_NDCG, _HIT_RATIO = f"ndcg@{K}", f"hit_ratio@{K}"
+# The verdict is on the model as it now is, so older nights drop out of it.
+_MOST_NIGHTS = 30
+
+Entry = Mapping[str, Any]
+
+
+def backtest_page(folder: files.Location) -> Page:
+    metrics, dataset = files.read_json(folder / "metrics.json"), Dataset(folder / "dataset")
+    names, overall = list(metrics["overall"]["scores"]), metrics["overall"]
+    standings = _standings(folder, names, overall["spread"], metrics["seeds"])
+    models = [name for name in standings.order if name in overall["lift"]]
+    numbered = [(number, each) for number, each in enumerate(metrics["periods"]) if each["scores"][models[0]]["users"]]
+    record = Record(
+        leader=models[0],
+        lift=Lift(**overall["lift"][models[0]]),
+        periods=[_period(each, each["lift"][models[0]]) for _, each in numbered],
+        hit_ratios={name: scores[_HIT_RATIO] for name, scores in overall["scores"].items()},
+        pens=pens_of({name: name if name in BASELINES else None for name in names}),
+        k=K,
+        tied=[name for name in standings.contenders[1:] if name in models],
+        within_chance=any(name not in models for name in standings.contenders),
+        period_caption="Models and baselines had learnt every row before the period, and none of it.",
+    )
+    number, latest = numbered[-1]
+    shown = files.read_json(folder / "examples.json")[number]
+    lists = {name: shown["lists"][name] for name in (record.leader, record.lift.baseline)}
+    examples = examples_of(Truth(dataset, f"period_{number + 1}"), np.array(shown["users"], np.int64), lists)
+    users = counted(len(standings.estimates[record.leader].users), "user")
+    basis = f"This rests on NDCG@{K} over {counted(len(numbered), 'period')} and {users}."
+    labels = _labels(record)
+    tables = [
+        statistics.standings_table(standings, labels, f"NDCG@{K}"),
+        statistics.parts_table(latest["scores"], labels, K, "in the latest period"),
+    ]
+    return Page("backtest", summarize(record, basis, examples), [statistics.statistics(record, tables)], dataset)
+
+
+def latest_of_chain(runs: Sequence[Run]) -> Run:
+    """An update keeps the scores of every night before it, so the latest one tells the whole chain."""
+    latest = max(runs, key=lambda run: len(run.metrics.get("nights", ())))
+    for run in runs:
+        nights = run.metrics.get("nights")
+        if not run.manifest.updated_from:
+            raise UserError(f"{run.path} is no update, so its scores are on other rows; report on the updates apart")
+        if nights is None:
+            raise UserError(f"{run.path} is an update of format 1, which kept no scores; update it, and report on that")
+        if nights != latest.metrics["nights"][: len(nights)]:
+            raise UserError(f"{run.path} and {latest.path} are updates of different chains; report on each apart")
+    return latest
+
+
+def nights_page(run: Run) -> Page:
+    name, metrics = run.options.method.name, run.metrics
+    nights = [night for night in metrics["nights"] if night["scores"].get(name, {}).get("users")][-_MOST_NIGHTS:]
+    if not nights:
+        raise UserError(f"no update up to {run.path} had a row to score, so there is nothing to report")
+    sums = lift.pooled([night["sums"] for night in nights])
+    names, users = list(dict.fromkeys([name, *sums])), [night["scores"][name]["users"] for night in nights]
+    record = Record(
+        leader=name,
+        lift=Lift(**lift.lift_of(sums)),
+        periods=[_period(night, night["lift"]) for night in nights],
+        hit_ratios={
+            each: np.average([night["scores"][each][_HIT_RATIO] for night in nights], weights=users) for each in names
+        },
+        pens=pens_of({each: each if each in BASELINES else None for each in names}),
+        k=K,
+        period_caption="Each update scored the model that was being served on its new rows, before learning them.",
+    )
+    basis = f"This rests on NDCG@{K} over the latest {counted(len(nights), 'update')} with rows to score."
+    tables = []
+    if metrics["before"][name]["users"]:
+        tables.append(statistics.parts_table(metrics["before"], _labels(record), K, "in the latest update"))
+    return Page("updates", summarize(record, basis), [statistics.statistics(record, tables)], run.dataset)
+
+
+def nights_table(run: Run) -> pa.Table:
+    """A row for each night and candidate."""
+    columns = ("users", _NDCG, f"recall@{K}", _HIT_RATIO)
+    return pa.Table.from_pylist(
+        [
+            {"candidate": name, "night": number, "start": night["start"]} | {key: scores.get(key) for key in columns}
+            for number, night in enumerate(run.metrics["nights"], 1)
+            for name, scores in night["scores"].items()
+        ]
+    )
+
+
+def _period(entry: Entry, own_lift: Entry) -> Period:
+    start, end = (entry[key] and datetime.fromisoformat(entry[key]) for key in ("start", "end"))
+    means = {name: mean for name, scores in entry["scores"].items() if (mean := statistics.mean_in(scores, _NDCG))}
+    return Period(start, end, means, Lift(**own_lift))
+
+
+def _labels(record: Record) -> dict[str, Cell]:
+    return {name: Cell(name, BASELINES.get(name, ""), pen=pen) for name, pen in record.pens.items()}
+
+
+def _standings(folder: files.Location, names: list[str], spreads: Entry, seeds: int) -> Standings:
+    """A user who is in several periods is still one observation."""
+    with (folder / "scores.parquet").open("rb") as file:
+        table = pq.read_table(file)
+    users, places, counts = np.unique(table["user"].to_numpy(), return_inverse=True, return_counts=True)
+    totals = {name: np.bincount(places, table[f"{_NDCG}:{name}"].to_numpy()) for name in names}
+    return Standings(
+        {name: Estimate.of(users, total, counts).with_seeds(spreads.get(name), seeds) for name, total in totals.items()}
+    )
