@@ -1,10 +1,13 @@
 """The `popshift` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
 import time
 from collections.abc import Sequence
+from types import ModuleType
 from typing import get_type_hints
 
 from distrib import console, options
@@ -33,6 +36,8 @@ FIRST_RANK_GRACE_SECONDS = 10
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Otherwise leaving walks all of PyTorch's objects, several times.
+    atexit.register(gc.freeze)
     try:
         dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (UserError, OSError) as error:
@@ -53,7 +58,7 @@ def dispatch(arguments: list[str]) -> None:
     name, *rest = arguments
     if name not in COMMANDS:
         raise UserError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    command = importlib.import_module(f"distrib.commands.{name}")
+    command = _imported(f"distrib.commands.{name}")
     function = getattr(command, name)
     schema = get_type_hints(function)["options"]
     given = options.split_arguments([argument for argument in rest if argument not in _HELP])
@@ -64,3 +69,15 @@ def dispatch(arguments: list[str]) -> None:
         return
     with printing_events():
         function(command.parse(given) if parses else options.build(schema, given))
+
+
+def _imported(module: str) -> ModuleType:
+    """What an import makes stays, so the garbage collector need not look at it, then or later."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return sys.modules[module]
