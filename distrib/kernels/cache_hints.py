@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from distrib.kernels.jit import inline_kernel
@@ -17,19 +15,24 @@ _READ, _KEEP_CLOSE, _DATA = 0, 3, 1
 
 
 @intrinsic
-def _prefetch(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(hint, [pointer, *map(cgutils.int32_t, (_READ, _KEEP_CLOSE, _DATA))])
+def prefetch(typing_context: Any, base: Any, offset: Any) -> Any:
+    """The line at `array.ctypes.data` plus so many bytes. A hint never faults, whatever its address."""
 
-    return types.void(types.intp), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+        hint = builder.module.declare_intrinsic(
+            "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        )
+        address = builder.inttoptr(builder.add(*arguments), pointer)
+        builder.call(hint, [address, *map(flag, (_READ, _KEEP_CLOSE, _DATA))])
+
+    return types.void(types.uintp, types.intp), generate
 
 
 @inline_kernel
-def will_read(array: np.ndarray, start: int, count: int) -> None:
-    """`count` entries along the first axis. A hint never faults, whatever its address."""
-    first = np.intp(array.ctypes.data) + start * array.strides[0]
-    for line in range(first & -CACHE_LINE, first + min(count * array.strides[0], _MOST_BYTES), CACHE_LINE):
-        _prefetch(line)  # type: ignore[call-arg]
+def will_read(base: int, offset: int, size: int) -> None:
+    """That many bytes from there."""
+    stop = offset + (size if size < _MOST_BYTES else _MOST_BYTES)
+    while offset < stop:
+        prefetch(base, offset)  # type: ignore[call-arg]
+        offset += CACHE_LINE

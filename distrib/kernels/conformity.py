@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrib.kernels.cache_hints import will_read
+from distrib.kernels.cache_hints import prefetch
 from distrib.kernels.jit import kernel
 
 _SEARCHES_AT_ONCE = 256
@@ -52,7 +52,7 @@ def add_sums_at(
         for query in range(size):
             found[query] = offsets[items[base + query]]
             left[query] = offsets[items[base + query] + 1] - found[query]
-            will_read(clicks, found[query] + (left[query] >> 1), 1)
+            prefetch(clicks.ctypes.data, 8 * (found[query] + (left[query] >> 1)))  # type: ignore[call-arg]
             open_searches[num_open] = query
             num_open += left[query] > 1
         while num_open:
@@ -61,7 +61,7 @@ def add_sums_at(
                 half = left[query] >> 1
                 found[query] += half * (clicks[found[query] + half] < times[base + query])
                 left[query] -= half
-                will_read(clicks, found[query] + (left[query] >> 1), 1)
+                prefetch(clicks.ctypes.data, 8 * (found[query] + (left[query] >> 1)))  # type: ignore[call-arg]
                 open_searches[still_open] = query
                 still_open += left[query] > 1
             num_open = still_open

@@ -1,58 +1,68 @@
-"""Differentiable reads of a step's distinct rows. On the CPU they are kernels, as PyTorch's sort before they add."""
+"""Differentiable reads of a step's rows. PyTorch's CPU forms sort before they add, and wait for each cache miss."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
+from distrib.kernels import pair_dots, team
 from distrib.kernels.cache_hints import ROWS_AHEAD, will_read
-from distrib.kernels.jit import kernel, tight_kernel
+from distrib.kernels.forms import array_of, use_numba
+from distrib.kernels.jit import float_kernel, kernel
+
+
+class Picked(NamedTuple):
+    """rows[places], left for a kernel to gather a cache's worth at a time."""
+
+    rows: Tensor
+    places: Tensor
 
 
 def take(rows: Tensor, places: Tensor) -> Tensor:
     """rows[places]"""
     flat = places.reshape(-1)
-    taken = _Take.apply(rows, flat) if rows.is_cpu else rows.index_select(0, flat)
+    taken = _Take.apply(rows, flat) if use_numba(rows) else rows.index_select(0, flat)
     return taken.view(*places.shape, rows.shape[1])
 
 
-def read_rows(table: Tensor, places: Tensor) -> Tensor:
-    """table[places], with no gradient."""
-    if not table.is_cpu:
-        return table.index_select(0, places)
-    rows = table.new_empty(len(places), table.shape[1])
-    copy_rows(table.numpy(), array_of(places), rows.numpy())
-    return rows
+def bag(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """Σ weights × rows[places] over the last axis of both, [..., L]."""
+    if not use_numba(rows):
+        return (take(rows, places) * weights.unsqueeze(-1)).sum(-2)
+    width = places.shape[-1]
+    return _Bag.apply(rows, places.reshape(-1, width), weights.reshape(-1, width)).view(*places.shape[:-1], -1)
 
 
-def pair_dots(users: Tensor, user_places: Tensor, items: Tensor, item_places: Tensor) -> tuple[Tensor, Tensor]:
-    """For users [...] and their items [..., K]: u·i and |u|² + |i|², both [..., K]."""
-    if users.is_cpu:
-        flat_users = user_places.reshape(-1)
-        dots, squares = _PairDots.apply(users, flat_users, items, item_places.reshape(len(flat_users), -1))
-        return dots.view(item_places.shape), squares.view(item_places.shape)
-    dots = (take(users, user_places).unsqueeze(-2) * take(items, item_places)).sum(-1)
-    user_squares, item_squares = users.square().sum(1, keepdim=True), items.square().sum(1, keepdim=True)
-    return dots, take(user_squares, user_places) + take(item_squares, item_places).squeeze(-1)
+def read_rows(tables: Sequence[Tensor], places: Sequence[Tensor]) -> list[Tensor]:
+    """table[places] for each table, with no gradient."""
+    if not use_numba(tables[0]):
+        return [table.index_select(0, own) for table, own in zip(tables, places, strict=True)]
+    found = [np.empty((1, len(own), table.shape[1]), np.float32) for table, own in zip(tables, places, strict=True)]
+    tasks = [
+        (table.numpy(), array_of(own)[None], rows, *part)
+        for table, own, rows in zip(tables, places, found, strict=True)
+        for part in team.ranges(len(own), rows.size)
+    ]
+    team.run(copy_rows, tasks)
+    return [torch.from_numpy(rows[0]) for rows in found]
 
 
-def array_of(tensor: Tensor) -> np.ndarray:
-    """What a kernel takes: one memory layout, so that it is compiled once and vectorised."""
-    return tensor.detach().contiguous().numpy()
+def distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids in order of appearance, and each id's place among them."""
+    limit = int(ids.max(initial=0)) + 1
+    bits = min(2 * len(ids) + 1, limit).bit_length()
+    found, places = np.empty((2, len(ids)), np.int64)
+    count = _distinct(ids, bits, (1 << bits) < limit, np.full(1 << bits, -1, np.int32), found, places)
+    return found[:count], places
 
 
 @kernel
-def distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct ids in order of appearance, and each id's place among them."""
-    limit = ids.max() + 1 if len(ids) else 1
-    bits = 1
-    while (1 << bits) < min(2 * len(ids), limit):
-        bits += 1
-    hashed = (1 << bits) < limit
-    slots = np.full(1 << bits, -1, np.int32)
-    found = np.empty(len(ids), np.int64)
-    places = np.empty(len(ids), np.int64)
+def _distinct(
+    ids: np.ndarray, bits: int, hashed: bool, slots: np.ndarray, found: np.ndarray, places: np.ndarray
+) -> int:
     count = 0
     for position in range(len(ids)):
         slot = wanted = ids[position]
@@ -64,91 +74,73 @@ def distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found[count] = wanted
         places[position] = slots[slot] = count if is_new else slots[slot]
         count += is_new
-    return found[:count], places
+    return count
 
 
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
-        ctx.places, ctx.shape = places, rows.shape
+        ctx.places, ctx.shape = array_of(places)[None], rows.shape
         return rows.index_select(0, places)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.new_zeros(ctx.shape)
-        add_rows(total.numpy(), array_of(ctx.places), array_of(gradient))
+        arguments = total.numpy(), ctx.places, array_of(gradient)[None], 0, len(gradient)
+        team.run(add_rows, [(*arguments, *part) for part in team.ranges(len(total), gradient.numel())])
         return total, None
 
 
-@tight_kernel
-def copy_rows(table: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
-    for position in range(len(places)):
-        will_read(table, places[min(position + ROWS_AHEAD, len(places) - 1)], 1)
-        target, source = rows[position], table[places[position]]
-        for column in range(len(source)):
-            target[column] = source[column]
-
-
-@tight_kernel
-def add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
-    for position in range(len(places)):
-        target, source = total[places[position]], rows[position]
-        for column in range(len(source)):
-            target[column] += source[column]
-
-
-class _PairDots(torch.autograd.Function):
+class _Bag(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.arrays = [array_of(tensor) for tensor in inputs]
-        dots, squares = inputs[0].new_empty(inputs[3].shape), inputs[0].new_empty(inputs[3].shape)
-        _pair_dots(*ctx.arrays, dots.numpy(), squares.numpy())
-        return dots, squares
+    def forward(ctx: Any, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, places, weights)
+        return embedding_bag(places, rows.detach().contiguous(), mode="sum", per_sample_weights=weights.detach())
 
     @staticmethod
-    def backward(ctx: Any, by_dot: Tensor, by_square: Tensor) -> tuple[Tensor, None, Tensor, None]:
-        by_user, by_item = by_dot.new_zeros(ctx.arrays[0].shape), by_dot.new_zeros(ctx.arrays[2].shape)
-        _pair_gradients(*ctx.arrays, array_of(by_dot), array_of(by_square * 2), by_user.numpy(), by_item.numpy())
-        return by_user, None, by_item, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        rows, places, weights = ctx.saved_tensors
+        by_row = by_weight = None
+        if ctx.needs_input_grad[0]:
+            by_row = gradient.new_zeros(rows.shape)
+            arguments = by_row.numpy(), *map(array_of, (places, weights, gradient))
+            team.run(_spread, [(*arguments, *part) for part in team.ranges(len(rows), places.numel() * rows.shape[1])])
+        if ctx.needs_input_grad[2]:
+            by_weight, _ = pair_dots.of_places(gradient, torch.arange(len(gradient)), rows, places)
+        return by_row, None, by_weight
 
 
-@tight_kernel
-def _pair_dots(
-    users: np.ndarray,
-    user_places: np.ndarray,
-    items: np.ndarray,
-    item_places: np.ndarray,
-    dots: np.ndarray,
-    squares: np.ndarray,
+@float_kernel
+def copy_rows(table: np.ndarray, places: np.ndarray, rows: np.ndarray, start: int, stop: int) -> None:
+    """rows[:, start:stop] = table[places[:, start:stop]]"""
+    size = table.strides[0]
+    for group in range(len(places)):
+        for position in range(start, stop):
+            if position + ROWS_AHEAD < stop:
+                will_read(table.ctypes.data, places[group, position + ROWS_AHEAD] * size, size)
+            place = places[group, position]
+            for column in range(table.shape[1]):
+                rows[group, position, column] = table[place, column]
+
+
+@float_kernel
+def add_rows(
+    total: np.ndarray, places: np.ndarray, rows: np.ndarray, start: int, stop: int, low: int, high: int
 ) -> None:
-    for row in range(len(user_places)):
-        user = users[user_places[row]]
-        for pair in range(item_places.shape[1]):
-            item = items[item_places[row, pair]]
-            dot = square = users.dtype.type(0)
-            for column in range(len(user)):
-                dot += user[column] * item[column]
-                square += user[column] * user[column] + item[column] * item[column]
-            dots[row, pair], squares[row, pair] = dot, square
+    """total[places[:, start:stop]] += rows[:, start:stop], for the places in [low, high)."""
+    for group in range(len(places)):
+        for position in range(start, stop):
+            place = places[group, position]
+            if low <= place < high:
+                for column in range(total.shape[1]):
+                    total[place, column] += rows[group, position, column]
 
 
-@tight_kernel
-def _pair_gradients(
-    users: np.ndarray,
-    user_places: np.ndarray,
-    items: np.ndarray,
-    item_places: np.ndarray,
-    by_dot: np.ndarray,
-    twice_by_square: np.ndarray,
-    by_user: np.ndarray,
-    by_item: np.ndarray,
-) -> None:
-    for row in range(len(user_places)):
-        user, user_total = users[user_places[row]], by_user[user_places[row]]
-        for pair in range(item_places.shape[1]):
-            item, item_total = items[item_places[row, pair]], by_item[item_places[row, pair]]
-            cross, own = by_dot[row, pair], twice_by_square[row, pair]
-            for column in range(len(user)):
-                user_total[column] += cross * item[column] + own * user[column]
-            for column in range(len(user)):
-                item_total[column] += cross * user[column] + own * item[column]
+@float_kernel
+def _spread(total: np.ndarray, places: np.ndarray, weights: np.ndarray, rows: np.ndarray, low: int, high: int) -> None:
+    for row in range(len(places)):
+        for member in range(places.shape[1]):
+            place, weight = places[row, member], weights[row, member]
+            if low <= place < high and weight != 0:
+                for column in range(total.shape[1]):
+                    total[place, column] += weight * rows[row, column]

@@ -27,7 +27,7 @@ def mark_own(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked: n
     lengths = offsets[users + 1] - starts
     for row in range(len(users)):
         ahead = min(row + ROWS_AHEAD, len(users) - 1)
-        will_read(items, starts[ahead], lengths[ahead])
+        will_read(items.ctypes.data, 4 * starts[ahead], 4 * lengths[ahead])
         for column in range(asked.shape[1]):
             seen[row, column] |= _holds(items, starts[row], lengths[row], asked[row, column])
 
@@ -47,7 +47,7 @@ def mark_shared(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked
         stops = offsets[users[group] + 1]
         for row in range(users.shape[1]):
             ahead = min(row + ROWS_AHEAD, len(starts) - 1)
-            will_read(items, starts[ahead], stops[ahead] - starts[ahead])
+            will_read(items.ctypes.data, 4 * starts[ahead], 4 * (stops[ahead] - starts[ahead]))
             start, stop = starts[row], stops[row]
             if stop - start > 8 * count:  # searching a very long list beats walking it
                 for column in range(count):

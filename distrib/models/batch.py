@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distrib.data.dataset import Side
 from distrib.data.stream import Layout
-from distrib.kernels import gather
+from distrib.kernels import gather, pair_dots
 
 
 class Ids(NamedTuple):
@@ -44,10 +44,13 @@ class Batch:
         """[*shape of the ids, dim]"""
         return gather.take(self.tables[table], self.places(table, ids))
 
+    def pick(self, table: str, ids: str) -> gather.Picked:
+        return gather.Picked(self.tables[table], self.places(table, ids))
+
     def dots(self, user_table: str, users: str, item_table: str, items: str) -> tuple[Tensor, Tensor]:
         """For users [G, g] and their items [G, g, K]: u·i and |u|² + |i|², without gathering the vectors."""
         user_places, item_places = self.places(user_table, users), self.places(item_table, items)
-        return gather.pair_dots(self.tables[user_table], user_places, self.tables[item_table], item_places)
+        return pair_dots.of_places(self.tables[user_table], user_places, self.tables[item_table], item_places)
 
     def mean(self, losses: Tensor) -> Tensor:
         """This rank's part of the global batch's mean, from a loss for each row [G, g]."""

@@ -1,23 +1,103 @@
-"""The two ranking losses, each giving one value a row [G, g]."""
+"""The two ranking losses."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from distrib.kernels.sampled_softmax import sampled_softmax
-from distrib.kernels.vector_math import TINY
+from distrib.kernels import softmax as tensor_form
+from distrib.kernels import softmax_numba
+from distrib.kernels.forms import use_numba
+from distrib.kernels.gather import Picked
+from distrib.kernels.softmax import TINY, Logits, Term
+from distrib.models.batch import Batch
+
+Part = Tensor | Picked
+# A tuple is the concatenation of its parts, which all have one width.
+Vectors = Part | tuple[Part, ...]
 
 
 def bpr(scores: Tensor, unseen: Tensor) -> Tensor:
-    """−log σ(positive − negative), averaged over the K negatives. In scores [G, g, 1 + K] the positive is first."""
-    return (softplus(scores[..., 1:] - scores[..., :1]) * unseen).mean(-1)
+    """−log σ(positive − negative) [G, g], a mean over the K negatives. Scores [G, g, 1 + K] have the positive first."""
+    positive, negatives = scores.split([1, unseen.shape[-1]], -1)
+    return (softplus(negatives - positive) * unseen).mean(-1)
 
 
-def cosine_softmax(users: Tensor, items: Tensor, negatives: Tensor, seen: Tensor, temperature: float) -> Tensor:
-    """SM for users and items [G, g, D] against each group's negatives [G, N, D]."""
-    user_scales = inverse_norm(dot(users, users)) / temperature
-    positives = dot(users, items) * user_scales * inverse_norm(dot(items, items))
-    return sampled_softmax(positives, users @ negatives.mT, user_scales, inverse_norm(dot(negatives, negatives)), seen)
+def softmax(users: Vectors, items: Vectors, negatives: Vectors) -> "SoftmaxLoss":
+    """SM on cosines, for users and items [G, g, D] against each group's unseen negatives [G, N, D]."""
+    return SoftmaxLoss(((1.0, _parts(users), _parts(items), _parts(negatives)),))
+
+
+@dataclass(frozen=True)
+class SoftmaxLoss:
+    """A weighted sum of softmax terms. They are computed together, so those that share vectors share products."""
+
+    terms: tuple[tuple[float, tuple[Part, ...], tuple[Part, ...], tuple[Part, ...]], ...]
+
+    def __add__(self, other: "SoftmaxLoss") -> "SoftmaxLoss":
+        return SoftmaxLoss(self.terms + other.terms)
+
+    def __rmul__(self, factor: float) -> "SoftmaxLoss":
+        return SoftmaxLoss(tuple((factor * term[0], *term[1:]) for term in self.terms if factor))
+
+    def mean(
+        self,
+        batch: Batch,
+        temperature: float,
+        *,
+        item_offsets: Tensor | None = None,
+        negative_offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        """This rank's part of the batch's mean.
+
+        The offsets are added to the logits: [G, g] for the positives, and [G, N] or [G, g, N] for the negatives.
+        `weights` [G, g] stand in for the batch's own, and get no gradient.
+        """
+        logits = _logits(batch, temperature, item_offsets, negative_offsets)
+        return self._compute(logits, batch.weights if weights is None else weights.detach())[0]
+
+    def of_rows(self, batch: Batch, temperature: float) -> Tensor:
+        """Each row's loss [G, g], with no gradient."""
+        return self._compute(_logits(batch, temperature, None, None), batch.weights)[1].detach()
+
+    def _compute(self, logits: Logits, weights: Tensor) -> tuple[Tensor, Tensor]:
+        parts: list = []
+
+        def number(part: Part) -> int:
+            for place, known in enumerate(parts):
+                if known is part:
+                    return place
+            parts.append(part)
+            return len(parts) - 1
+
+        terms = tuple(
+            Term(term[0], *[tuple([number(part) for part in own]) for own in term[1:]]) for term in self.terms
+        )
+        if use_numba(weights):
+            return softmax_numba.weighted_sum([_picked(part) for part in parts], terms, logits, weights)
+        losses = tensor_form.losses(parts, terms, logits)
+        return (losses * weights).sum(), losses
+
+
+def _parts(vectors: Vectors) -> tuple[Part, ...]:
+    return (vectors,) if isinstance(vectors, (Tensor, Picked)) else vectors
+
+
+def _picked(part: Part) -> Picked:
+    if isinstance(part, Picked):
+        return part
+    return Picked(part.flatten(0, 1).float(), torch.arange(part.shape[:2].numel()).view(part.shape[:2]))
+
+
+def _logits(batch: Batch, temperature: float, of_items: Tensor | None, of_negatives: Tensor | None) -> Logits:
+    seen, weights = batch["seen"], batch.weights
+    of_items = torch.zeros_like(weights) if of_items is None else of_items.to(weights.dtype).expand_as(weights)
+    of_negatives = (
+        weights.new_zeros(len(seen), seen.shape[2]) if of_negatives is None else of_negatives.to(weights.dtype)
+    )
+    return Logits(temperature, seen, of_items, of_negatives.reshape(len(seen), -1, seen.shape[2]))
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distrib.kernels import gather
 from distrib.kernels.cache_hints import CACHE_LINE, ROWS_AHEAD, will_read
+from distrib.kernels.forms import array_of
 from distrib.kernels.jit import float_kernel
 from distrib.models.table import Table
 from distrib.parallel.tables import EPSILON, Shard, Tables
@@ -27,7 +28,7 @@ class ReplicatedTables(Tables):
         self._host_rows = rows
         self._rows = {name: self._to_device(rows[name]) for name in self.shards}
         self._vectors = {
-            name: gather.read_rows(shard.weights, self._rows[name]).requires_grad_()
+            name: gather.read_rows([shard.weights], [self._rows[name]])[0].requires_grad_()
             for name, shard in self.shards.items()
         }
         return dict(self._vectors)
@@ -67,7 +68,9 @@ class ReplicatedTables(Tables):
             for rank, part in enumerate(self._to_device(torch.from_numpy(places)).split(counts[:, table].tolist())):
                 gradients = all_gradients[rank, starts[rank, table] :][: sizes[rank, table]].view(-1, total.shape[1])
                 if total.is_cpu:
-                    gather.add_rows(total.numpy(), part.numpy(), gradients.numpy())
+                    gather.add_rows(
+                        total.numpy(), part.numpy()[None], gradients.numpy()[None], 0, len(part), 0, len(rows)
+                    )
                 else:
                     total.index_add_(0, part, gradients)
             summed[name] = self._to_device(torch.from_numpy(rows)), total
@@ -85,7 +88,7 @@ def _empty(device: torch.device, *shape: int) -> Tensor:
 
 def _apply_gradients(shard: Shard, rows: Tensor, gradients: Tensor, rate: float) -> None:
     if gradients.is_cpu:
-        _adagrad(shard.weights.numpy(), shard.accumulators.numpy(), rows.numpy(), gather.array_of(gradients), rate)
+        _adagrad(shard.weights.numpy(), shard.accumulators.numpy(), rows.numpy(), array_of(gradients), rate)
         return
     accumulators = shard.accumulators.index_select(0, rows) + gradients.square().mean(1)
     shard.accumulators.index_copy_(0, rows, accumulators)
@@ -108,7 +111,7 @@ def _adagrad(
         accumulators[rows[position]] += steps[position]
         steps[position] = np.float32(rate) / (np.sqrt(accumulators[rows[position]]) + np.float32(EPSILON))
     for position in range(len(rows)):
-        will_read(weights, rows[min(position + ROWS_AHEAD, len(rows) - 1)], 1)
+        will_read(weights.ctypes.data, rows[min(position + ROWS_AHEAD, len(rows) - 1)] * 4 * dim, 4 * dim)
         row, gradient, step = weights[rows[position]], gradients[position], steps[position]
         for column in range(dim):
             row[column] -= step * gradient[column]

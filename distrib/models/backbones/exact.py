@@ -23,7 +23,7 @@ class LastLayer(NamedTuple):
         return LastLayer(self.nodes.pin_memory(), self.rows.pinned())
 
 
-Plan = Mapping[Side, LastLayer]
+LastLayers = Mapping[Side, LastLayer]
 
 
 class Exact:
@@ -35,14 +35,14 @@ class Exact:
         self._all_nodes = {side: np.arange(graph.sizes[side]) for side in SIDES}
         self._whole: dict[torch.device, dict[Side, Sparse]] = {}
 
-    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, Plan]:
+    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, LastLayers]:
         graph, plan = self._graph, {}
         for side in SIDES:
             rows = Linear.of(graph.rows(side, nodes[side]), graph.sizes[OTHER[side]])
             plan[side] = LastLayer(torch.from_numpy(nodes[side]), rows)
         return self._all_nodes, plan
 
-    def encode(self, rows: Mapping[Side, Tensor], plan: Plan) -> Mapping[Side, Tensor]:
+    def encode(self, rows: Mapping[Side, Tensor], plan: LastLayers) -> Mapping[Side, Tensor]:
         return dict(zip(SIDES, _Propagate.apply(self, plan, rows["user"], rows["item"]), strict=True))
 
     def inner_layers(self, vectors: Mapping[Side, Tensor]) -> Mapping[Side, Tensor]:
@@ -59,7 +59,7 @@ class _Propagate(torch.autograd.Function):
     """One function, since autograd would fill and add a table-sized gradient for each use of a table."""
 
     @staticmethod
-    def forward(ctx: Any, form: Exact, plan: Plan, users: Tensor, items: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, form: Exact, plan: LastLayers, users: Tensor, items: Tensor) -> tuple[Tensor, ...]:
         rows: dict[Side, Tensor] = {"user": users, "item": items}
         nodes = {side: plan[side].nodes.to(users.device, non_blocking=True) for side in SIDES}
         ctx.saved = form, plan, nodes

@@ -24,7 +24,7 @@ class Blend(NamedTuple):
         return Blend(self.linear.pinned(), self.num_users)
 
 
-Plan = Mapping[Side, Blend]
+Blends = Mapping[Side, Blend]
 
 
 class _Level(NamedTuple):
@@ -41,7 +41,7 @@ class Scalable:
     def __init__(self, graph: Graph, fan_outs: Sequence[int]) -> None:
         self._graph, self._fan_outs = graph, fan_outs
 
-    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, Plan]:
+    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, Blends]:
         trees = {side: self._tree(side, nodes[side], key) for side in SIDES}
         reached, plan = {}, {}
         for side in SIDES:
@@ -57,7 +57,7 @@ class Scalable:
             plan[side] = Blend(Linear.of(Sparse.of(offsets, places, weights), len(reached[side])), len(nodes["user"]))
         return reached, plan
 
-    def encode(self, rows: Mapping[Side, Tensor], plan: Plan) -> Mapping[Side, Tensor]:
+    def encode(self, rows: Mapping[Side, Tensor], plan: Blends) -> Mapping[Side, Tensor]:
         vectors = plan["user"].linear(rows["user"]) + plan["item"].linear(rows["item"])
         num_users = plan["user"].num_users
         return dict(zip(SIDES, vectors.split([num_users, len(vectors) - num_users]), strict=True))

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES
-from distrib.kernels.sampled_softmax import sampled_softmax
 from distrib.models.batch import Batch
-from distrib.models.losses import cosine_softmax, dot, inverse_norm
+from distrib.models.losses import dot, inverse_norm, softmax
 from distrib.models.method import CosineMethod, CosineOptions
 from distrib.models.table import Table
 from distrib.options import option
@@ -42,16 +41,16 @@ class BC(CosineMethod):
         return [*self.encoder(), *by_count]
 
     def loss(self, batch: Batch) -> Tensor:
-        options, seen = self.options, batch["seen"]
+        options = self.options
         e_u, p_u = batch.vectors("user", "user"), batch.vectors("popularity_user", "user")  # [G, g, D]
         e_i, p_i = batch.vectors("item", "item"), batch.vectors("popularity_item", "item")
-        e_j = batch.vectors("item", "negative")  # [G, N, D]
         margin = torch.sigmoid(-dot(p_u.detach(), p_i.detach()))
-        by_u, by_i, by_j = (inverse_norm(dot(vectors, vectors)) for vectors in (e_u, e_i, e_j))
-        angle = (dot(e_u, e_i) * by_u * by_i).clamp(-_LARGEST_COSINE, _LARGEST_COSINE).acos()
-        positives = (angle + margin).cos() / options.temperature
-        losses = sampled_softmax(positives, e_u @ e_j.mT, by_u / options.temperature, by_j, seen)
+        cosine = dot(e_u, e_i) * inverse_norm(dot(e_u, e_u)) * inverse_norm(dot(e_i, e_i))
+        widened = (cosine.clamp(-_LARGEST_COSINE, _LARGEST_COSINE).acos() + margin).cos()
+        loss = softmax(e_u, e_i, batch.pick("item", "negative")).mean(
+            batch, options.temperature, item_offsets=(widened - cosine) / options.temperature
+        )
         if batch.epoch < options.popularity_epochs:
-            p_j = batch.vectors("popularity_item", "negative")
-            losses = losses + cosine_softmax(p_u, p_i, p_j, seen, options.popularity_temperature)
-        return batch.mean(losses)
+            p_j = batch.pick("popularity_item", "negative")
+            loss = loss + softmax(p_u, p_i, p_j).mean(batch, options.popularity_temperature)
+        return loss

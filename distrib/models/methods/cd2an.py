@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 
 from distrib.data.history import History
 from distrib.models.batch import Batch
-from distrib.models.losses import cosine_softmax, dot, inverse_norm
+from distrib.models.losses import dot, inverse_norm, softmax
 from distrib.models.method import CosineMethod, CosineOptions
 from distrib.models.scoring import ItemTerms, Read
 from distrib.models.table import Table
@@ -48,19 +48,16 @@ class CD2AN(CosineMethod):
         return [*self.encoder(), self.table("popularity_item", "item", categories=self.history.item_counts)]
 
     def loss(self, batch: Batch) -> Tensor:
-        users = batch.vectors("user", "user")
+        options, e_u = self.options, batch.pick("user", "user")
         e_i, p_i = batch.vectors("item", "item"), batch.vectors("popularity_item", "item")  # [G, g, D]
         e_j, p_j = batch.vectors("item", "negative"), batch.vectors("popularity_item", "negative")  # [G, N, D]
         a_i, a_j, b_i = self.content(e_i), self.content(e_j), self.popularity(e_i)
         z_i, z_j = self.combined(torch.cat([a_i, p_i], 2)), self.combined(torch.cat([a_j, p_j], 2))
-
-        def softmax(items: Tensor, negatives: Tensor) -> Tensor:
-            return cosine_softmax(users, items, negatives, batch["seen"], self.options.temperature)
-
         by_a, by_b, by_p = (inverse_norm(dot(vectors, vectors)) for vectors in (a_i, b_i, p_i))
         products = a_i * b_i
         entanglement = 1 - dot(b_i, p_i) * by_b * by_p + dot(products, products) * (by_a * by_b).square()
-        return batch.mean(softmax(a_i, a_j) + softmax(z_i, z_j) + self.options.disentangling * entanglement)
+        ranking = (softmax(e_u, a_i, a_j) + softmax(e_u, z_i, z_j)).mean(batch, options.temperature)
+        return ranking + options.disentangling * batch.mean(entanglement)
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         return ItemTerms(normalize(self.content(read("item"))))

@@ -20,7 +20,7 @@ from distrib.data.history import HEAD, MID, TAIL
 from distrib.data.stream import Rows
 from distrib.models import dependence
 from distrib.models.batch import Batch, Draw, Ids
-from distrib.models.joint_softmax import Term, joint_softmax
+from distrib.models.losses import softmax
 from distrib.models.method import CosineMethod, CosineOptions
 from distrib.models.scoring import Read
 from distrib.models.table import Table
@@ -56,16 +56,16 @@ class InvCF(CosineMethod):
 
     def loss(self, batch: Batch) -> Tensor:
         options = self.options
-        u_r, u_p, other_u_p = ("user", "user"), ("popularity_user", "user"), ("popularity_user", "other_user")
-        i_r, i_p, other_i_p = ("item", "item"), ("popularity_item", "item"), ("popularity_item", "other_item")
-        j_r, j_p = ("item", "negative"), ("popularity_item", "negative")
-        terms = [
-            Term(1.0, (u_r,), (i_r,), (j_r,)),
-            Term(options.alpha, (u_p,), (i_p,), (j_p,)),
-            Term(options.lambda1, (u_r, other_u_p), (i_r, i_p), (j_r, j_p)),
-            Term(options.lambda1, (u_r, u_p), (i_r, other_i_p), (j_r, j_p)),
-        ]
-        loss = joint_softmax(batch, terms, options.temperature)
+        u_r, i_r, j_r = batch.pick("user", "user"), batch.pick("item", "item"), batch.pick("item", "negative")
+        u_p, other_u_p = (batch.pick("popularity_user", ids) for ids in ("user", "other_user"))
+        i_p, other_i_p, j_p = (batch.pick("popularity_item", ids) for ids in ("item", "other_item", "negative"))
+        u, i, j = (u_r, u_p), (i_r, i_p), (j_r, j_p)
+        loss = (
+            softmax(u_r, i_r, j_r)
+            + options.alpha * softmax(u_p, i_p, j_p)
+            + options.lambda1 * softmax((u_r, other_u_p), i, j)
+            + options.lambda1 * softmax(u, (i_r, other_i_p), j)
+        ).mean(batch, options.temperature)
         if options.lambda2 and len(batch["probed"]):
             preference, popularity = (
                 torch.cat([batch.vectors(encoder + side, f"probed_{side}") for side in SIDES])  # [2P, g, D]

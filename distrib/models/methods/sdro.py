@@ -19,7 +19,7 @@ from torch import Tensor
 from distrib.data.history import History
 from distrib.data.stream import Rows
 from distrib.models.batch import Batch, Draw
-from distrib.models.losses import cosine_softmax
+from distrib.models.losses import softmax
 from distrib.models.method import CosineMethod, CosineOptions
 from distrib.options import option
 
@@ -49,17 +49,17 @@ class SDRO(CosineMethod):
 
     def loss(self, batch: Batch) -> Tensor:
         options = self.options
-        users, items = batch.vectors("user", "user"), batch.vectors("item", "item")
-        losses = cosine_softmax(users, items, batch.vectors("item", "negative"), batch["seen"], options.temperature)
+        loss = softmax(batch.pick("user", "user"), batch.pick("item", "item"), batch.pick("item", "negative"))
         weights = batch.weights.unsqueeze(2) * batch["in_cohort"]  # [G, g, 3]
-        own_sums = (weights * losses.unsqueeze(2)).sum((0, 1))
+        own_sums = (weights * loss.of_rows(batch, options.temperature).unsqueeze(2)).sum((0, 1))
         sums, masses = batch.total(torch.stack([own_sums, weights.sum((0, 1))]))
         present = masses > 0
         divisors = masses.where(present, 1)
         self.running_losses += options.smoothing * present * (sums / divisors - self.running_losses)
         self.log_weights.copy_((self.log_weights + options.step_size * self.running_losses).log_softmax(0))
         # The masses add up to 1, or to less on an epoch's last batch, which every method weighs by its rows.
-        return (self.log_weights.exp() * own_sums / divisors).sum() * masses.sum()
+        shares = self.log_weights.exp() / divisors * masses.sum()
+        return loss.mean(batch, options.temperature, weights=(weights * shares).sum(2))
 
     @cached_property
     def _cohorts(self) -> np.ndarray:

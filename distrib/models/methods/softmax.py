@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from distrib.models.batch import Batch
-from distrib.models.joint_softmax import PLAIN, joint_softmax
+from distrib.models.losses import softmax
 from distrib.models.method import CosineMethod, CosineOptions
 
 
@@ -11,4 +11,5 @@ class Softmax(CosineMethod):
     Options = CosineOptions
 
     def loss(self, batch: Batch) -> Tensor:
-        return joint_softmax(batch, [PLAIN], self.options.temperature)
+        u, i, j = batch.pick("user", "user"), batch.pick("item", "item"), batch.pick("item", "negative")
+        return softmax(u, i, j).mean(batch, self.options.temperature)

@@ -1,0 +1,46 @@
+"""Runs kernels side by side on PyTorch's own OpenMP threads.
+
+Those threads spin between PyTorch's operations, so a second pool would fight them for the cores, and would take far
+longer to wake. Each task must write memory of its own, in an order that does not depend on the number of threads.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# OpenMP's entry point, which importing PyTorch has loaded. A build without OpenMP has none.
+_start_team = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+# A thread must have about this many floats to read or write, to repay starting it.
+_FLOATS_A_THREAD = 1 << 16
+
+
+def size() -> int:
+    return torch.get_num_threads() if _start_team else 1
+
+
+def run(work: Callable[..., Any], tasks: Sequence[Sequence[Any]]) -> None:
+    """Calls `work(*task)` for each task."""
+    waiting, errors = iter(tasks), []
+
+    def take_tasks(_: Any) -> None:
+        try:
+            for task in waiting:
+                work(*task)
+        except BaseException as error:  # it cannot pass through C
+            errors.append(error)
+
+    if _start_team and len(tasks) > 1 and size() > 1:
+        _start_team(_Member(take_tasks), None, 0, 0)
+    else:
+        take_tasks(None)
+    if errors:
+        raise errors[0]
+
+
+def ranges(count: int, floats: int, among: int = 1) -> list[tuple[int, int]]:
+    """[0, count) in a range for each thread that this much work repays, where `among` such jobs share the team."""
+    parts = max(1, min(-(-size() // among), floats // _FLOATS_A_THREAD))
+    return [(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
