@@ -28,12 +28,13 @@ def take(rows: Tensor, places: Tensor) -> Tensor:
     return taken.view(*places.shape, rows.shape[1])
 
 
-def bag(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    """Σ weights × rows[places] over the last axis of both, [..., L]."""
-    if not use_numba(rows):
-        return (take(rows, places) * weights.unsqueeze(-1)).sum(-2)
-    width = places.shape[-1]
-    return _Bag.apply(rows, places.reshape(-1, width), weights.reshape(-1, width)).view(*places.shape[:-1], -1)
+def bag(vectors: Tensor | Picked, weights: Tensor) -> Tensor:
+    """The sum of vectors [..., L, D] with weights [..., L]."""
+    if not isinstance(vectors, Picked):
+        return (vectors * weights.to(vectors.dtype).unsqueeze(-1)).sum(-2)
+    rows, places = vectors
+    flat = [each.reshape(-1, places.shape[-1]) for each in (places, weights.to(rows.dtype).expand(places.shape))]
+    return _Bag.apply(rows, *flat).view(*places.shape[:-1], rows.shape[1])
 
 
 def read_rows(tables: Sequence[Tensor], places: Sequence[Tensor]) -> list[Tensor]:

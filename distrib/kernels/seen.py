@@ -1,63 +1,133 @@
-"""Kernels that ask whether a user has an item, over one split's sorted per-user lists."""
+"""Whether a user has an item."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from distrib.kernels.cache_hints import ROWS_AHEAD, will_read
+from distrib.kernels import index, team
+from distrib.kernels.cache_hints import ROWS_AHEAD, prefetch, will_read
+from distrib.kernels.forms import array_of, use_numba
 from distrib.kernels.jit import inline_kernel, kernel
 
 _BUCKETS = 4096
+_ITEM_BITS = 31
+# What a question costs, in floats of a plain pass.
+_FLOATS_A_SEARCH = 64
+
+
+class Pairs:
+    """Of some splits, each given as offsets [users + 1] and each user's items, ascending."""
+
+    def __init__(self, lists: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        self._lists = lists
+        self._keys: Tensor | None = None
+
+    def own(self, users: Tensor, items: Tensor) -> Tensor:
+        """Whether each user [...] has each of its own items [..., K]."""
+        if not use_numba(users):
+            return self._holds(users.unsqueeze(-1), items)
+        marks = self._mark(mark_own, array_of(users).ravel(), array_of(items).reshape(users.numel(), -1))
+        return marks.view(items.shape)
+
+    def shared(self, users: Tensor, items: Tensor) -> Tensor:
+        """[G, g, N]: whether each user [G, g] has each of its group's items [G, N]."""
+        if not use_numba(users):
+            return self._holds(users.unsqueeze(2), items.unsqueeze(1))
+        return self._mark(_mark_shared, array_of(users), array_of(items))
+
+    def _holds(self, users: Tensor, items: Tensor) -> Tensor:
+        if self._keys is None:
+            self._keys = self._sorted_keys(users.device)
+        wanted = (users << _ITEM_BITS) + items
+        return self._keys[torch.searchsorted(self._keys, wanted).clamp(max=len(self._keys) - 1)] == wanted
+
+    def _sorted_keys(self, device: torch.device) -> Tensor:
+        # Sorting takes several times the keys' own 8 bytes a pair.
+        index.check_room(16 * sum(len(items) for _, items in self._lists), device)
+        keys = []
+        for offsets, items in self._lists:
+            lengths = index.upload(offsets, device).diff()
+            users = torch.arange(len(lengths), device=device).repeat_interleave(lengths, output_size=len(items))
+            keys.append((users << _ITEM_BITS) + index.upload(items, device))
+        return keys[0] if len(keys) == 1 else torch.cat(keys).sort().values
+
+    def _mark(self, mark: Callable[..., None], users: np.ndarray, asked: np.ndarray) -> Tensor:
+        marks = np.zeros((*users.shape, asked.shape[1]), bool)
+
+        def ask(start: int, stop: int) -> None:
+            for offsets, items in self._lists:
+                mark(offsets, items, users[start:stop], asked[start:stop], marks[start:stop])
+
+        team.run(ask, team.ranges(len(users), users.size * _FLOATS_A_SEARCH))
+        return torch.from_numpy(marks)
 
 
 @inline_kernel
-def _holds(items: np.ndarray, start: int, length: int, wanted: int) -> bool:
-    if length == 0:
-        return False
+def _is_among(items: np.ndarray, start: int, length: int, wanted: int) -> bool:
     while length > 1:
         half = length >> 1
         start += half * (items[start + half] <= wanted)
         length -= half
-    return items[start] == wanted
+    return length > 0 and items[start] == wanted
+
+
+@inline_kernel
+def _read_ahead(offsets: np.ndarray, items: np.ndarray, later_user: int, next_user: int) -> None:
+    prefetch(offsets.ctypes.data, later_user * offsets.itemsize)  # type: ignore[call-arg]
+    start = offsets[next_user]
+    will_read(items.ctypes.data, start * items.itemsize, (offsets[next_user + 1] - start) * items.itemsize)
 
 
 @kernel
 def mark_own(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked: np.ndarray, seen: np.ndarray) -> None:
     """Each user [R] is asked about its own items [R, K]."""
-    # A pass of its own lets these cache misses overlap.
-    starts = offsets[users]
-    lengths = offsets[users + 1] - starts
     for row in range(len(users)):
-        ahead = min(row + ROWS_AHEAD, len(users) - 1)
-        will_read(items.ctypes.data, 4 * starts[ahead], 4 * lengths[ahead])
+        if row + 2 * ROWS_AHEAD < len(users):
+            _read_ahead(offsets, items, users[row + 2 * ROWS_AHEAD], users[row + ROWS_AHEAD])
+        start, stop = offsets[users[row]], offsets[users[row] + 1]
         for column in range(asked.shape[1]):
-            seen[row, column] |= _holds(items, starts[row], lengths[row], asked[row, column])
+            seen[row, column] |= _is_among(items, start, stop - start, asked[row, column])
+
+
+def _mark_shared(
+    offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked: np.ndarray, seen: np.ndarray
+) -> None:
+    chains = np.full(_BUCKETS, -1, np.int32), np.empty(asked.shape[1], np.int32)
+    _walk_lists(offsets, items, users.ravel(), asked, seen, *chains)
 
 
 @kernel
-def mark_shared(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked: np.ndarray, seen: np.ndarray) -> None:
-    """Every user of a group [G, g] is asked about the group's items [G, N]."""
-    count = asked.shape[1]
-    first_column = np.full(_BUCKETS, -1, np.int32)
-    next_column = np.empty(count, np.int32)
-    for group in range(len(users)):
+def _walk_lists(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    users: np.ndarray,
+    asked: np.ndarray,
+    seen: np.ndarray,
+    first_column: np.ndarray,
+    next_column: np.ndarray,
+) -> None:
+    """Looks each user's items up in a hash table of the group's."""
+    size, count = seen.shape[1], seen.shape[2]
+    for group in range(len(asked)):
         for column in range(count):
             bucket = asked[group, column] & (_BUCKETS - 1)
             next_column[column] = first_column[bucket]
             first_column[bucket] = column
-        starts = offsets[users[group]]
-        stops = offsets[users[group] + 1]
-        for row in range(users.shape[1]):
-            ahead = min(row + ROWS_AHEAD, len(starts) - 1)
-            will_read(items.ctypes.data, 4 * starts[ahead], 4 * (stops[ahead] - starts[ahead]))
-            start, stop = starts[row], stops[row]
+        for row in range(size):
+            place = group * size + row
+            if place + 2 * ROWS_AHEAD < len(users):
+                _read_ahead(offsets, items, users[place + 2 * ROWS_AHEAD], users[place + ROWS_AHEAD])
+            start, stop = offsets[users[place]], offsets[users[place] + 1]
             if stop - start > 8 * count:  # searching a very long list beats walking it
                 for column in range(count):
-                    seen[group, row, column] |= _holds(items, start, stop - start, asked[group, column])
+                    seen[group, row, column] |= _is_among(items, start, stop - start, asked[group, column])
                 continue
-            for item in items[start:stop]:
-                column = first_column[item & (_BUCKETS - 1)]
-                while column >= 0:
-                    if asked[group, column] == item:
-                        seen[group, row, column] = True
-                    column = next_column[column]
+            for pair in range(start, stop):
+                match = first_column[items[pair] & (_BUCKETS - 1)]
+                while match >= 0:
+                    seen[group, row, match] |= asked[group, match] == items[pair]
+                    match = next_column[match]
         for column in range(count):
             first_column[asked[group, column] & (_BUCKETS - 1)] = -1

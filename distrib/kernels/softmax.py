@@ -51,7 +51,7 @@ def losses(parts: Sequence[Tensor], terms: Sequence[Term], logits: Logits) -> Te
         by_user = by_user / logits.temperature
         positive = dots(term.user, term.item) * by_user * by_item + logits.item_offsets
         rivals = dots(term.user, term.negatives, crossed=True) * by_user.unsqueeze(2) * by_negative.unsqueeze(1)
-        rivals = (rivals + logits.negative_offsets).masked_fill(logits.seen, MASKED)
+        rivals = (rivals + logits.negative_offsets.clamp(min=MASKED)).masked_fill(logits.seen, MASKED)
         return term.weight * (torch.logaddexp(positive, rivals.logsumexp(2)) - positive)
 
     return sum(map(loss, terms[1:]), loss(terms[0]))

@@ -25,7 +25,7 @@ def bpr(scores: Tensor, unseen: Tensor) -> Tensor:
 
 
 def softmax(users: Vectors, items: Vectors, negatives: Vectors) -> "SoftmaxLoss":
-    """SM on cosines, for users and items [G, g, D] against each group's unseen negatives [G, N, D]."""
+    """SM on cosines, for users and items [G, g, D] against each group's negatives [G, N, D], but the `seen` ones."""
     return SoftmaxLoss(((1.0, _parts(users), _parts(items), _parts(negatives)),))
 
 
@@ -52,15 +52,20 @@ class SoftmaxLoss:
     ) -> Tensor:
         """This rank's part of the batch's mean.
 
-        The offsets are added to the logits: [G, g] for the positives, and [G, N] or [G, g, N] for the negatives.
+        The offsets are added to the logits: [G, g] for the positives, and [G, N] or [G, g, N] for the negatives, where
+        −inf leaves one out.
         `weights` [G, g] stand in for the batch's own, and get no gradient.
         """
-        logits = _logits(batch, temperature, item_offsets, negative_offsets)
+        logits = _logits(batch, temperature, self._num_negatives(), item_offsets, negative_offsets)
         return self._compute(logits, batch.weights if weights is None else weights.detach())[0]
 
     def of_rows(self, batch: Batch, temperature: float) -> Tensor:
         """Each row's loss [G, g], with no gradient."""
-        return self._compute(_logits(batch, temperature, None, None), batch.weights)[1].detach()
+        return self._compute(_logits(batch, temperature, self._num_negatives(), None, None), batch.weights)[1].detach()
+
+    def _num_negatives(self) -> int:
+        negatives = self.terms[0][3][0]
+        return (negatives.places if isinstance(negatives, Picked) else negatives).shape[1]
 
     def _compute(self, logits: Logits, weights: Tensor) -> tuple[Tensor, Tensor]:
         parts: list = []
@@ -91,13 +96,14 @@ def _picked(part: Part) -> Picked:
     return Picked(part.flatten(0, 1).float(), torch.arange(part.shape[:2].numel()).view(part.shape[:2]))
 
 
-def _logits(batch: Batch, temperature: float, of_items: Tensor | None, of_negatives: Tensor | None) -> Logits:
-    seen, weights = batch["seen"], batch.weights
+def _logits(
+    batch: Batch, temperature: float, count: int, of_items: Tensor | None, of_negatives: Tensor | None
+) -> Logits:
+    weights = batch.weights
+    seen = batch["seen"] if "seen" in batch.drawn else weights.new_zeros((*weights.shape, count), dtype=torch.bool)
     of_items = torch.zeros_like(weights) if of_items is None else of_items.to(weights.dtype).expand_as(weights)
-    of_negatives = (
-        weights.new_zeros(len(seen), seen.shape[2]) if of_negatives is None else of_negatives.to(weights.dtype)
-    )
-    return Logits(temperature, seen, of_items, of_negatives.reshape(len(seen), -1, seen.shape[2]))
+    of_negatives = weights.new_zeros(len(seen), count) if of_negatives is None else of_negatives.to(weights.dtype)
+    return Logits(temperature, seen, of_items, of_negatives.reshape(len(seen), -1, count))
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:

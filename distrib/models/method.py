@@ -1,6 +1,7 @@
 """What a method declares. The loop names no method, and a method never knows how its tables are placed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,9 +11,11 @@ from torch.nn.functional import normalize
 
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
+from distrib.models.needs import Needs, Sizes
 from distrib.models.scoring import ItemTerms, Read, Scoring
 from distrib.models.table import Table
 from distrib.options import option
@@ -56,21 +59,42 @@ class Method(Scoring, torch.nn.Module):
         """The built-in popularity dial, unless validation or an option sets it."""
         return 0.0
 
+    @property
+    def reads_times(self) -> bool:
+        """Whether `rows.times` is filled."""
+        return self.needs_times
+
+    @cached_property
+    def item_counts(self) -> Index:
+        """The history's, for a draw."""
+        return Index(self.history.item_counts)
+
     def tables(self) -> list[Table]:
         return []
 
+    def fill(self, tables: Any) -> None:
+        """Computes frozen tables from the history, before a phase's first step. All ranks call it together."""
+
+    def needs(self, sizes: Sizes) -> Needs:
+        """The estimate for a few negatives a row."""
+        negatives, specs = getattr(self.options, "negatives", 1), self.tables()
+        ids = {spec.name: sizes.rows * (1 if spec.side == "user" else 1 + negatives) for spec in specs}
+        return Needs(ids, 2 * sizes.rows * negatives * len(specs), item_width=getattr(self.options, "dim", 0))
+
     def draw(self, rows: Rows) -> Draw:
-        """The ids and arrays that the loss needs. It runs ahead on loader threads, so it reads no trained state."""
+        """The ids and tensors that the loss needs, in fixed shapes. It may run ahead, so it reads no trained state."""
         raise NotImplementedError
 
     def loss(self, batch: Batch) -> Tensor:
         """This rank's part of the batch's loss; the parts add up across ranks."""
         raise NotImplementedError
 
-    def table(self, name: str, side: Side, **settings: Any) -> Table:
+    def table(self, name: str, side: Side | None, **settings: Any) -> Table:
         """A table with the options' `dim`, `rate` and `init_std`, unless `settings` has others."""
         defaults = {key: getattr(self.options, key) for key in ("dim", "rate", "init_std")}
-        return Table(name, side, len(self.history.counts(side)), **defaults | settings)
+        if side is not None:
+            defaults |= {"num_nodes": len(self.history.counts(side)), "node_keys": self.history.keys(side)}
+        return Table(name, side, **defaults | settings)
 
     def encoder(self, prefix: str = "", *, by_count: bool = False, **settings: Any) -> list[Table]:
         """The tables `{prefix}user` and `{prefix}item` under the backbone, with a row for each id or each count."""
@@ -104,6 +128,12 @@ class CosineMethod(Method):
             return negatives.shared(rows, self.history, rows.items)
         drawn = negatives.uniform_shared(rows, self.history, self.options.negatives)
         return negatives.shared(rows, self.history, drawn)
+
+    def needs(self, sizes: Sizes) -> Needs:
+        count, specs = getattr(self.options, "negatives", sizes.rows // sizes.groups), self.tables()
+        ids = {spec.name: sizes.rows + (spec.side != "user") * count * sizes.groups for spec in specs}
+        floats = sum(2 * sizes.rows * count + 3 * ids[spec.name] * spec.dim for spec in specs)
+        return Needs(ids, floats, item_width=self.options.dim)
 
     def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
         return normalize(read("user")) / self.options.temperature

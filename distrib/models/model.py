@@ -1,5 +1,6 @@
 """A method on a backbone: from a step's rows to the table rows it needs, and from those to its loss."""
 
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,27 +12,30 @@ from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
 from distrib.errors import UserError
 from distrib.kernels import gather, randomness
+from distrib.models import lookups
 from distrib.models.backbones import BACKBONES
 from distrib.models.backbones.backbone import BackboneOptions, VectorSource
 from distrib.models.batch import Batch, Ids
+from distrib.models.lookups import Places
 from distrib.models.method import MethodOptions
+from distrib.models.needs import Needs, Sizes
 from distrib.models.registry import method_class
 from distrib.models.table import Table
 
 
 @dataclass
 class Staged:
-    """All that a step needs before any weight is read. Loader threads make it."""
+    """All that a step needs before any weight is read."""
 
     rows: Rows
-    weights: Tensor
     drawn: dict[str, Tensor]
-    lookups: dict[str, Tensor]  # each table's distinct rows
-    shared_rows: dict[str, Tensor]  # where nodes share rows: each node's place in the lookup
-    plan: Any  # the backbone's
+    lookups: dict[str, Tensor]  # by table, the rows to look up
+    places: dict[str, Places]  # by table, where the drawn ids' vectors will be
+    shared_rows: dict[str, Tensor]  # where propagated nodes share rows: each node's place in the lookup
+    edges: Any  # the backbone's
 
 
 class Model:
@@ -44,50 +48,74 @@ class Model:
         self.backbone = BACKBONES[backbone.name](backbone, history)
         self._encoders: dict[str, dict[Side, Table]] = {}
         for spec in self.specs:
-            if spec.encoder is not None and self.backbone.propagates:
+            if spec.encoder is not None and spec.side is not None and self.backbone.propagates:
                 self._encoders.setdefault(spec.encoder, {})[spec.side] = spec
         if any(len(pair) != 2 for pair in self._encoders.values()):
             raise UserError(f"method={method.name} has an encoder without both a user table and an item table")
 
-    def stage(self, rows: Rows, pin: bool = False) -> Staged:
+    def check_draw(self, rows: Rows) -> None:
+        """A draw that was written for NumPy arrays fails on tensors, or returns arrays."""
+        try:
+            draw = self.method.draw(rows)
+        except (TypeError, AttributeError) as error:
+            if type(self.method).__module__.startswith("distrib."):
+                raise
+            frame = next(frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "draw")
+            problem = f"fails at line {frame.lineno} of {frame.filename} ({str(error).splitlines()[0]})"
+        else:
+            values = {name: value.codes if isinstance(value, Ids) else value for name, value in draw.items()}
+            if not (arrays := [name for name, value in values.items() if not isinstance(value, Tensor)]):
+                return
+            problem = f"gives {arrays[0]!r} as {type(values[arrays[0]]).__name__}"
+        raise UserError(
+            f"the draw of method={self.method.options.name} {problem}; a draw takes and returns tensors. "
+            'See "Upgrading a NumPy draw" in docs/adding-a-method.md'
+        )
+
+    def stage(self, rows: Rows, fixed: bool = False) -> Staged:
+        """With `fixed`, ids are looked up with their repeats, and no shape depends on them."""
         draw = self.method.draw(rows)
-        drawn = {name: value for name, value in draw.items() if not isinstance(value, Ids)}
-        nodes = {}
-        for side in SIDES:
-            ids = {name: value.codes for name, value in draw.items() if isinstance(value, Ids) and value.side == side}
-            nodes[side], places = gather.distinct(np.concatenate([*ids.values()], axis=None, dtype=np.int64))
-            for name, codes in ids.items():
-                drawn[name], places = places[: codes.size].reshape(codes.shape), places[codes.size :]
-        reached, plan = self.backbone.reach(nodes, rows.key)
-        plan = self.backbone.pin(plan) if pin else plan
-        lookups, shared_rows = {}, {}
+        ids = {name: value for name, value in draw.items() if isinstance(value, Ids)}
+        drawn = {name: value.codes if isinstance(value, Ids) else value for name, value in draw.items()}
+        staged = Staged(rows, drawn, {}, {}, {}, None)
+        joined: dict[tuple[str, ...], tuple[Tensor, Places]] = {}
+
+        def join(specs: list[Table], to_rows: bool = False) -> tuple[Tensor, Places]:
+            own = {name: value.codes for name, value in ids.items() if any(_reads(spec, value) for spec in specs)}
+            if not own:
+                return rows.users.new_zeros(0), {}
+            if to_rows:
+                return lookups.join({name: specs[0].rows_of_tensor(codes) for name, codes in own.items()}, fixed)
+            if tuple(own) not in joined:
+                joined[tuple(own)] = lookups.join(own, fixed)
+            return joined[tuple(own)]
+
+        if self._encoders:
+            roots = {side: join([pair[side] for pair in self._encoders.values()]) for side in SIDES}
+            reached, staged.edges = self.backbone.reach({side: roots[side][0] for side in SIDES}, rows, fixed)
         for spec in self.specs:
-            lookups[spec.name] = spec.rows_of((reached if spec.encoder in self._encoders else nodes)[spec.side])
-            if spec.categories is not None:
-                lookups[spec.name], shared_rows[spec.name] = gather.distinct(lookups[spec.name])
-
-        def tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-            made = {name: torch.from_numpy(array) for name, array in arrays.items()}
-            return {name: tensor.pin_memory() for name, tensor in made.items()} if pin else made
-
-        weights = tensors({"": rows.weights})[""]
-        return Staged(rows, weights, tensors(drawn), tensors(lookups), tensors(shared_rows), plan)
+            if spec.side is None or spec.encoder not in self._encoders:
+                staged.lookups[spec.name], staged.places[spec.name] = join([spec], spec.categories is not None)
+                continue
+            own, staged.places[spec.name] = spec.rows_of_tensor(reached[spec.side]), roots[spec.side][1]
+            if spec.categories is not None and not fixed:
+                own, staged.shared_rows[spec.name] = map(torch.from_numpy, gather.distinct(own.numpy()))
+            staged.lookups[spec.name] = own
+        return staged
 
     def loss(self, staged: Staged, looked_up: Mapping[str, Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
         tables = dict(looked_up)
-        device = tables[self.specs[0].name].device
-        drawn, shared_rows = (
-            {name: tensor.to(device, non_blocking=True) for name, tensor in part.items()}
-            for part in (staged.drawn, staged.shared_rows)
-        )
+        for name, places in staged.shared_rows.items():
+            tables[name] = gather.take(tables[name], places)
         for pair in self._encoders.values():
-            for spec in pair.values():
-                if spec.name in shared_rows:
-                    tables[spec.name] = gather.take(tables[spec.name], shared_rows.pop(spec.name))
-            encoded = self.backbone.encode({side: tables[spec.name] for side, spec in pair.items()}, staged.plan)
-            tables |= {spec.name: encoded[side] for side, spec in pair.items()}
-        weights, rows = staged.weights.to(device, non_blocking=True), staged.rows
-        return self.method.loss(Batch(weights, rows.layout, rows.epoch, total, drawn, tables, shared_rows))
+            encoded = self.backbone.encode({side: tables[spec.name] for side, spec in pair.items()}, staged.edges)
+            tables.update({spec.name: encoded[side] for side, spec in pair.items()})
+        found = {name: lookups.read(tables[name], places) for name, places in staged.places.items() if places}
+        rows = staged.rows
+        return self.method.loss(Batch(rows.weights, rows.layout, rows.epoch, total, staged.drawn, found))
+
+    def needs(self, sizes: Sizes) -> Needs:
+        return self.backbone.needs(self.method.needs(sizes), self.specs, sizes)
 
     def vector_sources(self, read: Callable[[str, np.ndarray], Tensor]) -> dict[str, VectorSource]:
         """For ranking: by table, a function from nodes to their vectors after the backbone."""
@@ -96,6 +124,12 @@ class Model:
             inferred = self.backbone.infer({side: sources[spec.name] for side, spec in pair.items()})
             sources |= {spec.name: inferred[side] for side, spec in pair.items()}
         return dict(self.method.refine(sources))
+
+
+def _reads(spec: Table, ids: Ids) -> bool:
+    return (
+        spec.name in ids.tables if ids.tables else spec.side is not None and spec.side == ids.side and not spec.by_name
+    )
 
 
 def _read_nodes(read: Callable[[str, np.ndarray], Tensor], spec: Table, nodes: np.ndarray) -> Tensor:

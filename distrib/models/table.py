@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from distrib.data.dataset import Side
 from distrib.kernels import randomness
-from distrib.kernels.jit import kernel
+from distrib.kernels.index import Index
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
     name: str
-    side: Side
-    num_nodes: int  # the side's warm users or items
+    side: Side | None  # None where its rows are neither users nor items, such as features
+    num_nodes: int  # the side's users or items, or else its rows
     dim: int
     rate: float  # row-wise Adagrad's
     init_std: float = 0.0
@@ -24,6 +25,12 @@ class Table:
     encoder: str | None = None
     # A value for each node, such as its count. Nodes with equal values share a row.
     categories: np.ndarray | None = None
+    # It gets no gradient and no update.
+    frozen: bool = False
+    # Only ids that name it look it up.
+    by_name: bool = False
+    # A hash of each node's id. A row's start then follows from that or its category, whatever other nodes there are.
+    node_keys: np.ndarray | None = None
 
     @cached_property
     def labels(self) -> np.ndarray | None:
@@ -37,21 +44,27 @@ class Table:
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
         return nodes if self.categories is None else self._row_of_node[nodes]
 
+    def rows_of_tensor(self, nodes: Tensor) -> Tensor:
+        return nodes if self.categories is None else self._row_index[nodes]
+
     @cached_property
     def _row_of_node(self) -> np.ndarray:
         assert self.labels is not None and self.categories is not None
         return self.labels.searchsorted(self.categories)
 
+    @cached_property
+    def _row_index(self) -> Index:
+        return Index(self._row_of_node)
+
     def initial_rows(self, seed: int, start: int, stop: int) -> np.ndarray:
         """Uniform values, fixed by (seed, table, row)."""
-        rows = np.empty((stop - start, self.dim), np.float32)
-        _fill(randomness.key_of(seed, "table", self.name), start, self.init_mean, self.init_std * math.sqrt(12), rows)
-        return rows
-
-
-@kernel
-def _fill(key: int, start: int, mean: float, width: float, rows: np.ndarray) -> None:
-    for row in range(len(rows)):
-        state = randomness.scramble(key, start + row)
-        for column in range(rows.shape[1]):
-            rows[row, column] = mean + width * (randomness.unit(state, column) - 0.5)
+        if not self.init_std:
+            return np.full((stop - start, self.dim), self.init_mean, np.float32)
+        streams = np.arange(start, stop)
+        if self.node_keys is not None:
+            streams = (self.node_keys if self.labels is None else self.labels)[start:stop]
+        values = randomness.uniform(randomness.key_of(seed, "table", self.name), streams, self.dim)
+        values -= 0.5
+        values *= self.init_std * math.sqrt(12)
+        values += self.init_mean
+        return values.astype(np.float32)

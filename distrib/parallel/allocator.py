@@ -1,7 +1,13 @@
-"""Keeps the memory that a step frees for the next step."""
+"""Keeps the memory that a step frees for the next step, and says what to do when a device has none left."""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from distrib.errors import UserError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
@@ -12,3 +18,14 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+
+
+@contextmanager
+def naming_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "the GPU ran out of memory; lower train.batch_size or method.dim, or spread the tables over more GPUs "
+            "with parallel=sharded (see `popshift plan`). To rank with a finished run, device=cpu also works"
+        ) from error

@@ -1,80 +1,122 @@
 """`parallel=ddp`: every rank holds every table, and ranks exchange only the touched rows' ids and gradients."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import gather
-from distrib.kernels.cache_hints import CACHE_LINE, ROWS_AHEAD, will_read
-from distrib.kernels.forms import array_of
-from distrib.kernels.jit import float_kernel
+from distrib.errors import UserError
+from distrib.kernels import adagrad, gather, team
+from distrib.kernels.adagrad import Update
+from distrib.kernels.cache_hints import CACHE_LINE
+from distrib.kernels.forms import use_numba
 from distrib.models.table import Table
-from distrib.parallel.tables import EPSILON, Shard, Tables
+from distrib.parallel.tables import Shard, Tables
 from distrib.parallel.world import World
 
 
 class ReplicatedTables(Tables):
+    is_capturable = True
+
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         super().__init__(specs, world)
         self.shards = {
             spec.name: Shard(0, _empty(world.device, spec.num_rows, spec.dim), _empty(world.device, spec.num_rows))
             for spec in specs
         }
+        self._scratch: dict[str, Tensor] = {}
+        self._fixed_counts: list[dict[str, int]] | None = None
+        self._new_rows = adagrad.new_rows
 
-    def lookup(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        self._host_rows = rows
-        self._rows = {name: self._to_device(rows[name]) for name in self.shards}
-        self._vectors = {
-            name: gather.read_rows([shard.weights], [self._rows[name]])[0].requires_grad_()
-            for name, shard in self.shards.items()
-        }
-        return dict(self._vectors)
+    def fix_shapes(self, ids: Mapping[str, Tensor]) -> None:
+        self._fixed_counts = self.world.gather({name: len(ids[name]) for name in self.shards})
 
-    def apply_gradients(self, loss: Tensor) -> None:
-        loss.backward()
+    def compile_with(self, compile: Callable[[Callable], Callable]) -> None:
+        # Each rank's compiler could choose its own order of summation, and the replicas would drift apart.
+        self._new_rows = compile(adagrad.new_rows) if self.world.size == 1 else adagrad.new_rows
+
+    def lookup(self, ids: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._ids = ids
+        found = gather.read_rows([shard.weights for shard in self.shards.values()], [ids[name] for name in self.shards])
+        return dict(zip(self.shards, found, strict=True))
+
+    def apply_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         updates = {
-            name: (self._rows[name], torch.zeros_like(vectors) if vectors.grad is None else vectors.grad)
-            for name, vectors in self._vectors.items()
+            name: Update(shard.weights, shard.accumulators, self.specs[name].rate, self._ids[name], [gradients[name]])
+            for name, shard in self.shards.items()
+            if name in gradients
         }
-        if self.world.size > 1:
-            updates = self._sum_over_ranks(updates)
-        for name, (rows, gradients) in updates.items():
-            _apply_gradients(self.shards[name], rows, gradients, self.specs[name].rate)
+        if use_numba(self.world.device):
+            self._apply_distinct(updates)
+        else:
+            self._apply_repeated(updates)
 
     def read(self, table: str, rows: np.ndarray) -> Tensor:
-        return self.shards[table].weights.index_select(0, self._to_device(torch.from_numpy(rows)))
+        return self.shards[table].weights.index_select(0, torch.from_numpy(rows).to(self.world.device))
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.world.device, non_blocking=True)
+    def _apply_distinct(self, updates: dict[str, Update]) -> None:
+        if self.world.size > 1:
+            updates = {name: _summed(update) for name, update in self._from_all_ranks(updates).items()}
+        adagrad.apply_distinct(list(updates.values()))
 
-    def _sum_over_ranks(self, updates: dict[str, tuple[Tensor, Tensor]]) -> dict[str, tuple[Tensor, Tensor]]:
-        world = self.world
-        own_rows = [self._host_rows[name] for name in updates]
-        counts = world.gather_padded(torch.tensor([len(rows) for rows in own_rows]), len(own_rows)).numpy()
-        sizes = counts * [self.specs[name].dim for name in updates]  # [ranks, tables]
-        all_rows = world.gather_padded(torch.cat(own_rows), int(counts.sum(1).max())).numpy()
-        own_gradients = torch.cat([gradients.flatten() for _, gradients in updates.values()])
-        all_gradients = world.gather_padded(own_gradients, int(sizes.sum(1).max()))
-        row_starts, starts = counts.cumsum(1) - counts, sizes.cumsum(1) - sizes
-        summed = {}
-        for table, name in enumerate(updates):
-            parts = [all_rows[rank, row_starts[rank, table] :][: counts[rank, table]] for rank in range(world.size)]
-            rows, places = gather.distinct(np.concatenate(parts))
-            total = own_gradients.new_zeros((len(rows), self.specs[name].dim))
-            # A rank's rows are distinct, so adding rank by rank is deterministic on a GPU too and replicas stay equal.
-            for rank, part in enumerate(self._to_device(torch.from_numpy(places)).split(counts[:, table].tolist())):
-                gradients = all_gradients[rank, starts[rank, table] :][: sizes[rank, table]].view(-1, total.shape[1])
-                if total.is_cpu:
-                    gather.add_rows(
-                        total.numpy(), part.numpy()[None], gradients.numpy()[None], 0, len(part), 0, len(rows)
-                    )
-                else:
-                    total.index_add_(0, part, gradients)
-            summed[name] = self._to_device(torch.from_numpy(rows)), total
-        return summed
+    def _apply_repeated(self, updates: dict[str, Update]) -> None:
+        if self.world.size > 1:
+            # A GPU adds repeats in no fixed order. Each rank first adds up its own, so that it has one gradient for
+            # an id and zeros for its repeats; adding those rank by rank gives every replica the same bits.
+            for name, update in updates.items():
+                summed = adagrad.sum_into_slots(self._slots(name, update.ids), update.gradients)
+                updates[name] = update._replace(gradients=[summed])
+            updates = self._from_all_ranks(updates)
+        slots = [self._slots(name, update.ids) for name, update in updates.items()]
+        # The writes stay outside what is compiled, which would otherwise be free to copy a whole table.
+        written = self._new_rows(list(updates.values()), slots)
+        for update, (weights, accumulators) in zip(updates.values(), written, strict=True):
+            update.weights.index_put_((update.ids,), weights)
+            update.accumulators.index_put_((update.ids,), accumulators)
+
+    def _slots(self, name: str, ids: Tensor) -> Tensor:
+        if name not in self._scratch:
+            self._scratch[name] = torch.empty(self.specs[name].num_rows, dtype=torch.int32, device=ids.device)
+        return adagrad.slots_of(ids, self._scratch[name])
+
+    def _from_all_ranks(self, updates: dict[str, Update]) -> dict[str, Update]:
+        """Each update with every rank's ids, and their gradients in a part for each rank."""
+        counts, own = self._counts(updates), updates.values()
+        widths = np.array([update.weights.shape[1] for update in own])
+        ids = self._gathered([update.ids for update in own], counts)
+        gradients = self._gathered([update.gradients[0].flatten() for update in own], counts * widths)
+        return {
+            name: update._replace(ids=torch.cat(its_ids), gradients=[part.view(-1, width) for part in parts])
+            for (name, update), its_ids, parts, width in zip(updates.items(), ids, gradients, widths, strict=True)
+        }
+
+    def _counts(self, updates: dict[str, Update]) -> np.ndarray:
+        """[ranks, tables]. With fixed shapes no step asks the other ranks."""
+        own = [len(update.ids) for update in updates.values()]
+        if self._fixed_counts is None:
+            return self.world.gather_padded(torch.tensor(own), len(own)).numpy()
+        counts = np.array([[of_rank[name] for name in updates] for of_rank in self._fixed_counts])
+        if counts[self.world.rank].tolist() != own:
+            raise UserError("the method's draw must give the same shapes at every step; see docs/adding-a-method.md")
+        return counts
+
+    def _gathered(self, flat: list[Tensor], sizes: np.ndarray) -> list[tuple[Tensor, ...]]:
+        """By table, each rank's part."""
+        joined = self.world.gather_padded(torch.cat(flat), int(sizes.sum(1).max()))
+        by_rank = [row[: sum(own)].split(own) for row, own in zip(joined, sizes.tolist(), strict=True)]
+        return list(zip(*by_rank, strict=True))
+
+
+def _summed(update: Update) -> Update:
+    ids, places = gather.distinct(update.ids.numpy())
+    total = np.zeros((len(ids), update.weights.shape[1]), np.float32)
+    for part in update.gradients:
+        own, places = places[: len(part)], places[len(part) :]
+        arguments = total, own[None], part.numpy()[None], 0, len(part)
+        team.run(gather.add_rows, [(*arguments, *span) for span in team.ranges(len(total), part.numel())])
+    return update._replace(ids=torch.from_numpy(ids), gradients=[torch.from_numpy(total)])
 
 
 def _empty(device: torch.device, *shape: int) -> Tensor:
@@ -84,34 +126,3 @@ def _empty(device: torch.device, *shape: int) -> Tensor:
     size = 4 * math.prod(shape)
     raw = np.empty(size + CACHE_LINE, np.uint8)
     return torch.from_numpy(raw[-raw.ctypes.data % CACHE_LINE :][:size].view(np.float32).reshape(shape))
-
-
-def _apply_gradients(shard: Shard, rows: Tensor, gradients: Tensor, rate: float) -> None:
-    if gradients.is_cpu:
-        _adagrad(shard.weights.numpy(), shard.accumulators.numpy(), rows.numpy(), array_of(gradients), rate)
-        return
-    accumulators = shard.accumulators.index_select(0, rows) + gradients.square().mean(1)
-    shard.accumulators.index_copy_(0, rows, accumulators)
-    shard.weights.index_add_(0, rows, gradients / (accumulators.sqrt() + EPSILON).unsqueeze(1), alpha=-rate)
-
-
-@float_kernel
-def _adagrad(
-    weights: np.ndarray, accumulators: np.ndarray, rows: np.ndarray, gradients: np.ndarray, rate: float
-) -> None:
-    dim = weights.shape[1]
-    steps = np.empty(len(rows), np.float32)
-    for position in range(len(rows)):
-        gradient = gradients[position]
-        square = np.float32(0)
-        for column in range(dim):
-            square += gradient[column] * gradient[column]
-        steps[position] = square / np.float32(dim)
-    for position in range(len(rows)):
-        accumulators[rows[position]] += steps[position]
-        steps[position] = np.float32(rate) / (np.sqrt(accumulators[rows[position]]) + np.float32(EPSILON))
-    for position in range(len(rows)):
-        will_read(weights.ctypes.data, rows[min(position + ROWS_AHEAD, len(rows) - 1)] * 4 * dim, 4 * dim)
-        row, gradient, step = weights[rows[position]], gradients[position], steps[position]
-        for column in range(dim):
-            row[column] -= step * gradient[column]

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from distrib.models.table import Table
 from distrib.parallel.world import World
 
-EPSILON = 1e-8
 _ROWS_AT_ONCE = 32768
 
 
@@ -50,18 +49,31 @@ class Tables(ABC):
     """A step is one `lookup` and one `apply_gradients`, by row-wise Adagrad."""
 
     shards: dict[str, Shard]
+    # Whether a CUDA graph can hold `lookup` and `apply_gradients`.
+    is_capturable: ClassVar[bool] = False
+    # Whether it gains from `look_ahead`. It is then not capturable.
+    looks_ahead: bool = False
 
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         self.specs = {spec.name: spec for spec in specs}
         self.world = world
 
-    @abstractmethod
-    def lookup(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Each table's vectors for its distinct rows, which are given on the CPU."""
+    def fix_shapes(self, ids: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """From now on, every lookup on this rank has as many ids as these. All ranks call it together."""
+
+    def compile_with(self, compile: Callable[[Callable], Callable]) -> None:  # noqa: B027
+        """Wraps whatever in a step gains from a compiler."""
+
+    def look_ahead(self, ids: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """The very object that the lookup after the next will get, unless training ends first."""
 
     @abstractmethod
-    def apply_gradients(self, loss: Tensor) -> None:
-        """Backpropagates this rank's loss and updates the looked-up rows with the sum of all ranks' gradients."""
+    def lookup(self, ids: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Each table's vectors for ids on the device: distinct under the numba forms, and with repeats otherwise."""
+
+    @abstractmethod
+    def apply_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Updates the looked-up rows of all but frozen tables, with the sum of all ranks' gradients by them."""
 
     @abstractmethod
     def read(self, table: str, rows: np.ndarray) -> Tensor:

@@ -1,15 +1,24 @@
-"""A model with its weights placed on the ranks, and the one step that trains it."""
+"""A model with its weights placed on the ranks, and the steps that train it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.data.stream import Stream
+from distrib.kernels import threads
+from distrib.kernels.forms import use_numba
 from distrib.models.model import Model, Staged
 from distrib.parallel.allocator import keep_freed_memory
 from distrib.parallel.dense import DenseParameters
 from distrib.parallel.placement import place
 from distrib.parallel.world import World
+from distrib.training import loader
+from distrib.training.packing import map_tensors
+from distrib.training.step import Step
+from distrib.training.tensor_step import TensorStep
 
 
 class Learner:
@@ -19,25 +28,69 @@ class Learner:
         model.method.to(world.device)
         self.tables = place(model.specs, placement, world)
         self.dense = DenseParameters(model.method, world)
+        self._tensor_step: TensorStep | None = None
+        self.plain_step = Step(model, self.tables, self.dense)
 
     def stage(self, rows: Rows) -> Staged:
-        return self.model.stage(rows, pin=self.world.device.type == "cuda")
+        """One step by itself. `batches` is faster for many."""
+        if use_numba(self.world.device):
+            return self.model.stage(rows)
+        return self.model.stage(map_tensors(lambda tensor: tensor.to(self.world.device), rows), fixed=True)
 
-    def step(self, staged: Staged) -> Tensor:
-        """Returns this rank's part of the loss, without waiting for the device."""
-        with record_function("lookup"):
-            looked_up = self.tables.lookup(staged.lookups)
-        with record_function("loss"):
-            loss = self.model.loss(staged, looked_up, self.world.sum_tensor)
-        with record_function("apply_gradients"):
-            self.tables.apply_gradients(loss)
-            self.dense.apply_gradients()
-        return loss.detach()
+    def step(self, batch: Staged | Tensor) -> Tensor:
+        """Returns this rank's part of the loss, without waiting for the device. The next step may overwrite it."""
+        return self._tensor_step(batch) if self._tensor_step else self.plain_step(batch)  # type: ignore[arg-type]
 
     def warm_up(self, idle: Rows) -> None:
         """A step with no weight changes no table, but compiles kernels and builds indexes before the clock runs."""
+        with self._keeping_dense_state():
+            self.step(self.stage(idle))
+
+    @contextmanager
+    def batches(
+        self,
+        stream: Stream,
+        start: int,
+        stop: int,
+        *,
+        workers: int | None = None,
+        compiles: bool | None = None,
+        may_stop_early: bool = False,
+    ) -> Iterator[Iterator[Staged | Tensor]]:
+        """What `step` takes for steps [start, stop). All ranks enter it together, and it is warmed up by then."""
+        num_rows = len(stream.groups) * stream.layout.group_size
+        num_threads, workers = loader.share_cores(self.world, num_rows, workers, self.model.backbone.propagates)
+        with ExitStack() as held:
+            held.enter_context(threads.torch_threads(num_threads))
+            self.model.check_draw(stream.idle(start))
+            source: Iterator
+            if use_numba(self.world.device):
+                self.warm_up(stream.idle(start))
+                source = loader.prefetch(stream.steps(start, stop), self.stage, workers, self.world.device)
+            else:
+                with self._keeping_dense_state():
+                    self._tensor_step = TensorStep(self.plain_step, next(stream.steps(start, start + 1)))
+                    held.callback(setattr, self, "_tensor_step", None)
+                    held.enter_context(closing(self._tensor_step))
+                    # Early stopping usually ends a fit within a quarter of its limit.
+                    self._tensor_step.speed_up(compiles, (stop - start) // (4 if may_stop_early else 1))
+                source = self._tensor_step.batches(stream, start, stop, workers)
+            held.enter_context(closing(source))  # type: ignore[type-var]
+            yield self._announced(source) if self.tables.looks_ahead else source
+
+    def _announced(self, source: Iterator[Staged]) -> Iterator[Staged]:
+        """Tells the tables of a step's ids just before the step ahead of it."""
+        current = next(source)
+        for following in source:
+            self.tables.look_ahead(following.lookups)
+            yield current
+            current = following
+        yield current
+
+    @contextmanager
+    def _keeping_dense_state(self) -> Iterator[None]:
         before = {name: tensor.clone() for name, tensor in self.dense.state().items()}
-        self.step(self.stage(idle))
+        yield
         with torch.no_grad():
             for name, tensor in self.dense.state().items():
                 tensor.copy_(before[name])

@@ -9,14 +9,12 @@ proportion off each logit undoes it:
 
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from distrib.data.stream import Rows
 from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
+from distrib.models.losses import softmax
 from distrib.models.method import CosineMethod, EmbeddingOptions
 from distrib.options import option
 
@@ -31,14 +29,10 @@ class LogQ(CosineMethod):
     Options = LogQOptions
 
     def draw(self, rows: Rows) -> Draw:
-        log_counts = np.log(self.history.item_counts[rows.items], dtype=np.float32)
-        return negatives.shared(rows, self.history, rows.items) | {"log_count": log_counts}
+        return negatives.shared(rows, self.history, rows.items) | {"log_count": self.item_counts[rows.items].log()}
 
     def loss(self, batch: Batch) -> Tensor:
-        users = normalize(batch.vectors("user", "user"), dim=2)  # [G, g, D]
-        items = normalize(batch.vectors("item", "item"), dim=2)
-        correction = self.options.correction * batch["log_count"].unsqueeze(1)
-        logits = users @ items.mT / self.options.temperature - correction  # [G, g, g]
-        positives = logits.diagonal(dim1=1, dim2=2)
-        rivals = torch.cat([positives.unsqueeze(2), logits.masked_fill(batch["seen"], -torch.inf)], dim=2)
-        return batch.mean(rivals.logsumexp(2) - positives)
+        users, items = batch.vectors("user", "user"), batch.vectors("item", "item")  # [G, g, D]
+        offsets = -self.options.correction * batch["log_count"]  # [G, g]
+        loss = softmax(users, items, negatives=items)
+        return loss.mean(batch, self.options.temperature, item_offsets=offsets, negative_offsets=offsets)

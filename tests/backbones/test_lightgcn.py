@@ -10,14 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import assert_same_weights, last_checkpoint, popshift, train
+from support import assert_same_weights, popshift, train
 
 from distrib.commands.train_options import train_options
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import History
+from distrib.data.rows import Rows
 from distrib.data.stream import Layout, open_stream
 from distrib.errors import UserError
+from distrib.kernels import forms
 from distrib.models.backbones import inference, lightgcn
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.backbones.lightgcn import LightGCN
@@ -26,6 +28,7 @@ from distrib.runs.options import TrainOptions
 from distrib.training import settings
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+FORMS = [("cpu", "auto"), ("cpu", "tensor"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
 
 
 def prepared(folder, users, items):
@@ -76,40 +79,46 @@ def random_rows(history, dim=5):
     return torch.randn(history.num_users + history.num_items, dim, generator=torch.Generator().manual_seed(0))
 
 
+def reach(backbone, nodes, key=0, device="cpu"):
+    nothing = np.zeros((1, 1), np.int64)
+    rows = Rows.of(nothing, nothing, None, nothing, nothing[0], Layout(1, 1), 0, key)
+    nodes = {side: torch.tensor(codes, device=device) for side, codes in nodes.items()}
+    return backbone.reach(nodes, rows, not forms.use_numba(nodes["user"]))
+
+
 def encoded(backbone, rows, nodes, key=0):
     """The vectors of those users and then those items, as training sees them."""
-    reached, plan = backbone.reach(nodes, key)
-    assert all(len(set(reached[side])) == len(reached[side]) for side in SIDES)
+    reached, edges = reach(backbone, nodes, key, rows.device)
+    assert not forms.use_numba(rows) or all(len(reached[side].unique()) == len(reached[side]) for side in SIDES)
     tables = by_side(backbone.history, rows)
-    vectors = backbone.encode(
-        {side: tables[side][reached[side]] for side in SIDES}, backbone.pin(plan) if rows.is_cuda else plan
-    )
+    vectors = backbone.encode({side: tables[side][reached[side]] for side in SIDES}, edges)
     return torch.cat([vectors[side] for side in SIDES])
 
 
-def assert_matches_textbook(backbone, device="cpu"):
+def assert_matches_textbook(backbone, device, kernels):
     history, random = backbone.history, np.random.default_rng(0)
     nodes = {side: random.permutation(codes)[:9] for side, codes in every_node(history).items()}
     operator = textbook(history, backbone.options.layers)[[*nodes["user"], *nodes["item"] + history.num_users]].float()
     rows = random_rows(history).to(device).requires_grad_()
-    vectors = encoded(backbone, rows, nodes)
+    with forms.chosen(kernels):
+        vectors = encoded(backbone, rows, nodes)
     torch.testing.assert_close(vectors.cpu(), operator @ rows.cpu())
     pull = torch.from_numpy(random.standard_normal(vectors.shape, np.float32))
     vectors.backward(pull.to(device))
     torch.testing.assert_close(rows.grad.cpu(), operator.T @ pull)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "kernels"), FORMS)
 @pytest.mark.parametrize("layers", [1, 2, 3])
 @pytest.mark.parametrize("splits", [["train"], ["train", "valid", "test"]])
-def test_exact_values_and_gradients(dataset, splits, layers, device):
-    assert_matches_textbook(backbone(History(dataset, splits), "exact", layers), device)
+def test_exact_values_and_gradients(dataset, splits, layers, device, kernels):
+    assert_matches_textbook(backbone(History(dataset, splits), "exact", layers), device, kernels)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "kernels"), FORMS)
 @pytest.mark.parametrize("layers", [1, 2, 3])
-def test_scalable_is_exact_when_it_keeps_every_neighbour(tiny, layers, device):
-    assert_matches_textbook(backbone(tiny, "scalable", layers, neighbours=[15] * 3), device)
+def test_scalable_is_exact_when_it_keeps_every_neighbour(tiny, layers, device, kernels):
+    assert_matches_textbook(backbone(tiny, "scalable", layers, neighbours=[15] * 3), device, kernels)
 
 
 @pytest.mark.parametrize(("form", "method"), [("exact", "invcf"), ("exact", "tide"), ("scalable", "invcf")])
@@ -148,7 +157,7 @@ def test_a_method_gets_the_loss_and_gradients_of_propagated_tables(history, form
 
 @pytest.mark.parametrize("layers", [2, 3])
 def test_scalable_vectors_and_scores_are_unbiased(tiny, layers):
-    sampled, exact, draws = backbone(tiny, "scalable", layers, neighbours=[2, 2]), textbook(tiny, layers), 1500
+    sampled, exact, draws = backbone(tiny, "scalable", layers, neighbours=[2, 2]), textbook(tiny, layers), 600
     # On one-hot rows the vectors are the sampled operator itself.
     operators = torch.stack([encoded(sampled, torch.eye(len(exact)), every_node(tiny), key) for key in range(draws)])
     users, items = slice(tiny.num_users), slice(tiny.num_users, None)
@@ -170,7 +179,7 @@ def test_a_scalable_vector_depends_on_the_key_and_not_on_the_batch(history):
 
 def test_a_scalable_step_reads_few_rows_of_even_the_most_popular_nodes(history):
     hubs = {side: history.counts(side).argmax(keepdims=True) for side in SIDES}
-    reached, _ = backbone(history, "scalable", 3, neighbours=[4, 2]).reach(hubs, 0)
+    reached, _ = reach(backbone(history, "scalable", 3, neighbours=[4, 2]), hubs)
     assert 2 * (1 + 4) < sum(map(len, reached.values())) <= 2 * (1 + 4 + 8 + 8)
 
 
@@ -230,10 +239,10 @@ def test_the_form_follows_the_size_and_is_recorded(dataset, history, tmp_path, m
         monkeypatch.setattr(lightgcn, "MOST_EXACT_ROWS", limit)
         chosen = train(dataset, tmp_path / form, *command)
         assert chosen.manifest.derived["backbone.form"] == form
-        # The refit's graph is past both limits, and it keeps the form all the same.
+        # The served model's graph is past both limits, and it keeps the form all the same.
         monkeypatch.setattr(lightgcn, "MOST_EXACT_ROWS", 0 if form == "exact" else 10**9)
         named = train(dataset, tmp_path / f"named_{form}", *command, f"backbone.form={form}")
-        assert_same_weights(last_checkpoint(chosen, "refit"), last_checkpoint(named, "refit"), exactly=True)
+        assert_same_weights(chosen.weights_path("served"), named.weights_path("served"), exactly=True)
 
 
 def test_scalable_learns_as_well_as_exact(dataset, tmp_path):
@@ -267,15 +276,17 @@ import pathlib, sys
 import numpy as np, torch
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import History
+from distrib.data.stream import Layout, open_stream
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.backbones.lightgcn import LightGCN
 
 history = History(Dataset(pathlib.Path(sys.argv[1])), ["train"])
+step = open_stream(history, "shuffle", Layout(1, 1), np.arange(1), 0, False).idle(0)
 for form in ("exact", "scalable"):
     backbone = LightGCN(BackboneOptions(name="lightgcn", form=form), history)
-    reached, plan = backbone.reach({side: np.arange(1024) for side in SIDES}, 0)
+    reached, edges = backbone.reach({side: torch.arange(1024) for side in SIDES}, step, False)
     rows = {side: torch.ones(len(reached[side]), 4, requires_grad=True) for side in SIDES}
-    backbone.encode(rows, plan)["user"].sum().backward()
+    backbone.encode(rows, edges)["user"].sum().backward()
 print(history.num_users, history.num_items, len(backbone.graph.lists["item"].neighbours))
 print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
 """

@@ -30,7 +30,7 @@ def open_model(dataset, *arguments):
     chosen = train_options(options.split_arguments(arguments))
     chosen = TrainOptions.from_flat(chosen.flat() | settings.derive(chosen, history))
     model, layout = Model(chosen.method, chosen.backbone, history, chosen.seed), settings.layout_of(chosen)
-    stream = open_stream(history, "shuffle", layout, np.arange(layout.num_groups), 0, model.method.needs_times)
+    stream = open_stream(history, "shuffle", layout, np.arange(layout.num_groups), 0, model.method.reads_times)
     return chosen, model, stream
 
 

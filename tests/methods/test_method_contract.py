@@ -15,7 +15,7 @@ from distrib.commands.train_options import train_options
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.models.method import CosineMethod
 from distrib.models.registry import method_class, method_names
-from distrib.parallel.world import World
+from distrib.parallel.world import World, join
 from distrib.runs.run import Run
 from distrib.runs.weights import StoredWeights
 from distrib.training.train import fit_only
@@ -80,8 +80,9 @@ def truth(planted):
 
 def fit(dataset, out, arguments):
     """On one rank, and not scored."""
-    given = options.split_arguments([f"data={dataset.path}", f"out={out}", "parallel=ddp", *arguments])
-    return fit_only(train_options(given), World(torch.device("cpu")))
+    chosen = train_options(options.split_arguments([f"data={dataset.path}", f"out={out}", "parallel=ddp", *arguments]))
+    with join("cpu", kernels=chosen.kernels) as world:
+        return fit_only(chosen, world)
 
 
 def on_two_ranks(dataset, placement, arguments_by_out):
@@ -90,14 +91,20 @@ def on_two_ranks(dataset, placement, arguments_by_out):
     assert not any(errors), errors
 
 
+def kernels(name, placement):
+    """Every method and backbone runs in tensors under `ddp`. Both placements get some cases in each form."""
+    in_tensors = (name not in FRESH or "sdro" in name) if placement == "ddp" else name.startswith(("invcf", "sdro"))
+    return "kernels=tensor" if in_tensors else "kernels=auto"
+
+
 @pytest.fixture(scope="module")
 def on_one_rank(planted, tmp_path_factory):
-    """By name: the fit that was never stopped, and the folder of one that stopped in mid-epoch."""
+    """By name: the fit that was never stopped, and the folder of one in tensors that stopped in mid-epoch."""
     folder, found = tmp_path_factory.mktemp("one_rank"), {}
     for name, own in CASES.items():
         stopped = folder / f"{name}-stopped"
         if name not in FRESH:
-            fit(planted, stopped, [*own, f"train.max_steps={STOP}"])
+            fit(planted, stopped, [*own, f"train.max_steps={STOP}", "kernels=tensor"])
         found[name] = fit(planted, folder / name, own), stopped
     return found
 
@@ -108,7 +115,7 @@ def test_two_ranks_resume_match_one_rank_learn_and_serve_what_they_scored(
 ):
     for name in CASES.keys() - FRESH.keys():
         shutil.copytree(on_one_rank[name][1], tmp_path / name)
-    on_two_ranks(planted, placement, {tmp_path / name: own for name, own in CASES.items()})
+    on_two_ranks(planted, placement, {tmp_path / name: [*own, kernels(name, placement)] for name, own in CASES.items()})
     for name, (expected, stopped) in on_one_rank.items():
         with subtests.test(name):
             run = Run(tmp_path / name)
@@ -157,6 +164,7 @@ def assert_serves_what_it_scored(run, truth):
 
 @pytest.mark.parametrize("method", TRAINED)
 def test_one_rank_resumes_bit_for_bit(planted, on_one_rank, tmp_path, method):
-    expected, stopped = on_one_rank[f"{method}-mf"]
-    resumed = fit(planted, shutil.copytree(stopped, tmp_path / "run"), CASES[f"{method}-mf"])
+    (expected, _), own = on_one_rank[f"{method}-mf"], CASES[f"{method}-mf"]
+    fit(planted, tmp_path / "run", [*own, f"train.max_steps={STOP}"])
+    resumed = fit(planted, tmp_path / "run", own)
     assert_same_weights(resumed.checkpoint, expected.checkpoint, exactly=True)

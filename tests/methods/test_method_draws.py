@@ -1,5 +1,7 @@
 """The random draws, which the textbook losses take as given, follow each paper's rule."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,12 +17,13 @@ def first_draw(dataset, *arguments, epoch=0):
     """Of a batch of 4,096 rows."""
     _, model, stream = open_model(dataset, "train.batch_size=4096", *arguments)
     rows = rows_at(stream, epoch * stream.steps_per_epoch)
-    return model.history, rows, model.method.draw(rows)
+    draw = {name: getattr(value, "codes", value).numpy() for name, value in model.method.draw(rows).items()}
+    return model.history, SimpleNamespace(users=rows.users.numpy(), items=rows.items.numpy()), draw
 
 
 def counts_of(history, draw):
     """The positives' [G, g, 1] and the negatives' [G, g, K]."""
-    counts = history.item_counts[draw["items"].codes]
+    counts = history.item_counts[draw["items"]]
     return counts[..., :1], counts[..., 1:]
 
 
@@ -65,7 +68,7 @@ def test_ips_caps_at_the_median_weight(dataset):
 def test_invcf_borrows_from_where_it_is_told(dataset, augmentation):
     history, rows, draw = first_draw(dataset, "method=invcf", f"method.augmentation={augmentation}")
     for side, own in (("user", rows.users), ("item", rows.items)):
-        other, thirds = draw[f"other_{side}"].codes, history.thirds(side)
+        other, thirds = draw[f"other_{side}"], history.thirds(side)
         if augmentation == "permute":
             np.testing.assert_array_equal(np.sort(other), np.sort(own))
             assert (other != own).mean() > 0.9
@@ -80,12 +83,12 @@ def test_invcf_borrows_from_where_it_is_told(dataset, augmentation):
 def test_robust_draws_negatives_by_a_power_of_the_count(dataset, power):
     history, _, draw = first_draw(dataset, "method=robust", f"method.negative_power={power}")
     counts = history.item_counts
-    assert counts[draw["negative"].codes].mean() == pytest.approx(np.average(counts, weights=counts**power), rel=0.04)
+    assert counts[draw["negative"]].mean() == pytest.approx(np.average(counts, weights=counts**power), rel=0.04)
 
 
 def test_in_batch_negatives_are_the_groups_items(dataset):
     _, rows, draw = first_draw(dataset, "method=invcf", "method.in_batch=true")
-    np.testing.assert_array_equal(draw["negative"].codes, rows.items)
+    np.testing.assert_array_equal(draw["negative"], rows.items)
     assert draw["seen"].diagonal(axis1=1, axis2=2).all()
 
 

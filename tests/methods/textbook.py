@@ -70,9 +70,9 @@ class Book:
 def rows_of(rows, draw):
     """The step's real rows: u, i, the time t, its drawn negatives, and what else was drawn for it."""
     found = []
-    for group, place in zip(*np.nonzero(rows.weights), strict=True):
+    for group, place in zip(*np.nonzero(rows.weights.numpy()), strict=True):
         row = SimpleNamespace(group=group, u=int(rows.users[group, place]), i=int(rows.items[group, place]))
-        row.t, row.epoch = None if rows.times is None else int(rows.times[group, place]), rows.epoch
+        row.t, row.epoch = None if rows.times is None else int(rows.times[group, place]), int(rows.epoch)
         shared = "negative" in draw
         row.negatives = (draw["negative"].codes[group] if shared else draw["items"].codes[group, place, 1:]).tolist()
         for name in {"other_user", "other_item", "is_uniform"} & set(draw):

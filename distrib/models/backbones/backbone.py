@@ -1,6 +1,6 @@
 """A backbone turns an encoder's table rows into the vectors that a method sees. This one is matrix factorisation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,13 @@ from torch import Tensor
 
 from distrib.data.dataset import Side
 from distrib.data.history import History
+from distrib.data.rows import Rows
 from distrib.errors import UserError
+from distrib.models.needs import Needs, Sizes
+from distrib.models.table import Table
 from distrib.options import option
 
-Nodes = Mapping[Side, np.ndarray]
+Nodes = Mapping[Side, Tensor]
 # Gives the vectors [n, dim] of some users or items. All ranks call it together, each with its own nodes.
 VectorSource = Callable[[np.ndarray], Tensor]
 
@@ -48,18 +51,17 @@ class Backbone:
                 raise UserError(f"backbone.{name} does nothing with backbone={options.name}; add backbone=lightgcn")
         return {}
 
-    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, Any]:
-        """The distinct nodes whose rows these nodes' vectors need, and a plan for `encode`.
+    def needs(self, of_method: Needs, specs: Sequence[Table], sizes: Sizes) -> Needs:
+        return of_method
 
-        It runs on loader threads. `key` comes from (seed, step) and is the same on every rank.
+    def reach(self, nodes: Nodes, rows: Rows, fixed: bool) -> tuple[Nodes, Any]:
+        """The nodes whose rows these nodes' vectors need, and the edges for `encode`.
+
+        With `fixed`, both sets of nodes may have repeats, and no shape depends on them. Otherwise they are distinct.
         """
         return nodes, None
 
-    def pin(self, plan: Any) -> Any:
-        """The plan in pinned memory, so that copying it to a GPU does not wait."""
-        return plan
-
-    def encode(self, rows: Mapping[Side, Tensor], plan: Any) -> Mapping[Side, Tensor]:
+    def encode(self, rows: Mapping[Side, Tensor], edges: Any) -> Mapping[Side, Tensor]:
         """From a row for each reached node to a vector for each of the batch's nodes."""
         return rows
 

@@ -8,71 +8,90 @@ import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
+from distrib.data.rows import Rows
 from distrib.models.backbones.backbone import Nodes
 from distrib.models.backbones.graph import OTHER, Graph
-from distrib.models.backbones.sparse import Linear, Sparse
+from distrib.models.backbones.sparse import Sparse
 
 
 class LastLayer(NamedTuple):
-    """One side's nodes in the batch, and their rows of Â."""
+    """One side's distinct nodes in the batch, their rows of Â, and the transpose of those."""
 
     nodes: Tensor
-    rows: Linear
-
-    def pinned(self) -> "LastLayer":
-        return LastLayer(self.nodes.pin_memory(), self.rows.pinned())
-
-
-LastLayers = Mapping[Side, LastLayer]
+    rows: Sparse
+    transpose: Sparse
 
 
 class Exact:
-    """Σ Â^l E is E + Â (E + Â (E + …)), and the outermost product is needed for the batch's nodes alone."""
+    """Σ Â^l E is E + Â (E + Â (E + …)). Where shapes may vary, the outermost product is for the batch's nodes alone."""
 
     def __init__(self, graph: Graph, layers: int) -> None:
         self.layers = layers
         self._graph = graph
-        self._all_nodes = {side: np.arange(graph.sizes[side]) for side in SIDES}
-        self._whole: dict[torch.device, dict[Side, Sparse]] = {}
+        self._whole: dict[str, dict[Side, Sparse]] = {}
 
-    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, LastLayers]:
-        graph, plan = self._graph, {}
-        for side in SIDES:
-            rows = Linear.of(graph.rows(side, nodes[side]), graph.sizes[OTHER[side]])
-            plan[side] = LastLayer(torch.from_numpy(nodes[side]), rows)
-        return self._all_nodes, plan
+    def reach(self, nodes: Nodes, rows: Rows, fixed: bool) -> tuple[Nodes, Mapping[Side, Tensor | LastLayer]]:
+        every_node = {side: torch.arange(self._graph.sizes[side], device=nodes[side].device) for side in SIDES}
+        return every_node, {side: nodes[side] if fixed else self._last_layer(side, nodes[side]) for side in SIDES}
 
-    def encode(self, rows: Mapping[Side, Tensor], plan: LastLayers) -> Mapping[Side, Tensor]:
-        return dict(zip(SIDES, _Propagate.apply(self, plan, rows["user"], rows["item"]), strict=True))
+    def encode(self, rows: Mapping[Side, Tensor], edges: Mapping[Side, Any]) -> Mapping[Side, Tensor]:
+        if isinstance(edges["user"], LastLayer):
+            return dict(zip(SIDES, _Propagate.apply(self, edges, rows["user"], rows["item"]), strict=True))
+        sums = _Symmetric.apply(self, rows["user"], rows["item"])
+        return {
+            side: own.index_select(0, edges[side]) / (self.layers + 1) for side, own in zip(SIDES, sums, strict=True)
+        }
 
-    def inner_layers(self, vectors: Mapping[Side, Tensor]) -> Mapping[Side, Tensor]:
-        """Σ Â^l vectors over l < L. As Â is symmetric, this is also its own backward pass."""
+    def sum_layers(self, vectors: Mapping[Side, Tensor], last: int) -> Mapping[Side, Tensor]:
+        """Σ Â^l vectors up to that layer. As Â is symmetric, this is also its own backward pass."""
         device, total = vectors["user"].device, vectors
-        for _ in range(self.layers - 1):
-            if device not in self._whole:
-                self._whole[device] = {side: self._graph.rows(side, self._all_nodes[side]).to(device) for side in SIDES}
-            total = {side: self._whole[device][side].times(total[OTHER[side]]).add_(vectors[side]) for side in SIDES}
+        if last and device.type not in self._whole:
+            every_node = {side: np.arange(self._graph.sizes[side]) for side in SIDES}
+            self._whole[device.type] = {side: self._graph.rows(side, every_node[side]).to(device) for side in SIDES}
+        for _ in range(last):
+            whole = self._whole[device.type]
+            total = {side: whole[side].times(total[OTHER[side]]).add_(vectors[side]) for side in SIDES}
         return total
+
+    def _last_layer(self, side: Side, nodes: Tensor) -> LastLayer:
+        rows = self._graph.rows(side, nodes.numpy())
+        return LastLayer(nodes, rows, rows.transposed(self._graph.sizes[OTHER[side]]))
+
+
+class _Symmetric(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, form: Exact, users: Tensor, items: Tensor) -> tuple[Tensor, ...]:
+        ctx.form = form
+        sums = form.sum_layers({"user": users, "item": items}, form.layers)
+        return sums["user"], sums["item"]
+
+    @staticmethod
+    def backward(ctx: Any, by_user: Tensor, by_item: Tensor) -> tuple[Tensor | None, ...]:
+        sums = ctx.form.sum_layers({"user": by_user, "item": by_item}, ctx.form.layers)
+        return None, sums["user"], sums["item"]
 
 
 class _Propagate(torch.autograd.Function):
     """One function, since autograd would fill and add a table-sized gradient for each use of a table."""
 
     @staticmethod
-    def forward(ctx: Any, form: Exact, plan: LastLayers, users: Tensor, items: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, form: Exact, last: Mapping[Side, LastLayer], users: Tensor, items: Tensor
+    ) -> tuple[Tensor, ...]:
         rows: dict[Side, Tensor] = {"user": users, "item": items}
-        nodes = {side: plan[side].nodes.to(users.device, non_blocking=True) for side in SIDES}
-        ctx.saved = form, plan, nodes
-        inner = form.inner_layers(rows)
+        ctx.saved = form, last
+        inner = form.sum_layers(rows, form.layers - 1)
         return tuple(
-            (rows[side].index_select(0, nodes[side]) + plan[side].rows.matrix.times(inner[OTHER[side]]))
+            (rows[side].index_select(0, last[side].nodes) + last[side].rows.times(inner[OTHER[side]]))
             / (form.layers + 1)
             for side in SIDES
         )
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        form, plan, nodes = ctx.saved
+        form, last = ctx.saved
         own = {side: gradient / (form.layers + 1) for side, gradient in zip(SIDES, gradients, strict=True)}
-        spread = form.inner_layers({OTHER[side]: plan[side].rows.transpose.times(own[side]) for side in SIDES})
-        return None, None, *(spread[side].index_add_(0, nodes[side], own[side]) for side in SIDES)
+        spread = form.sum_layers(
+            {OTHER[side]: last[side].transpose.times(own[side]) for side in SIDES}, form.layers - 1
+        )
+        return None, None, *(spread[side].index_add_(0, last[side].nodes, own[side]) for side in SIDES)

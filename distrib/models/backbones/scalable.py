@@ -1,122 +1,78 @@
 """LightGCN's scalable form: a node's vector is estimated from a small tree of sampled neighbours."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
+from distrib.data.rows import Rows
 from distrib.kernels import gather, randomness
-from distrib.kernels.jit import kernel
+from distrib.kernels.index import Index
+from distrib.models import lookups
 from distrib.models.backbones.backbone import Nodes
 from distrib.models.backbones.graph import OTHER, Graph
-from distrib.models.backbones.sparse import Linear, Sparse
+from distrib.models.lookups import Places
 
-
-class Blend(NamedTuple):
-    """What one side's reached rows add to the vectors of the batch's users, and then of its items."""
-
-    linear: Linear
-    num_users: int
-
-    def pinned(self) -> "Blend":
-        return Blend(self.linear.pinned(), self.num_users)
-
-
-Blends = Mapping[Side, Blend]
-
-
-class _Level(NamedTuple):
-    """The ends of the paths of one length, root by root, and each path's weight."""
-
-    offsets: np.ndarray  # [roots + 1]
-    nodes: np.ndarray
-    weights: np.ndarray
+# By the side that paths end on, and then by their roots' side: the ends' places and the paths' weights [roots, paths].
+Paths = dict[Side, tuple[Places, dict[str, Tensor]]]
 
 
 class Scalable:
     """Each hop draws anew and weights up what it keeps, so the estimate is unbiased. It holds no trained state."""
 
     def __init__(self, graph: Graph, fan_outs: Sequence[int]) -> None:
-        self._graph, self._fan_outs = graph, fan_outs
+        self._fan_outs = fan_outs
+        self._offsets = {side: Index(graph.lists[side].offsets) for side in SIDES}
+        # A graph without an edge still needs an entry to read.
+        self._neighbours = {
+            side: Index(lists.neighbours if len(lists.neighbours) else np.zeros(1, np.int32))
+            for side, lists in graph.lists.items()
+        }
+        self._scales = {side: Index(graph.scales[side]) for side in SIDES}
+        self._most_neighbours = {side: int(np.diff(graph.lists[side].offsets).max(initial=1)) for side in SIDES}
 
-    def reach(self, nodes: Nodes, key: int) -> tuple[Nodes, Blends]:
-        trees = {side: self._tree(side, nodes[side], key) for side in SIDES}
-        reached, plan = {}, {}
+    def reach(self, nodes: Nodes, rows: Rows, fixed: bool) -> tuple[Nodes, Paths]:
+        trees = {side: self._tree(side, nodes[side], rows) for side in SIDES}
+        reached, paths = {}, {}
         for side in SIDES:
             # A path of even length ends on its root's side.
-            levels = [trees[root][root != side :: 2] for root in SIDES]
-            lengths = [sum(np.diff(level.offsets) for level in own) for own in levels]
-            offsets = np.concatenate([[0], *lengths]).cumsum()
-            ends, weights = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
-            for own, cursors in zip(levels, np.split(offsets[:-1].copy(), [len(nodes["user"])]), strict=True):
-                for level in own:
-                    _append(*level, cursors, ends, weights)
-            reached[side], places = gather.distinct(ends)
-            plan[side] = Blend(Linear.of(Sparse.of(offsets, places, weights), len(reached[side])), len(nodes["user"]))
-        return reached, plan
+            levels = {root: trees[root][int(root != side) :: 2] for root in SIDES}
+            ends = {str(root): torch.cat([level[0] for level in levels[root]], 1) for root in SIDES}
+            weights = {str(root): torch.cat([level[1] for level in levels[root]], 1) for root in SIDES}
+            reached[side], places = lookups.join(ends, fixed)
+            paths[side] = places, weights
+        return reached, paths
 
-    def encode(self, rows: Mapping[Side, Tensor], plan: Blends) -> Mapping[Side, Tensor]:
-        vectors = plan["user"].linear(rows["user"]) + plan["item"].linear(rows["item"])
-        num_users = plan["user"].num_users
-        return dict(zip(SIDES, vectors.split([num_users, len(vectors) - num_users]), strict=True))
+    def encode(self, rows: Mapping[Side, Tensor], paths: Paths) -> Mapping[Side, Tensor]:
+        users, items = lookups.read(rows["user"], paths["user"][0]), lookups.read(rows["item"], paths["item"][0])
+        return {
+            root: gather.bag(users[root], paths["user"][1][root]) + gather.bag(items[root], paths["item"][1][root])
+            for root in SIDES
+        }
 
-    def _tree(self, side: Side, roots: np.ndarray, key: int) -> list[_Level]:
-        graph, share = self._graph, 1 / (len(self._fan_outs) + 1)
-        levels = [_Level(np.arange(len(roots) + 1), roots, np.full(len(roots), share, np.float32))]
+    def _tree(self, side: Side, roots: Tensor, rows: Rows) -> list[tuple[Tensor, Tensor]]:
+        """For each length, the paths' ends and weights."""
+        ends = roots.unsqueeze(1)
+        levels = [(ends, torch.full_like(ends, 1 / (len(self._fan_outs) + 1), dtype=torch.float32))]
         for hop, fan_out in enumerate(self._fan_outs):
-            scales, hop_key = (graph.scales[side], graph.scales[OTHER[side]]), randomness.key_of(key, "hop", hop, side)
-            levels.append(_Level(*_extend(*levels[-1], *graph.lists[side], *scales, fan_out, hop_key)))
+            key = rows.key_for(f"hop/{hop}/{side}")
+            levels.append(self._extend(side, *levels[-1], min(fan_out, self._most_neighbours[side]), key))
             side = OTHER[side]
         return levels
 
+    def _extend(self, side: Side, nodes: Tensor, weights: Tensor, fan_out: int, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes evenly spaced neighbours from a random start: each with the same chance, and none twice.
 
-@kernel
-def _extend(
-    root_offsets: np.ndarray,
-    nodes: np.ndarray,
-    weights: np.ndarray,
-    offsets: np.ndarray,
-    neighbours: np.ndarray,
-    scales: np.ndarray,
-    other_scales: np.ndarray,
-    fan_out: int,
-    key: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Takes evenly spaced neighbours from a random start: each with the same chance, and none twice."""
-    # Reads that miss the cache have passes of their own, where they overlap.
-    starts = offsets[nodes]
-    degrees = offsets[nodes + 1] - starts
-    firsts = np.zeros(len(nodes) + 1, np.int64)
-    for path in range(len(nodes)):
-        firsts[path + 1] = firsts[path] + min(degrees[path], fan_out)
-    ends, extended = np.empty(firsts[-1], np.int64), np.empty(firsts[-1], np.float32)
-    for path in range(len(nodes)):
-        degree, count = degrees[path], firsts[path + 1] - firsts[path]
-        phase = int(randomness.unit(key, nodes[path]) * degree)
-        weight = weights[path] * scales[nodes[path]] * degree / count
-        for draw in range(count):
-            ends[firsts[path] + draw] = starts[path] + (phase + draw * degree) // count
-            extended[firsts[path] + draw] = weight
-    for path in range(len(ends)):
-        ends[path] = neighbours[ends[path]]
-    for path in range(len(ends)):
-        extended[path] *= other_scales[ends[path]]
-    return firsts[root_offsets], ends, extended
-
-
-@kernel
-def _append(
-    offsets: np.ndarray,
-    nodes: np.ndarray,
-    weights: np.ndarray,
-    cursors: np.ndarray,
-    all_nodes: np.ndarray,
-    all_weights: np.ndarray,
-) -> None:
-    for root in range(len(cursors)):
-        shift = cursors[root] - offsets[root]
-        for path in range(offsets[root], offsets[root + 1]):
-            all_nodes[path + shift], all_weights[path + shift] = nodes[path], weights[path]
-        cursors[root] = offsets[root + 1] + shift
+        A node with too few repeats its last one, with no weight.
+        """
+        nodes, neighbours = nodes.unsqueeze(2), self._neighbours[side]
+        starts = self._offsets[side][nodes]
+        degrees = self._offsets[side][nodes + 1] - starts
+        counts, draws = degrees.clamp(1, fan_out), torch.arange(fan_out, device=nodes.device)
+        phases = (randomness.unit_tensor(key, nodes) * degrees).long()
+        chosen = (phases + draws.minimum(counts - 1) * degrees).div(counts, rounding_mode="trunc")
+        ends = neighbours[(starts + chosen).clamp(max=len(neighbours) - 1)].long()
+        weights = weights.unsqueeze(2) * self._scales[side][nodes] * degrees / counts
+        return ends.flatten(1), (weights * (draws < counts) * self._scales[OTHER[side]][ends]).flatten(1)

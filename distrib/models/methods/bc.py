@@ -50,7 +50,7 @@ class BC(CosineMethod):
         loss = softmax(e_u, e_i, batch.pick("item", "negative")).mean(
             batch, options.temperature, item_offsets=(widened - cosine) / options.temperature
         )
-        if batch.epoch < options.popularity_epochs:
-            p_j = batch.pick("popularity_item", "negative")
-            loss = loss + softmax(p_u, p_i, p_j).mean(batch, options.popularity_temperature)
-        return loss
+        p_j, until_frozen = batch.pick("popularity_item", "negative"), batch.epoch < options.popularity_epochs
+        return loss + softmax(p_u, p_i, p_j).mean(
+            batch, options.popularity_temperature, weights=batch.weights * until_frozen
+        )

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distrib.data.stream import Rows
-from distrib.kernels import gather
+from distrib.data.rows import Rows
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions
@@ -35,15 +34,20 @@ class CausE(PairwiseMethod):
 
     def draw(self, rows: Rows) -> Draw:
         history = self.history
-        chance = self.options.uniform_share * history.num_rows / history.num_items / history.item_counts[rows.items]
-        return super().draw(rows) | {"is_uniform": rows.uniform("exposure", rows.layout.group_size) < chance}
+        chance = (
+            self.options.uniform_share * history.num_rows / history.num_items / self.item_counts[rows.items].double()
+        )
+        return super().draw(rows) | {"is_uniform": rows.uniform_per_row("exposure", 1).squeeze(2) < chance}
 
     def loss(self, batch: Batch) -> Tensor:
         logged = batch.dots("user", "user", "item", "items")
         uniform = batch.dots("user", "user", "uniform_item", "items")
         is_uniform = batch["is_uniform"].unsqueeze(2)
         dots, squares = (torch.where(is_uniform, *pair) for pair in zip(uniform, logged, strict=True))  # [G, g, 1 + K]
-        gap_of_item = (batch.tables["item"] - batch.tables["uniform_item"]).square().sum(1, keepdim=True)
-        gaps = gather.take(gap_of_item, batch["items"]).squeeze(-1)
+        gaps = batch.map(_squared_distance, "items", "item", "uniform_item").squeeze(-1)
         penalty = self.options.l2 * squares + self.options.gap_weight * gaps
         return batch.mean(bpr(dots, batch["unseen"]) + penalty.mean(-1))
+
+
+def _squared_distance(left: Tensor, right: Tensor) -> Tensor:
+    return (left - right).square().sum(-1, keepdim=True)

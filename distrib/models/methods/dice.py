@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models import dependence, negatives
-from distrib.models.batch import Batch, Draw, Ids
+from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions
 from distrib.models.scoring import ItemTerms, Read
@@ -46,13 +47,9 @@ class DICE(PairwiseMethod):
         return [table for half in _HALVES for table in self.encoder(half, dim=math.ceil(self.options.dim / 2))]
 
     def draw(self, rows: Rows) -> Draw:
-        counts, drawn = self.history.item_counts, self._negatives(rows)
-        draw = negatives.per_row(rows, self.history, drawn) | dependence.probe(rows)
-        assert isinstance(probed := draw["probed"], np.ndarray)
-        for place, group in enumerate(probed):
-            draw[f"distinct_user_{place}"] = Ids("user", np.unique(rows.users[group])[None])
-            draw[f"distinct_item_{place}"] = Ids("item", np.unique(rows.items[group])[None])
-        return draw | {"more_popular": counts[drawn] > counts[rows.items, None]}
+        drawn = self._negatives(rows)
+        more_popular = self.item_counts[drawn] > self.item_counts[rows.items].unsqueeze(2)
+        return negatives.per_row(rows, self.history, drawn) | dependence.probe(rows) | {"more_popular": more_popular}
 
     def loss(self, batch: Batch) -> Tensor:
         options, unseen, more_popular = self.options, batch["unseen"], batch["more_popular"]  # [G, g, K]
@@ -61,10 +58,12 @@ class DICE(PairwiseMethod):
         halves = bpr(s_int, above) + bpr(-s_con, above) + bpr(s_con, below)
         alpha = options.alpha * options.decay**batch.epoch
         loss = batch.mean(bpr(s_int + s_con, unseen) + alpha * halves + l2_int + l2_con)
-        for place, weight in enumerate(batch["probe_weights"] if options.beta else ()):
-            for side in SIDES:
-                interest, conformity = (batch.vectors(half + side, f"distinct_{side}_{place}") for half in _HALVES)
-                loss = loss + options.beta * weight * dependence.distance_correlation(interest, conformity)[0]
+        for side in SIDES if options.beta and len(batch["probe_weights"]) else ():
+            ids = batch[f"probed_{side}"]
+            is_first = ~(ids.unsqueeze(2) == ids.unsqueeze(1)).tril(-1).any(2)
+            interest, conformity = (batch.vectors(half + side, f"probed_{side}") for half in _HALVES)
+            weights = options.beta * batch["probe_weights"]
+            loss = loss + dependence.distance_correlation(interest, conformity, weights, is_first)
         return loss
 
     def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
@@ -73,21 +72,22 @@ class DICE(PairwiseMethod):
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         return ItemTerms(torch.cat([read(half + "item") for half in _HALVES], dim=1))
 
-    def _negatives(self, rows: Rows) -> np.ndarray:
+    def _negatives(self, rows: Rows) -> Tensor:
         """[G, g, K]. A side with too few items gives way to the other, and two such sides to all items."""
         options, (ascending, ordered_counts) = self.options, self._by_count
-        counts = self.history.item_counts[rows.items, None]
-        margin = math.floor(options.margin * options.decay**rows.epoch)
-        commoner = len(ascending) - ordered_counts.searchsorted(counts + min(margin, ordered_counts[-1]), "right")
-        rarer = ordered_counts.searchsorted((counts + 1) // 2)
-        shape = rows.layout.group_size, options.negatives
-        upward = ((rows.uniform("side", *shape) < 0.5) | (rarer < options.pool)) & (commoner >= options.pool)
-        start = np.where(upward, len(ascending) - commoner, 0)
-        size = np.where(upward, commoner, np.where(rarer >= options.pool, rarer, len(ascending)))
-        return ascending[start + (rows.uniform("negatives", *shape) * size).astype(np.int64)]
+        counts = self.item_counts[rows.items].unsqueeze(2)
+        # The slack keeps a whole number whole, however a device rounds the power.
+        margin = (options.margin * options.decay ** rows.epoch.double() + 1e-9).clamp(max=self.history.num_rows).long()
+        commoner = len(ascending) - ordered_counts.search(counts + margin, right=True)
+        rarer = ordered_counts.search((counts + 1) // 2)
+        coin = rows.uniform_per_row("side", options.negatives) < 0.5
+        upward = (coin | (rarer < options.pool)) & (commoner >= options.pool)
+        start = upward * (len(ascending) - commoner)
+        size = torch.where(upward, commoner, rarer.where(rarer >= options.pool, len(ascending)))
+        return ascending[start + (rows.uniform_per_row("negatives", options.negatives) * size).long()]
 
     @cached_property
-    def _by_count(self) -> tuple[np.ndarray, np.ndarray]:
+    def _by_count(self) -> tuple[Index, Index]:
         """The items from rarest to commonest, and their counts."""
         ascending = self.history.item_counts.argsort(kind="stable")
-        return ascending, self.history.item_counts[ascending]
+        return Index(ascending), Index(self.history.item_counts[ascending])

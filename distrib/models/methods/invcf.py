@@ -17,7 +17,8 @@ from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import HEAD, MID, TAIL
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models import dependence
 from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import softmax
@@ -47,12 +48,8 @@ class InvCF(CosineMethod):
         return [*self.encoder(), *self.encoder("popularity_", by_count=True)]
 
     def draw(self, rows: Rows) -> Draw:
-        probe = dependence.probe(rows)
-        draw = super().draw(rows) | probe
-        for side, own in zip(SIDES, (rows.users, rows.items), strict=True):
-            draw[f"other_{side}"] = Ids(side, self._others(rows, side))
-            draw[f"probed_{side}"] = Ids(side, own[probe["probed"]])
-        return draw
+        others = {f"other_{side}": Ids(side, self._others(rows, side), (f"popularity_{side}",)) for side in SIDES}
+        return super().draw(rows) | dependence.probe(rows) | others
 
     def loss(self, batch: Batch) -> Tensor:
         options = self.options
@@ -66,40 +63,41 @@ class InvCF(CosineMethod):
             + options.lambda1 * softmax((u_r, other_u_p), i, j)
             + options.lambda1 * softmax(u, (i_r, other_i_p), j)
         ).mean(batch, options.temperature)
-        if options.lambda2 and len(batch["probed"]):
+        if options.lambda2 and len(batch["probe_weights"]):
             preference, popularity = (
                 torch.cat([batch.vectors(encoder + side, f"probed_{side}") for side in SIDES])  # [2P, g, D]
                 for encoder in ("", "popularity_")
             )
-            overlap = dependence.MEASURES[options.discrepancy](preference, popularity).view(2, -1)
-            loss = loss + options.lambda2 * (overlap * batch["probe_weights"]).sum()
+            weights = options.lambda2 * batch["probe_weights"].repeat(2)
+            loss = loss + dependence.MEASURES[options.discrepancy](preference, popularity, weights)
         return loss
 
     def item_traits(self, read: Read, items: np.ndarray) -> dict[str, Tensor]:
         cosine = torch.cosine_similarity(read("item"), read("popularity_item"))
         return {"angle": cosine.clamp(-1, 1).acos().rad2deg()}
 
-    def _others(self, rows: Rows, side: Side) -> np.ndarray:
+    def _others(self, rows: Rows, side: Side) -> Tensor:
         """[G, g]: whose popularity vector each row borrows."""
         own = rows.users if side == "user" else rows.items
         draws = rows.uniform(f"other {side}", own.shape[1])
         if self.options.augmentation == "permute":
-            return np.take_along_axis(own, draws.argsort(1), axis=1)
-        ordered, bounds, thirds = self._by_third[side]
-        if self.options.augmentation == "other":
-            # The nodes after the row's own third, wrapping round to those before it.
-            start, count = bounds[thirds[own] + 1], len(ordered) - np.diff(bounds)[thirds[own]]
-        else:
-            third = HEAD if self.options.augmentation == "head" else TAIL
-            start, count = bounds[third], bounds[third + 1] - bounds[third]
-        return ordered[(start + (draws * count).astype(np.int64)) % len(ordered)]
+            return own.gather(1, draws.argsort(1))
+        ordered, starts, counts = self._lenders[side]
+        return ordered[(starts[own] + (draws * counts[own]).long()) % len(ordered)]
 
     @cached_property
-    def _by_third(self) -> dict[Side, tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each side: the nodes from head to tail, where each third starts among them, and each node's third."""
+    def _lenders(self) -> dict[Side, tuple[Index, Index, Index]]:
+        """For each side: the nodes from head to tail, and the start and length of the run that each borrows from."""
         found = {}
         for side in SIDES:
             thirds = self.history.thirds(side)
             ordered = thirds.argsort(kind="stable")
-            found[side] = ordered, thirds[ordered].searchsorted([HEAD, MID, TAIL, TAIL + 1]), thirds
+            bounds = thirds[ordered].searchsorted([HEAD, MID, TAIL, TAIL + 1])
+            if self.options.augmentation == "other":
+                # The nodes after the row's own third, wrapping round to those before it.
+                starts, counts = bounds[thirds + 1], len(ordered) - np.diff(bounds)[thirds]
+            else:
+                third = np.full_like(thirds, HEAD if self.options.augmentation == "head" else TAIL)
+                starts, counts = bounds[third], np.diff(bounds)[third]
+            found[side] = Index(ordered), Index(starts), Index(counts)
         return found

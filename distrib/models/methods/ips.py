@@ -14,7 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from distrib.data.history import History
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions
@@ -43,6 +44,6 @@ class IPS(PairwiseMethod):
         return batch.mean(batch["item_weight"] * (bpr(dots, batch["unseen"]) + penalty))
 
     @cached_property
-    def _item_weights(self) -> np.ndarray:
+    def _item_weights(self) -> Index:
         counts = self.history.item_counts
-        return np.minimum(counts.max() / counts / self.options.cap, 1).astype(np.float32)
+        return Index(np.minimum(counts.max() / counts / self.options.cap, 1).astype(np.float32))

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from distrib.data.history import History
-from distrib.kernels import gather
 from distrib.models.batch import Batch
 from distrib.models.method import PairwiseMethod, PairwiseOptions
 from distrib.models.scoring import ItemTerms, Read
@@ -39,8 +38,8 @@ class MACR(PairwiseMethod):
 
     def loss(self, batch: Batch) -> Tensor:
         dots, penalty = self.dots_and_penalty(batch)  # [G, g, 1 + K]
-        y_i = gather.take(self.item_branch(batch.tables["item"]), batch["items"]).squeeze(-1)
-        y_u = gather.take(self.user_branch(batch.tables["user"]), batch["user"]).expand_as(dots)
+        y_i = batch.map(self.item_branch, "items", "item").squeeze(-1)
+        y_u = batch.map(self.user_branch, "user", "user").expand_as(dots)
 
         def bce(logits: Tensor) -> Tensor:
             return softplus(-logits[..., 0]) + (softplus(logits[..., 1:]) * batch["unseen"]).mean(-1)

@@ -17,8 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import elu
 
-from distrib.data.stream import Rows
-from distrib.models.batch import Batch, Draw, Ids
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
+from distrib.models import negatives
+from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions
 from distrib.models.scoring import ItemTerms, Link, Read
@@ -41,9 +43,10 @@ class PDA(PairwiseMethod):
 
     def draw(self, rows: Rows) -> Draw:
         drawn = super().draw(rows)
-        assert isinstance(items := drawn["items"], Ids) and rows.times is not None
-        popularity = self._popularity[self._stage_of(rows.times)[..., None], items.codes]
-        return drawn | {"pull": popularity**self.options.gamma}
+        assert rows.times is not None
+        bounds, pulls = self._pulls
+        stages = bounds.search(rows.times, right=True).unsqueeze(2)
+        return drawn | {"pull": pulls[stages * self.history.num_items + negatives.codes(drawn, "items")]}
 
     def loss(self, batch: Batch) -> Tensor:
         dots, penalty = self.dots_and_penalty(batch)  # [G, g, 1 + K]
@@ -63,20 +66,28 @@ class PDA(PairwiseMethod):
         previous, last = torch.from_numpy(self._popularity[-2:, items]).double()
         return (last + self.options.trend * (last - previous)).clamp(min=0)
 
-    def _stage_of(self, times: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        """When each stage but the first starts."""
         # In Python's integers, as the span times the stages can pass 64 bits.
         start, stages = self.history.start_time, self.options.stages
         span = self.history.end_time - start
-        return np.searchsorted([start - (-span * stage // stages) for stage in range(1, stages)], times, "right")
+        return np.array([start - (-span * stage // stages) for stage in range(1, stages)])
+
+    @cached_property
+    def _pulls(self) -> tuple[Index, Index]:
+        """The bounds, and m^γ by stage and item."""
+        return Index(self._bounds), Index((self._popularity**self.options.gamma).ravel())
 
     @cached_property
     def _popularity(self) -> np.ndarray:
         """m [stages, items]"""
-        counts = np.zeros((self.options.stages, self.history.num_items), np.int64)
+        counts = np.zeros((self.options.stages, self.history.num_items))
         for index in self.history.indexes:
             assert index.times is not None
             for start in range(0, len(index.times), _CLICKS_AT_ONCE):
-                times = index.times[start : start + _CLICKS_AT_ONCE]
+                clicks = slice(start, start + _CLICKS_AT_ONCE)
+                times, weights = index.times[clicks], 1 if index.time_weights is None else index.time_weights[clicks]
                 items = index.item_offsets.searchsorted(np.arange(start, start + len(times)), "right") - 1
-                np.add.at(counts, (self._stage_of(times), items), 1)
-        return np.divide(counts, np.maximum(counts.max(1, keepdims=True), 1), dtype=np.float32)
+                np.add.at(counts, (self._bounds.searchsorted(times, "right"), items), weights)
+        return np.divide(counts, np.maximum(counts.max(1, keepdims=True), 1e-30), dtype=np.float32)

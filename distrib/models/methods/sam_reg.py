@@ -9,11 +9,11 @@ and s_ui − s_uj over the whole batch:
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
@@ -34,14 +34,15 @@ class SamReg(PairwiseMethod):
 
     def draw(self, rows: Rows) -> Draw:
         ascending, num_rarer, num_commoner = self._by_count
-        shape = rows.layout.group_size, self.options.negatives
-        rarer, commoner = num_rarer[rows.items, None], num_commoner[rows.items, None]
+        count, device = self.options.negatives, rows.items.device
+        rarer, commoner = num_rarer[rows.items].unsqueeze(2), num_commoner[rows.items].unsqueeze(2)
         # Rows and columns alternate between the sides. An empty side gives way to the other, and two to all items.
-        upward = ((np.indices(shape).sum(0) % 2 == 1) | (rarer == 0)) & (commoner > 0)
-        start = np.where(upward, len(ascending) - commoner, 0)
-        size = np.where(upward, commoner, np.where(rarer > 0, rarer, len(ascending)))
-        drawn = ascending[start + (rows.uniform("negatives", *shape) * size).astype(np.int64)]
-        return negatives.per_row(rows, self.history, drawn) | {"count": self.history.item_counts[rows.items]}
+        turns = torch.arange(rows.layout.group_size, device=device).unsqueeze(1) + torch.arange(count, device=device)
+        upward = ((turns % 2 == 1) | (rarer == 0)) & (commoner > 0)
+        start = upward * (len(ascending) - commoner)
+        size = torch.where(upward, commoner, rarer.where(rarer > 0, len(ascending)))
+        drawn = ascending[start + (rows.uniform_per_row("negatives", count) * size).long()]
+        return negatives.per_row(rows, self.history, drawn) | {"count": self.item_counts[rows.items]}
 
     def loss(self, batch: Batch) -> Tensor:
         dots, penalty = self.dots_and_penalty(batch)  # [G, g, 1 + K]
@@ -50,12 +51,13 @@ class SamReg(PairwiseMethod):
         return ranking + weight * _squared_correlation(batch, dots[..., :1] - dots[..., 1:])
 
     @cached_property
-    def _by_count(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _by_count(self) -> tuple[Index, Index, Index]:
         """The items from rarest to commonest, and for each item how many are rarer and how many commoner."""
         counts = self.history.item_counts
         ascending = counts.argsort(kind="stable")
         ordered = counts[ascending]
-        return ascending, ordered.searchsorted(counts), len(counts) - ordered.searchsorted(counts, "right")
+        rarer, commoner = ordered.searchsorted(counts), len(counts) - ordered.searchsorted(counts, "right")
+        return Index(ascending), Index(rarer), Index(commoner)
 
 
 def _squared_correlation(batch: Batch, leads: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from distrib.data.history import History
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import softmax
 from distrib.models.method import CosineMethod, CosineOptions
@@ -45,7 +46,7 @@ class SDRO(CosineMethod):
         self.register_buffer("log_weights", torch.full((_NUM_COHORTS,), -math.log(_NUM_COHORTS)))
 
     def draw(self, rows: Rows) -> Draw:
-        return super().draw(rows) | {"in_cohort": self._cohorts[rows.users, None] == np.arange(_NUM_COHORTS)}
+        return super().draw(rows) | {"in_cohort": self._in_cohort[rows.users]}
 
     def loss(self, batch: Batch) -> Tensor:
         options = self.options
@@ -55,14 +56,15 @@ class SDRO(CosineMethod):
         sums, masses = batch.total(torch.stack([own_sums, weights.sum((0, 1))]))
         present = masses > 0
         divisors = masses.where(present, 1)
-        self.running_losses += options.smoothing * present * (sums / divisors - self.running_losses)
+        self.running_losses.add_(options.smoothing * present * (sums / divisors - self.running_losses))
         self.log_weights.copy_((self.log_weights + options.step_size * self.running_losses).log_softmax(0))
         # The masses add up to 1, or to less on an epoch's last batch, which every method weighs by its rows.
         shares = self.log_weights.exp() / divisors * masses.sum()
         return loss.mean(batch, options.temperature, weights=(weights * shares).sum(2))
 
     @cached_property
-    def _cohorts(self) -> np.ndarray:
+    def _in_cohort(self) -> Index:
+        """[users, 3]"""
         history = self.history
         is_popular = np.zeros(history.dataset.num_items, bool)
         is_popular[np.argsort(-history.item_counts, kind="stable")[: math.ceil(history.num_items / 5)]] = True
@@ -74,4 +76,4 @@ class SDRO(CosineMethod):
                 liked += np.bincount(owners, index.liked[pairs], len(users))
                 popular += np.bincount(owners, index.liked[pairs] & is_popular[index.items[pairs]], len(users))
             cohorts[users] = np.digitize(popular / np.maximum(liked, 1), _COHORT_BOUNDS)
-        return cohorts
+        return Index(cohorts[:, None] == np.arange(_NUM_COHORTS))

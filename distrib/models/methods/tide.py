@@ -20,8 +20,9 @@ from torch.nn.functional import softplus
 
 from distrib.data.conformity import Conformity
 from distrib.data.history import History
-from distrib.data.stream import Rows
-from distrib.models.batch import Batch, Draw, Ids
+from distrib.data.rows import Rows
+from distrib.models import negatives
+from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions
 from distrib.models.scoring import ItemTerms, Link, Read
@@ -65,8 +66,8 @@ class TIDE(PairwiseMethod):
 
     def draw(self, rows: Rows) -> Draw:
         drawn = super().draw(rows)
-        assert isinstance(items := drawn["items"], Ids) and rows.times is not None
-        return drawn | {"recent_clicks": self._conformity.at(items.codes, rows.times)}
+        assert rows.times is not None
+        return drawn | {"recent_clicks": self._conformity.at(negatives.codes(drawn, "items"), rows.times)}
 
     def loss(self, batch: Batch) -> Tensor:
         dots, penalty = self.dots_and_penalty(batch)  # [G, g, 1 + K]

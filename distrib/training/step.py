@@ -1,0 +1,48 @@
+"""One step: draw, look up, differentiate, update."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from distrib.models.model import Model, Staged
+from distrib.parallel.dense import DenseParameters
+from distrib.parallel.tables import Tables
+
+
+class Gradients(NamedTuple):
+    loss: Tensor  # this rank's part
+    tables: dict[str, Tensor]  # by the looked-up rows
+    dense: list[Tensor]
+
+
+class Step:
+    """A faster form of the step puts compiled or captured functions in place of `loss` and `differentiate`."""
+
+    def __init__(self, model: Model, tables: Tables, dense: DenseParameters) -> None:
+        self.model, self.tables, self.dense = model, tables, dense
+        self.loss: Callable[..., Tensor] = model.loss
+        self.differentiate: Callable[[Staged, Mapping[str, Tensor]], Gradients] = self.gradients
+
+    def __call__(self, staged: Staged) -> Tensor:
+        with record_function("lookup"):
+            looked_up = self.tables.lookup(staged.lookups)
+        with record_function("loss"):
+            gradients = self.differentiate(staged, looked_up)
+        with record_function("apply_gradients"):
+            self.tables.apply_gradients(gradients.tables)
+            self.dense.apply_gradients(gradients.dense)
+        return gradients.loss
+
+    def gradients(self, staged: Staged, looked_up: Mapping[str, Tensor]) -> Gradients:
+        leaves = {
+            name: rows.detach().requires_grad_(not self.tables.specs[name].frozen) for name, rows in looked_up.items()
+        }
+        trained = {name: rows for name, rows in leaves.items() if rows.requires_grad}
+        loss = self.loss(staged, leaves, self.tables.world.sum_tensor)
+        inputs = [*trained.values(), *self.dense.trained]
+        found = torch.autograd.grad(loss, inputs, allow_unused=True)
+        whole = [torch.zeros_like(each) if own is None else own for each, own in zip(inputs, found, strict=True)]
+        return Gradients(loss.detach(), dict(zip(trained, whole, strict=False)), whole[len(trained) :])

@@ -1,0 +1,173 @@
+"""The step as a GPU runs it: in tensors of fixed shapes, compiled and captured where that works and pays."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrib.console import logger
+from distrib.data.rows import Rows
+from distrib.data.stream import Chunk, Stream
+from distrib.errors import UserError
+from distrib.kernels import forms, randomness
+from distrib.kernels.index import IndexTooLarge
+from distrib.models.model import Staged
+from distrib.training import loader
+from distrib.training.capture import Captured
+from distrib.training.packing import Packing, map_tensors
+from distrib.training.step import Step
+
+# Compiling took up to 21 s on an H100 with a cold cache, and then saved two thirds of a captured step.
+_SECONDS_THAT_REPAY_COMPILING = 30
+_TIMED_STEPS = 10
+# Packing rows is a copy, and each worker holds a few chunks.
+_MOST_PACKERS = 2
+
+
+class TensorStep:
+    """Every rank makes it together. It rehearses on rows with no weight, which change no table."""
+
+    def __init__(self, step: Step, rows: Rows) -> None:
+        self._step, self._model, self._world = step, step.model, step.tables.world
+        self._captured: Captured | None = None
+        self._stage = self._model.stage
+        self._run: Callable[[Any], Tensor] = self._plain
+        rows = dataclasses.replace(rows, weights=torch.zeros_like(rows.weights))
+        self._packing: Packing = self._choose_packing(rows)
+        self._idle = self._packing.pack(self._packing.template, 1, pinned=False)[0].to(self._world.device)
+        step.tables.fix_shapes(self.stage(self._idle).lookups)
+        self._rehearse()
+
+    def __call__(self, batch: Tensor | Staged) -> Tensor:
+        return self._run(batch) if isinstance(batch, Tensor) else self._step(batch)
+
+    def stage(self, packed: Tensor) -> Staged:
+        unpacked = self._packing.unpack(packed)
+        return unpacked if isinstance(unpacked, Staged) else self._stage(unpacked, True)
+
+    def speed_up(self, compiles: bool | None, num_steps: int) -> None:
+        """With `compiles` left open, it compiles on a GPU if that many steps will repay it."""
+        on_gpu = self._world.device.type == "cuda"
+        if on_gpu and not compiles:
+            self._capture()
+        if compiles is None and on_gpu:
+            compiles = self._seconds_a_step() * num_steps > _SECONDS_THAT_REPAY_COMPILING
+        if compiles:
+            self._release()
+            self._compile()
+            if on_gpu:
+                self._capture()
+
+    def batches(self, stream: Stream, start: int, stop: int, workers: int) -> Generator[Tensor | Staged, None, None]:
+        device = self._world.device
+        if isinstance(self._packing.template, Staged):
+            blocks = loader.prefetch(stream.steps(start, stop), self._draw_and_pack, workers, device)
+        else:
+            blocks = loader.prefetch(stream.chunks(start, stop), self._pack, min(workers, _MOST_PACKERS), device)
+        try:
+            steps: Iterator = loader.uploaded(blocks, device)
+            yield from steps if self._step.tables.is_capturable else map(self.stage, steps)
+        finally:
+            blocks.close()
+
+    def close(self) -> None:
+        self._release()
+        self._use(lambda function: function)
+
+    def _plain(self, packed: Tensor) -> Tensor:
+        return self._step(self.stage(packed))
+
+    def _rehearse(self) -> None:
+        self._run(self._idle)
+
+    def _choose_packing(self, rows: Rows) -> Packing:
+        """The device is sent a step's rows, or else all that the host has drawn for them."""
+        # Drawing also finds out which random numbers a step needs.
+        on_device = map_tensors(lambda tensor: tensor.to(self._world.device), dataclasses.replace(rows, keys={}))
+        try:
+            self._model.stage(on_device, True)
+        except IndexTooLarge as error:
+            logger.info(f"Drawing on the host, which is slower: {error}.")
+            return Packing(self._draw(rows))
+        return Packing(dataclasses.replace(on_device, key=None))
+
+    def _pack(self, chunk: Chunk) -> Tensor:
+        template = self._packing.template
+        arrays = {name: getattr(chunk, name) for name in ("users", "items", "times", "weights", "row_keys")}
+        rows = dataclasses.replace(
+            template,
+            **{name: None if array is None else torch.from_numpy(array) for name, array in arrays.items()},
+            epoch=torch.tensor(chunk.epoch),
+            keys={each: torch.tensor([randomness.key_of(key, each) for key in chunk.keys]) for each in template.keys},
+        )
+        return self._packing.pack(rows, len(chunk.keys), pinned=self._world.device.type == "cuda")
+
+    def _draw(self, rows: Rows) -> Staged:
+        with forms.chosen("auto"):
+            return self._model.stage(dataclasses.replace(rows, keys={}), True)
+
+    def _draw_and_pack(self, rows: Rows) -> Tensor:
+        staged = self._draw(rows)
+        if not self._packing.fits(staged):
+            raise UserError("the method's draw must give the same shapes at every step; see docs/adding-a-method.md")
+        return self._packing.pack(staged, 1, pinned=self._world.device.type == "cuda")
+
+    def _compile(self) -> None:
+        logger.info("Compiling the step, which takes up to a minute the first time.")
+        # What was compiled for an earlier model counts toward the compiler's limit of versions for a function.
+        torch.compiler.reset()
+        self._use(lambda function: torch.compile(function, dynamic=False))
+        # Several ranks first try the compiler alone: in a step, one that has it would wait for one that has not.
+        for work in (lambda: torch.compile(torch.neg)(self._idle.float()), self._rehearse)[self._world.size == 1 :]:
+            if not self._succeeds("compiled", work):
+                self._use(lambda function: function)
+                return
+
+    def _use(self, wrap: Callable[[Callable], Callable]) -> None:
+        self._stage, self._step.loss = wrap(self._model.stage), wrap(self._model.loss)
+        self._step.tables.compile_with(wrap)
+
+    def _capture(self) -> None:
+        step = self._step
+
+        def capture() -> None:
+            if step.tables.is_capturable:
+                self._run = self._captured = Captured(self._plain, self._idle)
+                return
+            staged = self.stage(self._idle)
+            rows = {
+                name: torch.ones(len(ids), step.tables.specs[name].dim, device=ids.device)
+                for name, ids in staged.lookups.items()
+            }
+            step.differentiate = self._captured = Captured(step.gradients, staged, rows)
+
+        if not self._succeeds("captured", capture):
+            self._release()
+
+    def _release(self) -> None:
+        if self._captured:
+            self._captured.close()
+        self._captured, self._run, self._step.differentiate = None, self._plain, self._step.gradients
+
+    def _succeeds(self, what: str, work: Callable[[], Any]) -> bool:
+        """On every rank."""
+        failure = None
+        try:
+            work()
+        except Exception as error:  # a compiler, a driver or a user's method can fail in any way
+            failure = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        if failure := next(filter(None, self._world.gather(failure)), None):
+            logger.info(f"The step could not be {what} ({failure}), so it runs without, more slowly.")
+        return failure is None
+
+    def _seconds_a_step(self) -> float:
+        """On the slowest rank."""
+        self._run(self._idle).item()
+        start = time.perf_counter()
+        losses = [self._run(self._idle) for _ in range(_TIMED_STEPS)]
+        losses[-1].item()
+        return float(self._world.max(np.array([time.perf_counter() - start]))[0]) / _TIMED_STEPS
