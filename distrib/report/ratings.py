@@ -1,5 +1,6 @@
 """TIDE's analyses of how ratings go with popularity, on the training rows, liked or not."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ from distrib.data.history import History
 from distrib.evaluation import intervals, traits
 from distrib.kernels import randomness
 from distrib.report.estimates import Mean
-from distrib.report.measure import mean_of
 
 BINS = 30
 FEWEST_RATINGS = 10
@@ -35,7 +35,7 @@ class Ratings:
     def by_bin(self, values: np.ndarray) -> list[Mean]:
         """Items' mean rating in equal bins of `values`. Ties fall in random order."""
         items = self._rated[np.lexsort((_draws(self._rated), values[self._rated]))]
-        return [mean_of(intervals.moments(self.means[part])) for part in np.array_split(items, min(BINS, len(items)))]
+        return [_mean_of(intervals.moments(self.means[part])) for part in np.array_split(items, min(BINS, len(items)))]
 
     def kendall(self, values: np.ndarray) -> float | None:
         return traits.kendall_tau(values[self._rated], self.means[self._rated])
@@ -69,3 +69,8 @@ class Ratings:
 
 def _draws(items: np.ndarray) -> np.ndarray:
     return randomness.uniform(randomness.key_of("report"), items, 1)[:, 0]
+
+
+def _mean_of(moments: np.ndarray) -> Mean:
+    value, interval = intervals.mean_and_interval(moments, math.inf)
+    return Mean(value, interval[1] - value if interval else None)
