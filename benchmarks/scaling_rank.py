@@ -60,13 +60,11 @@ def measure(given: TrainOptions, steps: int, folder: Path, world: World) -> dict
     with peaks.during("idle"):
         history = History(Dataset(Path(str(given.data))), ["train"])
     # A rank has the same threads at every point, although few ranks leave cores to spare.
-    batch_size = settings.derive(given, history)["train.batch_size"]
-    workers = min(loader.default_workers(world, batch_size), torch.get_num_threads() - 1)
-    workers = workers if given.train.workers is None else given.train.workers
+    workers = given.train.workers or int(world.device.type == "cuda")
     given = TrainOptions.from_flat(given.flat() | settings.derive(given, history) | {"train.workers": workers})
     model, layout = Model(given.method, given.backbone, history, given.seed), settings.layout_of(given)
     groups = layout.share(world.rank, world.size)
-    stream = open_stream(history, given.train.order, layout, groups, given.seed, model.method.needs_times)
+    stream = open_stream(history, given.train.order, layout, groups, given.seed, model.method.reads_times)
 
     def warm_up(learner: Learner) -> None:
         # A cost that is paid once would be the same at every point, and so flatter the speed-up.
@@ -78,7 +76,7 @@ def measure(given: TrainOptions, steps: int, folder: Path, world: World) -> dict
         phase = Phase("fit", folder, given, learner, stream, steps, warm_start=warm_up)
         seconds = Loop(phase).run().progress.seconds
     count = min(steps, _MOST_SPLIT_STEPS)
-    batches = loader.prefetch(stream.steps(steps, steps + count + 1), count + 1, learner.stage, workers)
+    batches = loader.prefetch(stream.steps(steps, steps + count + 1), learner.stage, workers, world.device)
     with peaks.during("training"), closing(batches):
         # The first step pays for the loader's start, and brings the ranks level.
         split_steps(learner, itertools.islice(batches, 1))

@@ -37,13 +37,13 @@ class Ledger:
 
 def split_steps(learner: Learner, batches: Iterator[Staged]) -> Ledger:
     """Runs the learner's own step on each batch."""
-    ledger, loss = Ledger(learner.world.device), learner.model.loss
+    ledger, loss = Ledger(learner.world.device), learner.plain_step.loss
 
     def marked_loss(staged: Staged, looked_up: Mapping[str, Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
         ledger.begin("loss")
         return loss(staged, dict(zip(looked_up, _LossEnds.apply(ledger, *looked_up.values()), strict=True)), total)
 
-    with patch.object(learner.model, "loss", marked_loss), booking_collectives(ledger):
+    with patch.object(learner.plain_step, "loss", marked_loss), booking_collectives(ledger):
         for staged in batches:
             ledger.begin("lookup")
             learner.step(staged)

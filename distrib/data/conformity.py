@@ -4,34 +4,32 @@ import tempfile
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from distrib.data.dataset import NANOSECONDS, SplitIndex
-from distrib.kernels.conformity import add_sums_at, sums_at_clicks
+from distrib.kernels.conformity import DecayedSums
 
 
 class Conformity:
-    """Σ exp(−(t − t_l)/τ) over an item's clicks with t_l < t, at any time t."""
+    """Σ w·exp(−(t − t_l)/τ) over an item's clicks with t_l < t, at any time t."""
 
     def __init__(self, indexes: Sequence[SplitIndex], tau_seconds: float) -> None:
-        self._rate = 1 / (tau_seconds * NANOSECONDS)
-        self._parts = []
+        rate = 1 / (tau_seconds * NANOSECONDS)
+        self._parts: list[DecayedSums] = []
         for index in indexes:
             assert index.times is not None
             if len(index.times):
                 # One float a click grows with the log, so it is mapped like the other indexes.
                 with tempfile.TemporaryFile() as backing:
                     sums = np.asarray(np.memmap(backing, np.float32, "w+", shape=len(index.times)))
-                sums_at_clicks(index.item_offsets, index.times, self._rate, sums)
-                self._parts.append((index.item_offsets, index.times, sums))
+                self._parts.append(DecayedSums(index.item_offsets, index.times, index.time_weights, rate, sums))
 
-    def at(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def at(self, items: Tensor, times: Tensor) -> Tensor:
         """For items [..., K] at times [...]."""
-        values = np.zeros(items.size, np.float32)
-        repeated = np.repeat(times.ravel(), items.shape[-1])
-        for offsets, clicks, sums in self._parts:
-            add_sums_at(offsets, clicks, sums, self._rate, items.ravel(), repeated, values)
-        return values.reshape(items.shape)
+        values = [part.at(items, times) for part in self._parts]
+        return sum(values[1:], values[0])
 
     def mean_at_clicks(self) -> float:
         """What a click sees, counting itself."""
-        return sum(sums.sum(dtype=np.float64) for *_, sums in self._parts) / sum(len(p[2]) for p in self._parts)
+        sums = [part.sums for part in self._parts]
+        return sum(each.sum(dtype=np.float64) for each in sums) / sum(map(len, sums))

@@ -115,12 +115,10 @@ class History:
             seen.mark_own(offsets, own, users.ravel(), asked, marks)
         return marks.reshape(items.shape)
 
-    def seen_shared(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """[G, g, N]: whether each user [G, g] has each of its group's items [G, N], liked or not."""
-        marks = np.zeros((*users.shape, items.shape[1]), bool)
-        for index in self.indexes:
-            seen.mark_shared(index.user_offsets, index.items, users, items, marks)
-        return marks
+    @cached_property
+    def pairs(self) -> seen.Pairs:
+        """Which items each user has, liked or not, for a draw."""
+        return seen.Pairs([(index.user_offsets, index.items) for index in self.indexes])
 
 
 def _warm_prefix(counts_by_split: list[np.ndarray]) -> np.ndarray:

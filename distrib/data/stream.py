@@ -12,53 +12,12 @@ from distrib.data.batches import Batch, joined, offsets_of, size, take
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
+from distrib.data.rows import Layout, Rows
 from distrib.kernels import randomness, shuffle
 
 # Files of up to this many rows are decoded once, rather than in every epoch.
 _MOST_ROWS_HELD = 4_000_000
 _TYPES = {"user": np.int64, "item": np.int64, "time": np.int64, "weight": np.float32, "key": np.int64}
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a global batch is cut into groups. The last group is short if the sizes do not divide."""
-
-    batch_size: int
-    group_size: int
-
-    @property
-    def num_groups(self) -> int:
-        return math.ceil(self.batch_size / self.group_size)
-
-    def share(self, rank: int, num_ranks: int) -> np.ndarray:
-        return np.array_split(np.arange(self.num_groups), num_ranks)[rank]
-
-    def group_sizes(self, num_rows: int) -> np.ndarray:
-        return np.clip(num_rows - np.arange(self.num_groups) * self.group_size, 0, self.group_size)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """One rank's share of a step: G groups of g rows. A short group repeats its rows, with no weight."""
-
-    users: np.ndarray  # [G, g]
-    items: np.ndarray  # [G, g]
-    times: np.ndarray | None  # [G, g]
-    weights: np.ndarray  # [G, g]: 1 / batch size, or 0 for padding
-    groups: np.ndarray  # [G]: each group's place in the global batch
-    layout: Layout
-    epoch: int
-    key: int  # from (seed, step)
-
-    def uniform(self, purpose: str, *shape: int) -> np.ndarray:
-        """[G, *shape] numbers in [0, 1), fixed by (seed, step, group, purpose)."""
-        values = randomness.uniform(randomness.key_of(self.key, purpose), self.groups, math.prod(shape))
-        return values.reshape(len(self.groups), *shape)
-
-    def integers(self, purpose: str, high: int, *shape: int) -> np.ndarray:
-        values = self.uniform(purpose, *shape)
-        values *= high
-        return values.astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -120,7 +79,8 @@ class Stream(ABC):
     def _rows(self, chunk: Chunk, place: int, groups: np.ndarray) -> Rows:
         times = None if chunk.times is None else chunk.times[place]
         columns = chunk.users[place], chunk.items[place], times, chunk.weights[place]
-        return Rows(*columns, groups, self.layout, chunk.epoch, chunk.keys[place])
+        row_keys = None if chunk.row_keys is None else chunk.row_keys[place]
+        return Rows.of(*columns, groups, self.layout, chunk.epoch, chunk.keys[place], row_keys)
 
     def _idle(self, step: int, count: int) -> Chunk:
         names = ["user", "item", "weight", *["time"] * self._with_times, *["key"] * self._with_keys]

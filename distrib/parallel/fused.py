@@ -18,9 +18,10 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise, table_wise
 from torchrec.distributed.types import Awaitable, ShardingPlan
 
+from distrib.kernels.adagrad import EPSILON
 from distrib.models.table import Table
 from distrib.parallel.placement import Sharding, padded_width
-from distrib.parallel.tables import EPSILON, Shard, rows_per_rank
+from distrib.parallel.tables import Shard, rows_per_rank
 from distrib.parallel.world import World
 
 # CUDA runs a bag's ids one after another, so a lookup is spread over many. Every rank must use the same number.

@@ -17,8 +17,9 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, r
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import RowWiseAdagrad
 
+from distrib.kernels.adagrad import EPSILON
 from distrib.models.table import Table
-from distrib.parallel.tables import EPSILON, Shard, Tables, rows_per_rank
+from distrib.parallel.tables import Shard, Tables, rows_per_rank
 from distrib.parallel.world import World
 
 # CUDA runs a bag's ids one after another, so a lookup is spread over many. Every rank must use the same number.
@@ -74,16 +75,15 @@ class ShardedTables(Tables):
     def lookup(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         pending = self._model({key: self._features(names, rows) for key, names in self._names.items()})
         found = {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
-        self._looked_up = list(found.values())
-        return {
-            name: vectors if vectors.shape[1] == self.specs[name].dim else vectors[:, : self.specs[name].dim]
-            for name, vectors in found.items()
-        }
+        self._looked_up = {name: vectors[:, : self.specs[name].dim] for name, vectors in found.items()}
+        return {name: vectors.detach() for name, vectors in self._looked_up.items()}
 
-    def apply_gradients(self, loss: Tensor) -> None:
+    def apply_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         # A table left out of one rank's backward pass would hang every rank.
-        zeros = [vectors.new_zeros(()).expand_as(vectors) for vectors in self._looked_up]
-        torch.autograd.backward([loss, *self._looked_up], [torch.ones_like(loss), *zeros])
+        own = [
+            gradients[name] if name in gradients else torch.zeros_like(rows) for name, rows in self._looked_up.items()
+        ]
+        torch.autograd.backward(list(self._looked_up.values()), own)
 
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         world, shard = self.world, self.shards[table]

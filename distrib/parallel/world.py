@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrib.errors import UserError
+from distrib.kernels import forms
+from distrib.parallel.allocator import naming_out_of_memory
 from distrib.parallel.rendezvous import fresh_store
 
 Result = TypeVar("Result")
@@ -156,8 +158,14 @@ def choose_device(wanted: str) -> torch.device:
 
 
 @contextmanager
-def join(device: str = "auto", timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Iterator[World]:
+def join(device: str = "auto", timeout: float = DEFAULT_TIMEOUT_SECONDS, kernels: str = "auto") -> Iterator[World]:
     """Joins the ranks that torchrun started, or is the only one."""
+    with forms.chosen(kernels), naming_out_of_memory(), _joined(device, timeout) as world:
+        yield world
+
+
+@contextmanager
+def _joined(device: str, timeout: float) -> Iterator[World]:
     size = int(os.environ.get("WORLD_SIZE", 1))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     world = World(choose_device(device), int(os.environ.get("RANK", 0)), size, local_size)

@@ -36,6 +36,7 @@ class LoopOptions:
     workers: int | None = option(
         "Loader threads on each rank; by default from its cores.", None, minimum=0, maximum=256
     )
+    compile: bool | None = option("Compile the tensor step. By default on a GPU, if the job will repay it.", None)
     scored_users: int = option("metrics.json covers a sample of a split with more users than this.", 100_000, minimum=1)
     log_every: int = option("Steps between points of the loss curve.", 100, minimum=1)
     timeout: float = option(
@@ -66,6 +67,7 @@ class TrainOptions:
     seed: int = option("Seeds the weights, the order of the rows and the negatives.", 0, minimum=0)
     parallel: str = option("How tables are placed on ranks.", "auto", choices=("auto", "sharded", "ddp"))
     device: str = option("Where to train.", "auto", choices=("auto", "cpu", "cuda"))
+    kernels: str = option("tensor runs, on any device, the code that a GPU runs.", "auto", choices=("auto", "tensor"))
     refit: bool = option("On an everyday split, end by training on all rows, and serve that model.", True)
     overwrite: bool = option("Replace the run in `out`, unless it is this command's own unfinished one.", False)
     method: MethodOptions

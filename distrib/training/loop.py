@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distrib import resources
 from distrib.console import logger
 from distrib.data.stream import Stream
 from distrib.errors import Diverged
@@ -20,7 +19,7 @@ from distrib.evaluation.selection import Validated
 from distrib.files import Location
 from distrib.kernels import threads
 from distrib.runs.options import TrainOptions
-from distrib.training import loader, preemption, profiling
+from distrib.training import preemption, profiling
 from distrib.training.checkpoints import Checkpoints
 from distrib.training.learner import Learner
 from distrib.training.tracking import Tracker
@@ -81,7 +80,6 @@ class Loop:
         with preemption.listening() as stop:
             self._resume()
             if not self._is_done:
-                self._learner.warm_up(self._phase.stream.idle(self._progress.step))
                 self._train(stop)
             self._save()
             self._checkpoints.publish()
@@ -109,19 +107,19 @@ class Loop:
 
     def _train(self, stop: preemption.StopRequest) -> None:
         phase, progress, options = self._phase, self._progress, self._options
-        workers = options.train.workers
-        if workers is None:
-            workers = loader.default_workers(self._world, phase.stream.layout.batch_size)
         all_threads = torch.get_num_threads()
-        # PyTorch's idle threads spin, and would take the workers' cores.
-        for_steps = max(1, min(all_threads, resources.cores_per_rank(self._world.local_size) - workers))
-        steps = phase.stream.steps(progress.step, phase.limit)
         every_steps = options.checkpoint.every_steps
         self._tracker = Tracker(phase.folder / "tensorboard", phase.name, progress.step, phase.limit)
         with (
             closing(self._tracker),
-            threads.torch_threads(for_steps),
-            closing(loader.prefetch(steps, phase.limit - progress.step, self._learner.stage, workers)) as batches,
+            self._learner.batches(
+                phase.stream,
+                progress.step,
+                phase.limit,
+                workers=options.train.workers,
+                compiles=options.train.compile,
+                may_stop_early=bool(phase.judge and options.train.patience),
+            ) as batches,
             profiling.traced(
                 phase.folder / "profile" if options.train.profile else None, phase.name, self._world
             ) as tick,

@@ -20,7 +20,7 @@ from distrib.training.walk import OnEpoch, Walk
 
 def train(options: TrainOptions, on_epoch: OnEpoch | None = None) -> Run:
     """`on_epoch` sees each point of the fit's curve."""
-    with join(options.device, options.train.timeout) as world, preemption.stopping_at_once():
+    with join(options.device, options.train.timeout, options.kernels) as world, preemption.stopping_at_once():
         with claimed(TrainJob(options, footprint.fit_check(options.parallel, world)), world) as claim:
             if not claim.is_finished:
                 _complete(open_run(claim.folder, world), world, on_epoch)

@@ -85,7 +85,7 @@ def _train(parent: Run, run: Run, options: UpdateOptions, world: World) -> None:
 
 def _stream(run: Run, model: Model, options: UpdateOptions, world: World) -> tuple[Stream, int]:
     """The rows to train on, and for how many epochs."""
-    layout, times = settings.layout_of(run.options), model.method.needs_times
+    layout, times = settings.layout_of(run.options), model.method.reads_times
     groups, new = layout.share(world.rank, world.size), unlearnt_files(run.path / UNLEARNT)
     seed = randomness.key_of(run.options.seed, "update", run.manifest.updates)
     if not new or not model.specs:

@@ -105,7 +105,7 @@ class Walk:
             layout,
             layout.share(self._world.rank, self._world.size),
             randomness.key_of(options.seed, name),
-            self.model.method.needs_times,
+            self.model.method.reads_times,
         )
         if stream is None or not self.model.specs:
             self._carry(name, old, None)
@@ -146,7 +146,7 @@ class Walk:
     def _whole_stream(self) -> Stream:
         options, layout, model = self._options, settings.layout_of(self._options), self.model
         groups = layout.share(self._world.rank, self._world.size)
-        return open_stream(model.history, options.train.order, layout, groups, options.seed, model.method.needs_times)
+        return open_stream(model.history, options.train.order, layout, groups, options.seed, model.method.reads_times)
 
     def _phase(self, name: str, stream: Stream, steps: int) -> Phase:
         if self._placement == "sharded":

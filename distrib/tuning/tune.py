@@ -26,7 +26,7 @@ def tune(options: TuneOptions) -> Tuned:
     options.check_space()
     train, budget = options.train, options.budget
     with (
-        join(train.device, train.train.timeout) as world,
+        join(train.device, train.train.timeout, train.kernels) as world,
         preemption.stopping_at_once(),
         claimed(study.StudyJob(options), world) as (out, folder, _),
     ):

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,7 +29,7 @@ def numbered_files(folder, sizes, row_group):
 
 
 def real_rows(steps, column="users"):
-    return [getattr(rows, column)[rows.weights > 0] for rows in steps]
+    return [getattr(rows, column)[rows.weights > 0].numpy() for rows in steps]
 
 
 @settings(max_examples=25)
@@ -67,13 +68,13 @@ def test_time_order_is_the_liked_training_rows_in_turn(dataset):
 
 
 SLOW_CONSUMER = """
-import sys, time, pathlib, psutil
+import sys, time, pathlib, psutil, torch
 from distrib.data.stream import Layout, Pieces, ShuffledStream
 from distrib.training.loader import prefetch
 layout = Layout(8192, 128)
 stream = ShuffledStream(Pieces([pathlib.Path(sys.argv[1])], False), layout, layout.share(0, 1), 0)
 count, peak = stream.steps_per_epoch, 0
-for step, _ in enumerate(prefetch(stream.steps(0, count), count, lambda rows: rows, 1)):
+for step, _ in enumerate(prefetch(stream.steps(0, count), lambda rows: rows, 1, torch.device("cpu"))):
     time.sleep(1 if step == 0 else 0)
     peak = max(peak, psutil.Process().memory_info().rss)
 print(peak)
@@ -99,7 +100,9 @@ def test_seen_masks_match_the_log(dataset, shared):
         random.integers(history.num_users, size=(9, 50)),
         random.integers(history.num_items, size=(9, shared)),
     )
-    np.testing.assert_array_equal(history.seen_shared(users, items), has[users[:, :, None], items[:, None]])
+    np.testing.assert_array_equal(
+        history.pairs.shared(torch.tensor(users), torch.tensor(items)), has[users[:, :, None], items[:, None]]
+    )
     own = random.integers(history.num_items, size=(9, 50, 4))
     np.testing.assert_array_equal(history.seen_own(users, own), has[users[..., None], own])
 
@@ -113,7 +116,7 @@ def test_conformity_is_exact_for_events_one_second_apart(tmp_path, per_second):
     dataset = prepare(PrepareOptions(input=str(tmp_path / "log.parquet"), out=str(tmp_path / "dataset")))
     conformity = Conformity(History(dataset, dataset.splits).indexes, tau_seconds=5)
     asked = np.arange(-2, 405)
-    found = conformity.at(np.tile(np.arange(3), (len(asked), 1)), (1_700_000_000 + asked) * 10**9)
+    found = conformity.at(torch.arange(3).repeat(len(asked), 1), torch.tensor((1_700_000_000 + asked) * 10**9))
     expected = [[np.exp((seconds[(items == i) & (seconds < t)] - t) / 5).sum() for i in range(3)] for t in asked]
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 

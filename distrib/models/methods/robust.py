@@ -18,13 +18,14 @@ from torch.nn.functional import normalize
 
 from distrib.data.dataset import SIDES
 from distrib.data.history import History
-from distrib.data.stream import Rows
+from distrib.data.rows import Rows
+from distrib.kernels.index import Index
 from distrib.models import negatives
 from distrib.models.backbones.backbone import VectorSource
 from distrib.models.backbones.graph import Graph
 from distrib.models.backbones.inference import Inference
 from distrib.models.batch import Batch, Draw
-from distrib.models.joint_softmax import PLAIN, joint_softmax
+from distrib.models.losses import softmax
 from distrib.models.method import CosineMethod, CosineOptions
 from distrib.options import option
 
@@ -63,11 +64,12 @@ class Robust(CosineMethod):
     def draw(self, rows: Rows) -> Draw:
         if self.options.in_batch:
             return super().draw(rows)
-        drawn = self._cumulative_shares.searchsorted(rows.uniform("negatives", self.options.negatives), "right")
+        drawn = self._cumulative_shares.search(rows.uniform("negatives", self.options.negatives), right=True)
         return negatives.shared(rows, self.history, drawn)
 
     def loss(self, batch: Batch) -> Tensor:
-        return joint_softmax(batch, [PLAIN], self.options.temperature)
+        u, i, j = batch.pick("user", "user"), batch.pick("item", "item"), batch.pick("item", "negative")
+        return softmax(u, i, j).mean(batch, self.options.temperature)
 
     def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
         if not self.options.hops:
@@ -78,9 +80,9 @@ class Robust(CosineMethod):
         }
 
     @cached_property
-    def _cumulative_shares(self) -> np.ndarray:
+    def _cumulative_shares(self) -> Index:
         totals = np.cumsum(self.history.item_counts.astype(np.float64) ** self.options.negative_power)
-        return totals / totals[-1]
+        return Index(totals / totals[-1])
 
     @cached_property
     def _graph(self) -> Graph:
