@@ -7,9 +7,9 @@ import numpy as np
 
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
-from distrib.evaluation import intervals, traits
+from distrib.evaluation import traits
 from distrib.kernels import randomness
-from distrib.report.estimates import Mean
+from distrib.report.estimates import Estimate, Mean
 
 BINS = 30
 FEWEST_RATINGS = 10
@@ -35,7 +35,8 @@ class Ratings:
     def by_bin(self, values: np.ndarray) -> list[Mean]:
         """Items' mean rating in equal bins of `values`. Ties fall in random order."""
         items = self._rated[np.lexsort((_draws(self._rated), values[self._rated]))]
-        return [_mean_of(intervals.moments(self.means[part])) for part in np.array_split(items, min(BINS, len(items)))]
+        bins = np.array_split(items, min(BINS, len(items)))
+        return [Estimate.of(part, self.means[part]).mean(bounds=(-math.inf, math.inf)) for part in bins]
 
     def kendall(self, values: np.ndarray) -> float | None:
         return traits.kendall_tau(values[self._rated], self.means[self._rated])
@@ -69,8 +70,3 @@ class Ratings:
 
 def _draws(items: np.ndarray) -> np.ndarray:
     return randomness.uniform(randomness.key_of("report"), items, 1)[:, 0]
-
-
-def _mean_of(moments: np.ndarray) -> Mean:
-    value, interval = intervals.mean_and_interval(moments, math.inf)
-    return Mean(value, interval[1] - value if interval else None)

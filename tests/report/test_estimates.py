@@ -14,13 +14,13 @@ def test_a_comparison_is_the_paired_t_test_with_bonferronis_correction():
     expected = stats.ttest_rel(left, right)
     found = Estimate.of(USERS, left).against(Estimate.of(USERS, right), comparisons=3)
     assert found.p == pytest.approx(3 * expected.pvalue) and found.p < 1
-    value, reach = found.difference
+    value, reach, _ = found.difference
     assert (value - reach, value + reach) == pytest.approx(tuple(expected.confidence_interval(1 - 0.05 / 3)))
 
 
 def test_a_split_counted_twice_is_no_more_evidence():
     once = Estimate.of(USERS, np.random.default_rng(1).random(200))
-    assert Estimate.average([once, once]).mean() == pytest.approx(once.mean())
+    assert Estimate.average([once, once]).mean().ends == pytest.approx(once.mean().ends)
 
 
 def test_the_interval_of_weighted_and_overlapping_splits_agrees_with_the_bootstrap():

@@ -61,5 +61,5 @@ def test_cohorts_are_flat_until_a_planted_fashion(tmp_path):
     assert found.shares[:, :11].max() < 0.025
     assert found.shares[2, 11] == pytest.approx(0.5, abs=0.04)
     assert found.times[0] == (1_700_000_000 + 1000) * 10**9
-    assert {mover.id for mover in popularity.movers(dataset, "test", 5)[0]} == {str(5000 + n) for n in range(5)}
+    assert {mover.name for mover in popularity.movers(dataset, "test", 5)[0]} == {str(5000 + n) for n in range(5)}
     assert popularity.shares_by_decile(History(dataset, ["train"]), "test")[10] == late.sum() / 2400

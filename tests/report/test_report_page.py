@@ -165,7 +165,7 @@ def test_runs_from_different_datasets_are_refused(work, dataset, tmp_path):
         ("runs=[dataset]", "not a popshift run"),
         ("runs=[good] split=train", "not one of valid, test"),
         ("runs=[good] recommendations=[absent.csv]", "does not exist"),
-        ("runs=[good] out=page.html", "exists"),
+        ("runs=[good] out=page.html", "already holds"),
         ("runs=[good] out=page.pdf", "must end in .html"),
         ("data=dataset recommendations=[same.parquet] out=new.svg", "only a trained run"),
     ],

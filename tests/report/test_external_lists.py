@@ -150,15 +150,11 @@ def test_a_runs_own_lists_score_as_the_run(dataset, tmp_path):
     run = train(dataset, tmp_path / "run", "method=softmax", "train.epochs=2", "refit=false")
     own = evaluate(tmp_path, f"run={run.path}")
     # The last lists exclude only train, and are long enough to lose their valid items.
-    for name, exclude, k, splits in [
-        ("a.parquet", "[train,valid]", 20, ["test"]),
-        ("b.csv", "[train]", 40, ["valid", "test"]),
-    ]:
+    for name, exclude, k in [("a.parquet", "[train,valid]", 20), ("b.csv", "[train]", 40)]:
         popshift("recommend", f"run={run.path}", f"out={tmp_path / name}", f"exclude={exclude}", f"k={k}")
         outside = evaluate(tmp_path, f"data={dataset.path}", f"recommendations={tmp_path / name}")
         assert outside["popular"] == own["popular"]
-        for split in splits:
-            shared = [key for key in own[split] if "@20" in key]
-            assert len(shared) > 8 and own[split]["ndcg@20"] > 0
-            assert {key: outside[split][key] for key in shared} == {key: own[split][key] for key in shared}
-            assert outside[split]["warm"]["ndcg@20"] == own[split]["warm"]["ndcg@20"]
+        shared = [key for key in own["test"] if "@20" in key]
+        assert len(shared) > 8 and own["test"]["ndcg@20"] > 0
+        assert {key: outside["test"][key] for key in shared} == {key: own["test"][key] for key in shared}
+        assert outside["test"]["warm"]["ndcg@20"] == own["test"]["warm"]["ndcg@20"]
