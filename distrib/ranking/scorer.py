@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distrib.data.user_histories import UserHistories
 from distrib.errors import Diverged
+from distrib.kernels.forms import use_numba
 from distrib.models.model import Model
 from distrib.models.scoring import ItemTerms, PairTerms, Read
 from distrib.parallel.tables import Readable
@@ -99,7 +100,7 @@ class Scorer:
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
         columns = places_of(items, self.history.dataset.num_items)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
-        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, vectors.is_cpu and is_large)
+        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, is_large and use_numba(vectors))
 
     def user_free_scores(self, items: np.ndarray, mode: str) -> np.ndarray | None:
         """Of items that every rank names alike."""
