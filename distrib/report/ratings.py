@@ -61,8 +61,9 @@ class Ratings:
             keys.searchsorted(prefixes | times.searchsorted(edge))
             for edge in (times, times - int(window * NANOSECONDS))
         )
-        groups = np.unique(items, return_inverse=True)[1]
-        x, y = (each - (np.bincount(groups, each) / np.bincount(groups))[groups] for each in (until - since, ratings))
+        rated = np.isfinite(ratings)
+        groups, pairs = np.unique(items[rated], return_inverse=True)[1], ((until - since)[rated], ratings[rated])
+        x, y = (each - (np.bincount(groups, each) / np.bincount(groups))[groups] for each in pairs)
         spread = np.sqrt(np.bincount(groups, x * x) * np.bincount(groups, y * y))
         values = np.bincount(groups, x * y)[spread > 0] / spread[spread > 0]
         return Correlations(values.clip(-1, 1), window, len(eligible) if chosen.sum() < len(eligible) else None)
