@@ -1,6 +1,5 @@
 """Another system's recommendations, read into each known user's entries from best to worst."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,8 @@ import pyarrow as pa
 
 from distrib.data.database import Database, identifier, literal, open_database
 from distrib.data.dataset import SIDES, Dataset
-from distrib.data.logs.columns import USUAL_NAMES, plain
-from distrib.data.logs.log import EXACT_FLOATS
+from distrib.data.logs.columns import USUAL_NAMES, best_named, plain
+from distrib.data.logs.log import id_text
 from distrib.data.logs.readers import Reader, Relation
 from distrib.data.logs.sources import find_sources
 from distrib.data.prepare_options import SplitOptions
@@ -82,31 +81,18 @@ def _stage_part(database: Database, file: str, relation: Relation, staged: Path)
     ):
         wanted = "a number from 0 or 1 up" if order == "rank" else "a number"
         raise UserError(f"{file} has the {order} {(cell or '')[:40]!r}; every {order} must be {wanted}")
-    ids = [f"{_as_text(database, file, relation, names[side], kinds[names[side]])} AS {side}_id" for side in SIDES]
+    ids = [f"{id_text(database, file, relation, names[side], kinds)} AS {side}_id" for side in SIDES]
     key = number if order == "rank" else f"-{number}"
     database.run(f"COPY (SELECT {', '.join(ids)}, {key} AS key FROM ({relation.query})) TO {literal(staged)}")
     return order
 
 
 def _column(file: str, names: list[str], ranks: list[set[str]]) -> str:
-    matches = next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
+    matches = best_named(names, ranks)
     if len(matches) != 1:
         found = ", ".join(repr(name[:40]) for name in names[:12])
         raise UserError(f"{file} needs a header with user_id, item_id, and rank or score; its columns are {found}")
     return matches[0]
-
-
-def _as_text(database: Database, file: str, relation: Relation, name: str, kind: str) -> str:
-    column = identifier(name)
-    if re.search(r"\]$|^(STRUCT|MAP|UNION|JSON)", kind):
-        raise UserError(f"{file}: {name!r} holds lists or records, not ids; write one row for each recommended item")
-    if kind not in EXACT_FLOATS:
-        return f"{column}::VARCHAR"
-    # pandas turns integer ids into floats when one is missing.
-    inexact = f"NOT isnan({column}) AND ({column} <> trunc({column}) OR abs({column}) >= {EXACT_FLOATS[kind]})"
-    for (value,) in database.rows(f"SELECT {column} FROM ({relation.query}) WHERE {inexact} LIMIT 1"):
-        raise UserError(f"{file}: {name!r} holds floats such as {value!r}, which are no exact ids; save it as text")
-    return f"TRY_CAST({column} AS BIGINT)::VARCHAR"
 
 
 def _count(database: Database, location: str) -> dict[str, int]:

@@ -48,6 +48,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", re.sub(r":(token|float)$|\(.*\)$", "", name.strip())).lower()
 
 
+def best_named(names: Sequence[str], ranks: Sequence[set[str]]) -> list[str]:
+    """The names in the first rank that has any."""
+    return next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
+
+
 def given_names(wanted: Columns) -> list[str]:
     return [name for role in ROLES if (name := getattr(wanted, role)) and name != IGNORED and not name.isdecimal()]
 
@@ -106,7 +111,7 @@ def _by_name(
 ) -> dict[str, str]:
     chosen = {}
     for role in roles:
-        matches = next(filter(None, ([name for name in free if plain(name) in rank] for rank in USUAL_NAMES[role])), [])
+        matches = best_named(free, USUAL_NAMES[role])
         if role == "time" and not matches:
             likely = [name for name in free if TIME_LIKE_NAME.search(name)]
             matches = [name for name in likely if _mostly(is_time, _cells(sample(), names.index(name)))]

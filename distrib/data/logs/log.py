@@ -8,6 +8,7 @@ import duckdb
 
 from distrib import console
 from distrib.data.database import Database, first_line, identifier, literal
+from distrib.data.dataset import SIDES
 from distrib.data.limits import MAX_ID_BYTES
 from distrib.data.logs import times
 from distrib.data.logs.columns import Rows, choose_columns, plain
@@ -92,7 +93,7 @@ class LogReader:
 
         columns = choose_columns(file, list(kinds), relation.has_header, self.options.columns, sample)
         self._check_joins(file, columns)
-        selected = [self._id(file, side, columns[side], kinds[columns[side]], relation) for side in ("user", "item")]
+        selected = [f"{id_text(database, file, relation, columns[side], kinds)} AS {side}_id" for side in SIDES]
         selected.append(self._time(file, columns.get("time"), kinds))
         rating = identifier(columns["rating"]) if "rating" in columns else "NULL"
         is_number = re.search("INT|FLOAT|DOUBLE|DECIMAL|BOOLEAN", kinds.get(columns.get("rating", ""), ""))
@@ -159,21 +160,6 @@ class LogReader:
             if (role in columns) != (role in self.columns):
                 has, lacks = (file, self.files[0]) if role in columns else (self.files[0], file)
                 raise UserError(f"{has} has a {role} column and {lacks} has none; add columns.{role}=none to ignore it")
-
-    def _id(self, file: str, side: str, name: str, kind: str, relation: Relation) -> str:
-        column = identifier(name)
-        if kind in EXACT_FLOATS:
-            # pandas turns integer ids into floats when one is missing.
-            inexact = f"NOT isnan({column}) AND ({column} <> trunc({column}) OR abs({column}) >= {EXACT_FLOATS[kind]})"
-            if found := self.database.rows(f"SELECT {column} FROM ({relation.query}) WHERE {inexact} LIMIT 1"):
-                raise UserError(
-                    f"{file}: {name!r} holds floats such as {found[0][0]!r}, which cannot be exact ids; "
-                    "save it as integers or text"
-                )
-            column = f"TRY_CAST({column} AS BIGINT)"
-        elif re.search(r"\]$|^(STRUCT|MAP|UNION|JSON)", kind):
-            raise UserError(f"{file}: {name!r} holds lists or records, not ids; give the log one row for each pair")
-        return f"{column}::VARCHAR AS {side}_id"
 
     def _time(self, file: str, name: str | None, kinds: dict[str, str]) -> str:
         column, kind = (identifier(name), kinds[name]) if name else ("NULL", "BIGINT")
@@ -259,6 +245,20 @@ class LogReader:
         if not sum(wanted):
             raise UserError(f"{' and '.join(f'{key}=' for key in log.dropped)} left none of {log.rows_read:,} rows")
         return log
+
+
+def id_text(database: Database, file: str, relation: Relation, name: str, kinds: dict[str, str]) -> str:
+    """SQL for a column of ids as text."""
+    column, kind = identifier(name), kinds[name]
+    if re.search(r"\]$|^(STRUCT|MAP|UNION|JSON)", kind):
+        raise UserError(f"{file}: {name!r} holds lists or records, not ids; write one row for each pair")
+    if kind not in EXACT_FLOATS:
+        return f"{column}::VARCHAR"
+    # pandas turns integer ids into floats when one is missing.
+    inexact = f"NOT isnan({column}) AND ({column} <> trunc({column}) OR abs({column}) >= {EXACT_FLOATS[kind]})"
+    for (value,) in database.rows(f"SELECT {column} FROM ({relation.query}) WHERE {inexact} LIMIT 1"):
+        raise UserError(f"{file}: {name!r} holds floats such as {value!r}, which cannot be exact ids; save it as text")
+    return f"TRY_CAST({column} AS BIGINT)::VARCHAR"
 
 
 def _with_partition(database: Database, relation: Relation, source: Source) -> Relation:
