@@ -6,6 +6,8 @@ from distrib.options import option
 
 SPLIT_RULES = ("temporal", "random", "none", "given", "windows", "longtail", "weekend")
 FORMATS = ("delimited", "lists")
+# Ratings and weights are stored as float32.
+LARGEST_VALUE = 1e38
 
 
 @dataclass(kw_only=True)
@@ -14,6 +16,8 @@ class Columns:
     item: str | None = option("The item column.", None)
     time: str | None = option("The time column, or none to ignore times.", None)
     rating: str | None = option("The rating column, or none to ignore ratings.", None)
+    weight: str | None = option("A column of weights, such as quantities. A negative one is a return.", None)
+    event: str | None = option("The column of events, such as view or purchase, for weights=, hits= and seen=.", None)
 
 
 @dataclass(kw_only=True)
@@ -35,7 +39,15 @@ class SplitOptions:
         "Rows rated lower are seen but not liked. The default is above half the rating scale for temporal, random "
         "and none; the other splits like every row.",
         None,
+        minimum=-LARGEST_VALUE,
+        maximum=LARGEST_VALUE,
     )
+    weights: dict[str, float] | None = option(
+        "The weight of each event, such as {view:1,purchase:5}.", None, minimum=0, maximum=LARGEST_VALUE
+    )
+    hits: list[str] | None = option("The events that count as hits, such as [purchase]. By default, all.", None)
+    seen: list[str] | None = option("The events after which an item is not offered again. By default, all.", None)
+    catalog: str | None = option("A table of the items, with their categories, text, numbers or vectors.", None)
     where: str | None = option("An SQL condition on the log's columns, such as \"event = 'purchase'\".", None)
     since: str | None = option("Keep rows from this date or time on, such as 2024-01-31.", None)
     until: str | None = option("Keep rows before this date or time.", None)
@@ -47,6 +59,8 @@ class SplitOptions:
         None,
     )
     format: str | None = option("What space-separated lines are, where a file cannot settle it.", None, choices=FORMATS)
+    quote: str | None = option("The character that quotes cells, or none, where a file cannot settle it.", None)
+    missing: list[str] | None = option("Ids that stand for no id, such as [NA]; [] keeps such words as ids.", None)
     encoding: str = option("The encoding of text files, such as utf-16 or cp1252.", "utf-8")
 
 
