@@ -9,21 +9,40 @@ from distrib.data.build.prepare import build_dataset, dataset_target
 from distrib.data.database import first_line
 from distrib.data.dataset import Dataset
 from distrib.data.logs.log import LogReader
-from distrib.data.logs.readers import Relation
+from distrib.data.logs.relation import Relation
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
 
 NAME = "the table"
+_UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def arrow_of(table: Any) -> pa.Table:
     try:
-        arrow = pa.table(table)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        try:
+            return pa.table(table)
+        except _UNCONVERTIBLE:
+            if not hasattr(table, "items"):
+                raise
+            columns = {name: _as_one_type(column) for name, column in table.items()}
+            return pa.table(table.assign(**columns) if hasattr(table, "assign") else columns)
+    except _UNCONVERTIBLE as error:
         raise UserError(f"cannot read a {type(table).__name__} as a table: {first_line(error)}") from error
-    if not arrow.num_rows:
-        raise UserError(f"{NAME} has no rows")
-    return arrow
+
+
+def _as_one_type(column: Any) -> Any:
+    """A column that mixes numbers and text, such as 9 and "guest", becomes text."""
+
+    def text(value: Any) -> str | None:
+        if not isinstance(value, int | str) and not pa.scalar(value, from_pandas=True).is_valid:
+            return None
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    try:
+        pa.array(column, from_pandas=True)
+    except _UNCONVERTIBLE:
+        return [text(value) for value in column]
+    return column
 
 
 def prepare_table(
@@ -34,9 +53,11 @@ def prepare_table(
     if options.split == "given":
         raise UserError("split=given needs a folder of train*, val* and test* files, not a table")
     arrow = arrow_of(table)
+    if not arrow.num_rows:
+        raise UserError(f"{NAME} has no rows")
 
     def read(reader: LogReader) -> None:
         reader.database.connection.register("in_memory", arrow)
-        reader.add(NAME, Relation("FROM in_memory"))
+        reader.add(NAME, Relation(reader.database, NAME, "FROM in_memory"))
 
     return build_dataset(NAME, read, [], dataset_target(os.fspath(out), []), overwrite, options)

@@ -11,10 +11,12 @@ import pyarrow as pa
 
 from distrib.data.database import Database, identifier, literal, open_database
 from distrib.data.dataset import SIDES, Dataset
-from distrib.data.logs.columns import USUAL_NAMES, best_named, plain
-from distrib.data.logs.log import id_text
-from distrib.data.logs.readers import Reader, Relation
+from distrib.data.ids import codes_of
+from distrib.data.logs.names import USUAL_NAMES, best_named, plain
+from distrib.data.logs.readers import Reader
+from distrib.data.logs.relation import Relation
 from distrib.data.logs.sources import find_sources
+from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
 
@@ -37,8 +39,9 @@ def read_entries(location: str, dataset: Dataset) -> Iterator[Entries]:
         with open_database(Path(folder)) as database:
             by_rank = _stage(database, location)
             for side in SIDES:
-                ids = dataset.ids(side).cast(pa.large_string())
-                database.store(f"{side}s", pa.table({f"{side}_id": ids, f"{side}_code": np.arange(len(ids))}))
+                ids = database.table(f"SELECT DISTINCT {side}_id FROM listed")[0].combine_chunks()
+                codes = codes_of(dataset.ids(side), ids)
+                database.store(f"{side}s", pa.table({f"{side}_id": ids, f"{side}_code": codes}).filter(codes >= 0))
             database.run(
                 "CREATE VIEW coded AS FROM listed LEFT JOIN users USING (user_id) LEFT JOIN items USING (item_id)"
             )
@@ -51,16 +54,15 @@ def _stage(database: Database, location: str) -> bool:
     """Makes the view `listed`: ids as text, and `key`, which is lowest for the best. True if the keys are ranks."""
     reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "staged", set()
     folder.mkdir()
-    for number, source in enumerate(find_sources(location)):
+    for number, source in enumerate(find_sources(location, with_outputs=True)):
         try:
             with reader.open(source) as relation:
                 if relation:
-                    orders.add(_stage_part(database, str(source), relation, folder / f"{number}.parquet"))
-        except UserError as error:
-            # The reader's own advice names an option that only `prepare` has.
+                    orders.add(_stage_part(relation, folder / f"{number}.parquet"))
+        except Unclear as error:
             if isinstance(error.__cause__, UnicodeError):
                 raise UserError(f"{source} is neither Parquet nor UTF-8 text") from error
-            raise
+            raise UserError(f"{error.problem}; fix it, or save it as Parquet") from error
     if not orders:
         raise UserError(f"{location} is empty")
     if len(orders) > 1:
@@ -70,9 +72,9 @@ def _stage(database: Database, location: str) -> bool:
     return orders == {"rank"}
 
 
-def _stage_part(database: Database, file: str, relation: Relation, staged: Path) -> str:
-    kinds = {name: kind for name, kind, *_ in database.rows(f"DESCRIBE {relation.query}")}
-    names = {role: _column(file, list(kinds), ranks) for role, ranks in _NAMES.items()}
+def _stage_part(relation: Relation, staged: Path) -> str:
+    database, file = relation.database, relation.name
+    names = {role: _column(file, list(relation.kinds), ranks) for role, ranks in _NAMES.items()}
     order, written = plain(names["order"]), identifier(names["order"])
     number = f"TRY_CAST({written} AS DOUBLE)"
     usable = f"isfinite({number}) AND {number} >= 0" if order == "rank" else f"NOT isnan({number})"
@@ -81,7 +83,7 @@ def _stage_part(database: Database, file: str, relation: Relation, staged: Path)
     ):
         wanted = "a number from 0 or 1 up" if order == "rank" else "a number"
         raise UserError(f"{file} has the {order} {(cell or '')[:40]!r}; every {order} must be {wanted}")
-    ids = [f"{id_text(database, file, relation, names[side], kinds)} AS {side}_id" for side in SIDES]
+    ids = [f"{relation.text(names[side])} AS {side}_id" for side in SIDES]
     key = number if order == "rank" else f"-{number}"
     database.run(f"COPY (SELECT {', '.join(ids)}, {key} AS key FROM ({relation.query})) TO {literal(staged)}")
     return order

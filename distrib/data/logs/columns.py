@@ -1,56 +1,20 @@
-"""Which columns are the user, item, time and rating: by option, by name, or by content."""
+"""Which column has which role: by option, by name, or by content."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from distrib.data.prepare_options import Columns
+from distrib.data.logs import names, time_column
+from distrib.data.logs.names import DATE, NUMBER, USUAL_NAMES, best_named, is_time, mostly, number_in, plain
+from distrib.data.logs.relation import Relation, Rows, filled_cells
+from distrib.data.logs.unclear import Unclear
+from distrib.data.prepare_options import Columns, SplitOptions
 from distrib.errors import UserError
 
-ROLES = ("user", "item", "time", "rating")
+ROLES = ("user", "item", "time", "rating", "weight", "event")
 IGNORED = "none"
 SHOWN_ROWS = 3
-
-Rows = Sequence[Sequence[str | None]]
-
-_USERS = ("user", "customer", "client", "member", "visitor", "reviewer", "account", "buyer", "shopper")
-_ITEMS = ["item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app"]
-_ITEMS += ["artist", "recipe", "news", "content", "venue", "film"]
-# For each role, its names from the surest to the least sure. Two columns in one rank cannot be told apart.
-USUAL_NAMES = {
-    "user": [
-        {"uid", *(noun + suffix for noun in _USERS for suffix in ("id", "no", "number", "key", "idx"))},
-        {*_USERS, "username"},
-        {"sessionid", "session"},
-    ],
-    "item": [
-        {"iid", "asin", "sku", "isbn", "stockcode"}
-        | {noun + suffix for noun in _ITEMS for suffix in ("id", "no", "number", "key", "code", "idx")},
-        {*_ITEMS, "parentasin"},
-    ],
-    "time": [
-        {"timestamp", "ts", "datetime", "unixtime", "unixreviewtime", "eventtime", "eventtimestamp", "epoch"}
-        | {"timestampms", "timems", "tsms"},
-        {"time", "date", "createdat", "eventdate", "reviewtime", "invoicedate", "orderdate", "purchasedate", "tdat"}
-        | {"ratedat", "transactiondate", "occurredat"},
-        {"dt", "ds"},
-    ],
-    "rating": [{"rating", "ratings", "overall", "stars", "starrating", "bookrating", "userrating"}, {"score"}],
-}
-NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
-DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{2,4}\b.*|[0-9-]{10}T.*|[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4}.*")
 ASIN = re.compile(r"[0-9]{9}[0-9X]|B0[0-9A-Z]{8}")
 AMAZON_REVIEWER = re.compile(r"A[0-9A-Z]{9,}")
-TIME_LIKE_NAME = re.compile(r"(?i:(^|[ _-])(time|date|timestamp|datetime)\b|_(at|ts)$)|[a-z](Time|Date|At)$")
-
-
-def plain(name: str) -> str:
-    """`Customer ID`, `customerId` and `customer_id:token` are one name."""
-    return re.sub(r"[\W_]", "", re.sub(r":(token|float)$|\(.*\)$", "", name.strip())).lower()
-
-
-def best_named(names: Sequence[str], ranks: Sequence[set[str]]) -> list[str]:
-    """The names in the first rank that has any."""
-    return next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
 
 
 def given_names(wanted: Columns) -> list[str]:
@@ -58,8 +22,9 @@ def given_names(wanted: Columns) -> list[str]:
 
 
 def is_header(cells: Sequence[str], named: Sequence[str]) -> bool:
-    known = {plain(name) for name in named}.union(*(rank for ranks in USUAL_NAMES.values() for rank in ranks))
-    return sum(plain(cell) in known - {""} for cell in cells) >= 2
+    usual = (rank for role in ("user", "item", "time", "rating") for rank in USUAL_NAMES[role])
+    known = {plain(name) for name in named}.union(*usual) - {""}
+    return sum(plain(cell) in known for cell in cells) >= 2
 
 
 def stands_apart(first: Sequence[str], rest: Rows) -> bool:
@@ -70,81 +35,92 @@ def stands_apart(first: Sequence[str], rest: Rows) -> bool:
 
     if any(map(is_value, first)):
         return False
-    sides = set().union(*USUAL_NAMES["user"], *USUAL_NAMES["item"])
-    if any(plain(cell) in sides and cell not in _cells(rest, place) for place, cell in enumerate(first)):
+    sides = {"id"}.union(*USUAL_NAMES["user"], *USUAL_NAMES["item"])
+    if any(plain(cell) in sides and cell not in filled_cells(rest, place) for place, cell in enumerate(first)):
         return True
-    return any(cell and _mostly(is_value, _cells(rest, place)) for place, cell in enumerate(first))
+    words = [place for place, cell in enumerate(first) if cell.strip().lower() not in names.BLANKS]
+    return any(mostly(is_value, filled_cells(rest, place)) for place in words)
 
 
-def choose_columns(
-    file: str, names: list[str], has_header: bool, wanted: Columns, sample: Callable[[], Rows]
-) -> dict[str, str]:
-    """The column of each role that the file has. `sample` gives its first rows as text."""
+def find_named(relation: Relation, name: str) -> str | None:
+    """The one column that has this name in any spelling, or this number."""
+    own = list(relation.kinds)
+    matches = [name] if name in own else [other for other in own if plain(other) == plain(name)]
+    if not matches and name.isdecimal() and 1 <= int(name) <= len(own):
+        matches = [own[int(name) - 1]]
+    return matches[0] if len(matches) == 1 else None
 
-    def refuse(problem: str, advice: str) -> UserError:
-        rows = [names, *sample()[:SHOWN_ROWS]]
-        shown = " / ".join(", ".join(repr(cell or "")[1:-1][:40] for cell in row[:12]) for row in rows)
-        return UserError(f"{file}: {problem}; add {advice}. It begins: {shown}")
 
+def choose_columns(relation: Relation, options: SplitOptions) -> dict[str, str]:
+    """The column of each role that the file has."""
     chosen: dict[str, str] = {}
     for role in ROLES:
-        if (name := getattr(wanted, role)) is None or (name == IGNORED and role in ("time", "rating")):
+        if (name := getattr(options.columns, role)) is None or (name == IGNORED and role not in ("user", "item")):
             continue
-        matches = [name] if name in names else [other for other in names if plain(other) == plain(name)]
-        if not matches and name.isdecimal() and 1 <= int(name) <= len(names):
-            matches = [names[int(name) - 1]]
-        if len(matches) != 1:
-            raise refuse(f"there is no column {name!r}", f"columns.{role}= with a name or a number from 1")
-        if matches[0] in chosen.values():
+        if (match := find_named(relation, name)) is None:
+            raise _unclear(relation, f"there is no column {name!r}", f"columns.{role}= with a name or a number from 1")
+        # Stars may well be both the rating and the weight.
+        if match in chosen.values() and not (role == "weight" and match == chosen.get("rating")):
             raise UserError(f"columns.{role}={name} names a column that already has another role")
-        chosen[role] = matches[0]
-    open_roles = [role for role in ROLES if getattr(wanted, role) is None]
-    by = _by_name if has_header else _by_content
-    chosen |= by(names, [name for name in names if name not in chosen.values()], open_roles, sample, refuse)
-    if missing := [role for role in ("user", "item") if role not in chosen]:
-        raise refuse(f"found no {' or '.join(missing)} column", " ".join(f"columns.{role}=NAME" for role in missing))
+        chosen[role] = match
+    has_events = any(value is not None for value in (options.weights, options.hits, options.seen))
+    needed = ["user", "item", *["event"] * has_events]
+    open_roles = [role for role in ROLES if role in (*needed, "time", "rating") and not getattr(options.columns, role)]
+    if open_roles:
+        by = _by_name if relation.has_header else _by_content
+        chosen = by(relation, chosen, open_roles)
+    if missing := [role for role in needed if role not in chosen]:
+        advice = " ".join(f"columns.{role}=NAME" for role in missing)
+        raise _unclear(relation, f"found no {' or '.join(missing)} column", advice)
     return {role: chosen[role] for role in ROLES if role in chosen}
 
 
-def _by_name(
-    names: list[str], free: list[str], roles: list[str], sample: Callable[[], Rows], refuse: Callable[..., UserError]
-) -> dict[str, str]:
-    chosen = {}
+def _unclear(relation: Relation, problem: str, advice: str) -> Unclear:
+    rows = [list(relation.kinds), *relation.sample[:SHOWN_ROWS]]
+    shown = " / ".join(", ".join(repr(cell or "")[1:-1][:40] for cell in row[:12]) for row in rows)
+    return Unclear(f"{relation.name}: {problem}", f"add {advice}. It begins: {shown}")
+
+
+def _by_name(relation: Relation, chosen: dict[str, str], roles: list[str]) -> dict[str, str]:
     for role in roles:
+        free = [name for name in relation.kinds if name not in chosen.values()]
         matches = best_named(free, USUAL_NAMES[role])
-        if role == "time" and not matches:
-            likely = [name for name in free if TIME_LIKE_NAME.search(name)]
-            matches = [name for name in likely if _mostly(is_time, _cells(sample(), names.index(name)))]
+        if role == "time":
+            matches = time_column.candidates(relation, matches, free, chosen)
+        if role == "rating" and not matches:
+            labels = [name for name in free if names.is_label(name) and mostly(_is_yes_or_no, relation.sampled(name))]
+            matches = best_named(labels, names.LABELS)
         if len(matches) > 1:
+            shown = " or ".join("absent" if name == IGNORED else repr(name) for name in matches)
             choices = " or ".join(f"columns.{role}={name}" for name in matches)
-            raise refuse(f"the {role} could be {' or '.join(map(repr, matches))}", choices)
+            raise _unclear(relation, f"the {role} could be {shown}", choices)
         if matches:
             chosen[role] = matches[0]
     return chosen
 
 
-def _by_content(
-    names: list[str], free: list[str], roles: list[str], sample: Callable[[], Rows], refuse: Callable[..., UserError]
-) -> dict[str, str]:
+def _by_content(relation: Relation, chosen: dict[str, str], roles: list[str]) -> dict[str, str]:
     """Without a header the user comes before the item, and a rating after both."""
-    rows = sample()
-    cells = {name: filled for name in free if (filled := _cells(rows, names.index(name)))}
+    cells = {
+        name: filled for name in relation.kinds if name not in chosen.values() and (filled := relation.sampled(name))
+    }
     free, sides = list(cells), [role for role in roles if role in ("user", "item")]
-    unclear = refuse(
+    unclear = _unclear(
+        relation,
         "it has no header, and its columns can be read in more than one way",
         "their numbers, such as columns.user=1 columns.item=2 columns.rating=3 columns.time=none",
     )
-    chosen = {}
     if len(free) > len(sides):
-        times = [name for name in free if _mostly(is_time, cells[name])]
+        times = [name for name in free if mostly(is_time, cells[name])]
         # Long numeric ids look like epoch times, so where dates or trailing columns compete, they win.
-        times = [name for name in times if _mostly(DATE.fullmatch, cells[name])] or (
+        times = [name for name in times if mostly(DATE.fullmatch, cells[name])] or (
             [name for name in times if name not in free[: len(sides)]] or times
         )
         if "time" in roles and len(times) > 1:
             raise unclear
         if "time" in roles and times:
             chosen["time"] = times[0]
+        if times:
             free.remove(times[0])
     chosen |= dict(zip(sides, free, strict=False))
     extra = free[len(sides) :]
@@ -152,37 +128,33 @@ def _by_content(
         raise unclear
     if sides and extra and _counts_rows(cells[free[0]]):
         raise unclear
-    if "rating" in roles and len(extra) == 1 and _mostly(_is_rating, cells[extra[0]]):
-        chosen["rating"] = extra.pop()
-    if extra and (sides or ("rating" in roles and any(_mostly(_is_rating, cells[name]) for name in extra))):
+    if len(extra) == 1 and "rating" not in roles and "rating" not in chosen:
+        return chosen
+    if len(extra) == 1 and "rating" in roles:
+        if mostly(_is_rating, cells[extra[0]], 0.97):
+            return chosen | {"rating": extra[0]}
+        if sides:
+            number = list(relation.kinds).index(extra[0]) + 1
+            problem = f"it has no header, and column {number} could be a rating or something else, such as a count"
+            raise _unclear(
+                relation, problem, f"columns.rating={number}, columns.weight={number} or columns.rating=none"
+            )
+    if extra and (sides or ("rating" in roles and any(mostly(_is_rating, cells[name]) for name in extra))):
         raise unclear
     return chosen
 
 
-def _cells(rows: Rows, place: int) -> list[str]:
-    return [cell.strip() for row in rows if place < len(row) and (cell := row[place]) and cell.strip()]
-
-
-def _mostly(test: Callable[[str], object], cells: list[str]) -> bool:
-    return bool(cells) and sum(bool(test(cell)) for cell in cells) >= 0.9 * len(cells)
-
-
-def _number(cell: str) -> float:
-    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else float("nan")
-
-
-def is_time(cell: str) -> bool:
-    """A date, or an epoch time between 1990 and 2100."""
-    return bool(DATE.fullmatch(cell)) or any(6.3e8 < _number(cell) / unit < 4.1e9 for unit in (1, 1e3, 1e6, 1e9))
+def _is_yes_or_no(cell: str) -> bool:
+    return cell.lower() in names.YES + names.NO
 
 
 def _is_rating(cell: str) -> bool:
-    return -10 <= _number(cell) <= 10
+    return -10 <= number_in(cell) <= 10
 
 
 def _is_item_first(first: list[str], second: list[str]) -> bool:
     """Some of Amazon's rating files begin with the item."""
-    return _mostly(ASIN.fullmatch, first) and _mostly(AMAZON_REVIEWER.fullmatch, second)
+    return mostly(ASIN.fullmatch, first) and mostly(AMAZON_REVIEWER.fullmatch, second)
 
 
 def _counts_rows(cells: list[str]) -> bool:

@@ -1,13 +1,17 @@
-"""Where the table is in a text file: its separator, its width and its first line. DuckDB parses the rest."""
+"""Where the table is in a text file: its separator, its width and its first line. DuckDB parses the rest.
+
+DuckDB's sniffer is not asked for these. It knows neither `::` nor spaces, splits `1;2,5;3,5` at its commas, and makes
+one column of a file that has one broken row.
+"""
 
 import csv
 import io
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from distrib.data.logs import columns
+from distrib.data.logs.names import is_time
 from distrib.errors import UserError
 
 SEPARATORS = ("\t", "::", ";", "|", ",", "\x01", " ")
@@ -27,10 +31,10 @@ class TextLayout:
     skip_lines: int
 
 
-def find_layout(head: str, name: str, named: list[str]) -> TextLayout:
-    """`head` is the file's first lines; `named` holds the column names that the user gave."""
+def find_layout(head: str, name: str, named: list[str], quote: str, guesses_header: bool) -> TextLayout:
+    """`head` is the file's first lines. A header has usual or `named` columns, or else may be guessed from its look."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_CHARACTERS))
-    readings = {separator: _records(head, separator) for separator in SEPARATORS if separator in head}
+    readings = {separator: _records(head, separator, quote) for separator in SEPARATORS if separator in head}
     headers = {separator: _header_place(records, named) for separator, records in readings.items()}
     with_header = [separator for separator, place in headers.items() if place is not None]
     separator = max(with_header or readings, key=lambda separator: _regularity(readings[separator]), default=None)
@@ -40,7 +44,9 @@ def find_layout(head: str, name: str, named: list[str]) -> TextLayout:
     has_header = place is not None
     if place is None:
         place = _first_data_place(records, name)
-        has_header = columns.stands_apart(records[place][1], [cells for _, cells in records[place + 1 :]])
+        has_header = guesses_header and columns.stands_apart(
+            records[place][1], [cells for _, cells in records[place + 1 :]]
+        )
     line, first = records[place]
     if len(first) > MAX_COLUMNS:
         raise UserError(f"{name} has {len(first):,} columns; the limit is {MAX_COLUMNS:,}")
@@ -51,28 +57,18 @@ def find_layout(head: str, name: str, named: list[str]) -> TextLayout:
     return TextLayout(separator, _distinct(first), True, line)
 
 
-def find_quoting(head: str, separator: str) -> tuple[str, str]:
-    """The quote and its escape. Spark escapes with a backslash, and many tab-separated files quote nothing."""
-
-    def parses(**dialect: Any) -> bool:
-        text = io.StringIO(head.replace(separator, UNIT_SEPARATOR))
-        try:
-            list(csv.reader(text, delimiter=UNIT_SEPARATOR, strict=True, **dialect))
-        except csv.Error as error:
-            # The head may end inside a quoted cell.
-            return "end of data" in str(error)
-        return True
-
-    if parses():
-        return '"', '"'
-    if '\\"' in head and parses(escapechar="\\"):
-        return '"', "\\"
-    return ("", "") if separator in ("\t", "::") else ('"', '"')
-
-
 def is_spaced(head: str) -> bool:
     """Whether only spaces and tabs separate the cells."""
     return not any(separator in head for separator in SEPARATORS if not separator.isspace())
+
+
+def is_aligned(head: str, found: TextLayout) -> bool:
+    """Whether runs of spaces line the columns up, and do not stand around empty cells."""
+    if not found.separator.isspace() or "\t" in found.separator:
+        return False
+    lines = [line for line in head.split("\n")[found.skip_lines :] if line]
+    widths = {len(line.split(" ")) for line in lines}
+    return any("" in line.split(" ") for line in (lines if len(widths) > 1 else lines[:1]))
 
 
 def is_lists(head: str, named: list[str]) -> bool | None:
@@ -101,20 +97,20 @@ def is_cut_short(lines: list[str], unfinished: str) -> bool:
 
     numbers = [last_number(line) for line in lines if line]
     lengths = {len(number) for number in numbers}
-    if len(numbers) < MIN_LINES_FOR_A_PATTERN or len(lengths) > 1 or not all(map(columns.is_time, numbers)):
+    if len(numbers) < MIN_LINES_FOR_A_PATTERN or len(lengths) > 1 or not all(map(is_time, numbers)):
         return False
     shortest = min(lengths)
     # Epoch times gained a digit in September 2001.
-    return 0 < len(last := last_number(unfinished)) < shortest and not columns.is_time(last)
+    return 0 < len(last := last_number(unfinished)) < shortest and not is_time(last)
 
 
-def _records(head: str, separator: str) -> Records:
+def _records(head: str, separator: str, quote: str) -> Records:
     """The rows that hold something, each with the number of lines before it."""
     if len(separator) > 1:
         head, separator = head.replace(separator, UNIT_SEPARATOR), UNIT_SEPARATOR
-    reader, records, line = csv.reader(io.StringIO(head), delimiter=separator), [], 0
+    reader, records, line = csv.reader(io.StringIO(head), delimiter=separator, quotechar=quote or None), [], 0
     for cells in reader:
-        if any(cell.strip() for cell in cells):
+        if "".join(cells).strip():
             records.append((line, cells))
         line = reader.line_num
     return records

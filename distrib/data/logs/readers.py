@@ -4,34 +4,31 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from distrib.data.database import Database, first_line, identifier, literal
 from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from distrib.data.logs import columns, layout
+from distrib.data.logs.quoting import NO_QUOTE, Delimited, TextCopy, quote_character
+from distrib.data.logs.relation import Relation
 from distrib.data.logs.sources import COMPRESSIONS, Source
+from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
 
 HEAD_LINES = 1000
-COPY_BYTES = 1 << 24
+# Each read from S3 is a request.
+READ_BYTES = 1 << 24
 MAX_LINE_BYTES = 4 * MAX_LINE_CHARACTERS
 BLANK_LINE = re.compile(r"\n[ \t]+(?=\n)")
+EMPTY_LINE = re.compile(r"\n(?=\n)")
 OTHER_FORMS = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xz", ".7z", ".pkl", ".npy", ".npz", ".orc", ".avro")
-
-
-@dataclass(frozen=True)
-class Relation:
-    """`query` yields the file's rows. Text forms yield text, so that no id is ever read as a number."""
-
-    query: str
-    has_header: bool = True
 
 
 class Reader:
@@ -41,7 +38,10 @@ class Reader:
         self.database = database
         self.options = options
         self.named = columns.given_names(options.columns)
-        self.has_seen_lists = False
+        self.guesses_header = True
+        self.quote = quote_character(options.quote)
+        # The options that the files so far have decided.
+        self.settled: dict[str, str] = {}
         try:
             codec = codecs.lookup(options.encoding).name
             "".encode(codec)
@@ -62,13 +62,13 @@ class Reader:
             yield self._parquet(source, local) if self._is_parquet(source) else self._text(source, local)
         except UnicodeError as error:
             advice = "add its encoding, such as encoding=cp1252 or encoding=utf-16"
-            raise UserError(f"{source} is not {self.options.encoding} text; {advice}") from error
+            raise Unclear(f"{source} is not {self.options.encoding} text", advice) from error
         except (OSError, pa.ArrowException, duckdb.Error) as error:
-            raise UserError(_explain(error, source, local)) from error
+            raise _explain(error, source, local) from error
         finally:
             local.unlink(missing_ok=True)
 
-    def line_with(self, source: Source, cells: list[str]) -> int | None:
+    def line_with(self, source: Source, cells: Sequence[str]) -> int | None:
         """The number of a text file's first line that has all these cells. DuckDB does not number lines."""
         if self._is_parquet(source):
             return None
@@ -80,43 +80,52 @@ class Reader:
         return None
 
     def _is_parquet(self, source: Source) -> bool:
-        with source.filesystem.open_input_stream(source.path, compression=None) as stream:
-            return stream.read(4) == b"PAR1" or source.path.lower().endswith((".parquet", ".pq"))
+        return source.size > 0 and (source.path.lower().endswith((".parquet", ".pq")) or source.head(4) == b"PAR1")
 
     def _open_text(self, source: Source) -> io.TextIOWrapper:
-        return io.TextIOWrapper(source.filesystem.open_input_stream(source.path), encoding=self.encoding)
+        stream = source.filesystem.open_input_stream(source.path, buffer_size=min(READ_BYTES, source.size + 1))
+        return io.TextIOWrapper(stream, encoding=self.encoding)
 
     def _parquet(self, source: Source, local: Path) -> Relation:
         if source.is_local:
             local.symlink_to(source.path)
         else:
             with source.filesystem.open_input_file(source.path) as stream:
-                stream.download(str(local), COPY_BYTES)
-        return Relation(f"FROM read_parquet({self.database.path(local)}, hive_partitioning = false)")
+                stream.download(str(local), READ_BYTES)
+        table = f"read_parquet({self.database.path(local)}, hive_partitioning = false)"
+        # Spark's INT96 is an instant, which DuckDB takes for a time on the wall.
+        instants = [
+            f"timezone('UTC', {identifier(column.name)}) AS {identifier(column.name)}"
+            for column in pq.read_metadata(local).schema
+            if column.physical_type == "INT96" and column.path == column.name
+        ]
+        replaced = f"REPLACE ({', '.join(instants)})" if instants else ""
+        return Relation(self.database, str(source), f"SELECT * {replaced} FROM {table}")
 
     def _text(self, source: Source, local: Path) -> Relation | None:
-        head = self._copy_as_utf8(source, local)
-        if not head.strip():
+        copy, name = self._copy_as_utf8(source, local), str(source)
+        if not copy.head.strip():
             return None
-        form, path = self._form_of(source, head), self.database.path(local)
+        form, path = self._form_of(source, copy.head), self.database.path(local)
         common = f"{path}, hive_partitioning = false, compression = 'none'"
         if form == "jsonl":
             return self._json_lines(source, common)
-        common += f", auto_detect = false, max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES}"
+        common += f", max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES}"
         if form == "lists":
-            self.has_seen_lists = True
-            lines = f"read_csv({common}, header = false, sep = '\x01', quote = '', columns = {{'line': 'VARCHAR'}})"
+            self.settled["format"] = "lists"
+            lines = f"""read_csv({common}, auto_detect = false, header = false, sep = '\x01', quote = '',
+                columns = {{'line': 'VARCHAR'}})"""
             words = f"SELECT regexp_extract_all(line, '\\S+') AS words FROM {lines}"
-            return Relation(f'SELECT words[1] AS "user", unnest(words[2:]) AS item FROM ({words})')
-        found = layout.find_layout(head, str(source), self.named)
-        quote, escape = layout.find_quoting(head, found.separator)
-        types = ", ".join(f"{literal(name)}: 'VARCHAR'" for name in found.names)
-        table = (
-            f"read_csv({common}, sep = {literal(found.separator)}, quote = '{quote}', escape = '{escape}', "
-            f"new_line = '\\n', header = {found.has_header}, skip = {found.skip_lines}, columns = {{{types}}})"
-        )
-        filled = f"coalesce({', '.join(map(identifier, found.names))}) IS NOT NULL"
-        return Relation(f"FROM {table} WHERE {filled}", found.has_header)
+            return Relation(self.database, name, f'SELECT words[1] AS "user", unnest(words[2:]) AS item FROM ({words})')
+        found = layout.find_layout(copy.head, name, self.named, self.quote, self.guesses_header)
+        if layout.is_aligned(copy.head, found):
+            copy = self._copy_as_utf8(source, local, closes_up=True)
+            found = layout.find_layout(copy.head, name, self.named, self.quote, self.guesses_header)
+        table = Delimited(self.database, name, common, found, copy)
+        quote = self.quote if self.options.quote else table.find_quote()
+        if not quote:
+            self.settled["quote"] = NO_QUOTE
+        return Relation(self.database, name, table.query(quote), found.has_header)
 
     def _form_of(self, source: Source, head: str) -> str:
         if re.match(r"\s*\[\s*\{", head):
@@ -126,12 +135,14 @@ class Reader:
         lists = layout.is_lists(head, self.named)
         if self.options.format and layout.is_spaced(head):
             return self.options.format
-        if lists is None and not self.has_seen_lists and self.options.columns.item is None:
-            raise UserError(
-                f"{source} could be a table or `user item item …` lines; add format=delimited or format=lists. "
-                f"It begins: {' / '.join(line[:80] for line in head.splitlines()[:3])}"
+        has_seen_lists = self.settled.get("format") == "lists"
+        if lists is None and not has_seen_lists and self.options.columns.item is None:
+            raise Unclear(
+                f"{source} could be a table or `user item item …` lines",
+                "add format=delimited or format=lists. It begins: "
+                + " / ".join(line[:80] for line in head.splitlines()[:3]),
             )
-        return "lists" if lists or (lists is None and self.has_seen_lists) else "delimited"
+        return "lists" if lists or (lists is None and has_seen_lists) else "delimited"
 
     def _json_lines(self, source: Source, arguments: str) -> Relation:
         arguments += f", format = 'newline_delimited', maximum_object_size = {MAX_LINE_BYTES}"
@@ -147,34 +158,42 @@ class Reader:
             WHERE type IN ('ARRAY', 'OBJECT')"""
         )
         types = ", ".join(f"{literal(key)}: '{'JSON' if (key,) in nested else 'VARCHAR'}'" for key in keys)
-        return Relation(f"FROM read_json({arguments}, columns = {{{types}}})")
+        return Relation(self.database, str(source), f"FROM read_json({arguments}, columns = {{{types}}})")
 
-    def _copy_as_utf8(self, source: Source, local: Path) -> str:
-        """Unpacks the file with plain line ends, and returns its first lines."""
-        head, lines_before, pending = "", 0, ""
-        with (
-            self._open_text(source) as text,
-            open(local, "w", encoding="utf-8", newline="") as copy,
-        ):
+    def _copy_as_utf8(self, source: Source, local: Path, closes_up: bool = False) -> TextCopy:
+        """Unpacks the file with plain line ends. With `closes_up`, one space stands for each run of them."""
+        copy, lines_before, pending = TextCopy(), 0, ""
+
+        def write(lines: str) -> None:
+            if closes_up:
+                lines = re.sub(r'(?m)("[^"\n]*")|^ +| +$|( ) +', r"\1\2", lines)
+            lines = BLANK_LINE.sub("\n", f"\n{lines}")
+            file.write(lines[1:])
+            copy.filled_lines += lines.count("\n") - 1 - len(EMPTY_LINE.findall(lines))
+            copy.has_quote |= '"' in lines
+            copy.has_backslashed_quote |= '\\"' in lines
+            if len(copy.head) < MAX_LINE_CHARACTERS // 2 or not copy.head.strip():
+                copy.head += lines[1:]
+
+        with self._open_text(source) as text, open(local, "w", encoding="utf-8", newline="") as file:
             while block := text.read(MAX_LINE_CHARACTERS):
                 # Only a line that crosses blocks can be longer than a block.
                 if len(pending) + len(block.partition("\n")[0]) > MAX_LINE_CHARACTERS:
                     limit = f"{MAX_LINE_CHARACTERS:,} characters"
                     raise UserError(f"{source}, line {lines_before + 1}: longer than the limit of {limit}")
-                if "\0" in block:
+                # UTF-16 without its mark is valid UTF-8, with a NUL beside each letter.
+                if not lines_before and 4 * block.count("\0") > len(block):
                     raise UnicodeError
                 whole, newline, pending = (pending + block).rpartition("\n")
-                copy.write(BLANK_LINE.sub("\n", f"\n{whole}{newline}")[1:])
-                head = head if head.strip() else head + whole + newline
+                write(whole + newline)
                 lines_before += block.count("\n")
-            copy.write(pending + "\n" if pending.strip() else "")
-        if layout.is_cut_short(head.split("\n")[1:HEAD_LINES], pending):
-            raise UserError(
-                f"{source}, line {lines_before + 1}: the file ends in the middle of a time; it is truncated"
-            )
-        if lines_before <= HEAD_LINES and len(head) < MAX_LINE_CHARACTERS // 2:
-            head += pending
-        return "\n".join(head.split("\n")[:HEAD_LINES])
+            if layout.is_cut_short(copy.head.split("\n", HEAD_LINES)[1:HEAD_LINES], pending):
+                raise UserError(
+                    f"{source}, line {lines_before + 1}: the file ends in the middle of a time; it is truncated"
+                )
+            write(pending + "\n" if pending.strip() else "")
+        copy.head = "\n".join(copy.head.split("\n", HEAD_LINES)[:HEAD_LINES])
+        return copy
 
 
 def _first_line_without_an_object(path: Path) -> int | None:
@@ -189,15 +208,21 @@ def _first_line_without_an_object(path: Path) -> int | None:
     return None
 
 
-def _explain(error: Exception, source: Source, local: Path) -> str:
+def _explain(error: Exception, source: Source, local: Path) -> UserError:
     text = str(error).replace(str(local), source.relative)
     if line := re.search(r"CSV Error on Line: (\d+)", text):
-        widths = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text)
-        more = "more" if widths and int(widths[2]) > int(widths[1]) else widths and widths[2]
-        problem = f"expected {widths[1]} columns, found {more}" if widths else "a quote is not closed, or is misplaced"
-        return f"{source}, line {line[1]}: {problem}"
+        if widths := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text):
+            found = "more" if int(widths[2]) > int(widths[1]) else widths[2]
+            return UserError(f"{source}, line {line[1]}: expected {widths[1]} columns, found {found}")
+        problem = f"{source}, line {line[1]}: a quote is not closed, or is misplaced"
+        return Unclear(problem, "fix it, or add quote=none if quotes are part of the text")
     if re.search("(Malformed|transform).*JSON|JSON transform", text) and (
         number := _first_line_without_an_object(local)
     ):
-        return f"{source}, line {number}: malformed JSON; each line must hold one object"
-    return f"{source} cannot be read; it may be truncated or damaged: {first_line(Exception(text))}"
+        return UserError(f"{source}, line {number}: malformed JSON; each line must hold one object")
+    cause = first_line(Exception(text))
+    if "AWS Error" in text:
+        return UserError(f"S3 did not deliver {source}: {cause}")
+    if isinstance(error, duckdb.OutOfMemoryException) or getattr(error, "errno", None) or "No space left" in text:
+        return UserError(f"cannot read {source}: {cause}")
+    return UserError(f"{source} cannot be read; it may be truncated or damaged: {cause}")

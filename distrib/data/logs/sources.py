@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
@@ -9,11 +10,19 @@ from urllib.parse import unquote
 
 from pyarrow import fs
 
+from distrib import files
 from distrib.data import locations
+from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
+from distrib.files.kinds import holds
 
 COMPRESSIONS = (".gz", ".zst", ".bz2")
-NOT_DATA = re.compile(r"^[._]|\.crc$|\.md$|_\$folder\$$|^manifest\.json$|^(readme|licen[sc]e)(\.|$)", re.IGNORECASE)
+NOT_DATA = re.compile(r"(?i)^[._]|\.(crc|md|html)$|_\$folder\$$|^manifest\.json$|^(readme|licen[sc]e)(\.|$)")
+# A table of these formats keeps the files of its deleted rows, and only its own log says which those are.
+TABLE_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
+# The kinds of popshift's folders that hold a log.
+OWN_LOGS = ("download", "set of splits")
+SPLIT_NAME = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:[^a-z](.*)|(set|data))?")
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 DATE_KEYS = ("dt", "ds", "date", "day", "event_date", "event_day")
 
@@ -31,7 +40,11 @@ class Source:
         return isinstance(self.filesystem, fs.LocalFileSystem)
 
     def __str__(self) -> str:
-        return self.path if self.is_local else locations.S3_PREFIX + self.path
+        return _address(self.filesystem, self.path)
+
+    def head(self, size: int) -> bytes:
+        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+            return stream.read(size)
 
     @property
     def partition(self) -> dict[str, str | None]:
@@ -59,12 +72,26 @@ class Source:
             return None
 
 
-def find_sources(input: str) -> list[Source]:
-    """The data files of a file, folder or glob, sorted by path."""
+def find_sources(
+    input: str, apart: str | None = None, may_be_empty: bool = False, with_outputs: bool = False
+) -> list[Source]:
+    """The data files of a file, folder or glob, sorted by path.
+
+    A folder's files leave out those of `apart`, and popshift's own unless `with_outputs`.
+    """
     try:
-        return _list(input)
+        sources = _list(input)
     except OSError as error:
         raise UserError(f"cannot list {input}: {error}") from error
+    if len(sources) > 1 and apart:
+        others = {str(source) for source in find_sources(apart)}
+        sources = [source for source in sources if str(source) not in others]
+    kept = [source for source in sources if with_outputs or not _is_own_file(source)]
+    if sources and not kept and (not may_be_empty or sources[0].path == locations.locate(input)[1]):
+        raise UserError(f"{input} holds popshift's own output, not a log")
+    if not kept and not may_be_empty:
+        raise UserError(f"{input} has no data files")
+    return kept
 
 
 def _list(input: str) -> list[Source]:
@@ -79,20 +106,29 @@ def _list(input: str) -> list[Source]:
         if first is None:
             raise UserError(f"{input} does not exist")
         root, pattern = "/".join(parts[:first]) or "/", parts[first:]
-    found = _walk(filesystem, root, pattern)
-    if not found:
+    elif (kind := _own_kind(filesystem, root)) not in (None, *OWN_LOGS):
+        raise UserError(f"{input} is a popshift {kind}, not a log")
+    # A partition of a table is as stale as the table.
+    if (table := re.sub(r"(/data)?(/[^/]+=[^/]*)*$", "", root)) not in (root, ""):
+        with suppress(OSError):
+            _entries(filesystem, table)
+    found = _walk(filesystem, root, pattern, is_root=True)
+    if not found and root != path:
         raise UserError(f"{input} has no data files")
     start = len(root.rstrip("/")) + 1
     return [Source(filesystem, path, path[start:], info.size, info.mtime_ns) for path, info in sorted(found.items())]
 
 
-def _walk(filesystem: fs.FileSystem, folder: str, pattern: list[str]) -> dict[str, fs.FileInfo]:
+def _walk(filesystem: fs.FileSystem, folder: str, pattern: list[str], is_root: bool = False) -> dict[str, fs.FileInfo]:
     """Files that match `pattern` below `folder`, and everything in the folders that match it."""
+    entries = _entries(filesystem, folder)
+    if not is_root and "manifest.json" in entries and _own_kind(filesystem, folder) not in (None, "download"):
+        return {}
     head, *rest = pattern
-    found = _walk(filesystem, folder, rest) if head == "**" and rest else {}
-    for entry in filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True)):
-        is_partition = entry.type == fs.FileType.Directory and re.match(r"[^.].*=", entry.base_name)
-        if (NOT_DATA.search(entry.base_name) and not is_partition) or not fnmatchcase(entry.base_name, head):
+    found = _walk(filesystem, folder, rest, is_root) if head == "**" and rest else {}
+    for name, entry in entries.items():
+        is_partition = entry.type == fs.FileType.Directory and re.match(r"[^.].*=", name)
+        if (NOT_DATA.search(name) and not is_partition) or not fnmatchcase(name, head):
             continue
         if entry.type == fs.FileType.Directory:
             found |= _walk(filesystem, entry.path, pattern if head == "**" else rest or ["**"])
@@ -101,20 +137,67 @@ def _walk(filesystem: fs.FileSystem, folder: str, pattern: list[str]) -> dict[st
     return found
 
 
-def given_splits(sources: list[Source]) -> dict[str, list[Source]]:
-    """The files or folders named train*, val* and test*. Each test_gammaN stays a test set of its own."""
+def _entries(filesystem: fs.FileSystem, folder: str) -> dict[str, fs.FileInfo]:
+    """A folder's entries by name. It must not be a table that is more than its files."""
+
+    def listed(path: str) -> dict[str, fs.FileInfo]:
+        return {info.base_name: info for info in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))}
+
+    entries = listed(folder)
+    formats = [TABLE_FORMATS[name] for name in entries if name in TABLE_FORMATS]
+    if (metadata := entries.get("metadata")) and metadata.type == fs.FileType.Directory:
+        formats += ["an Iceberg" for name in listed(metadata.path) if ".metadata.json" in name]
+    if formats:
+        raise UserError(
+            f"{folder} is {formats[0]} table, whose files include deleted rows; export its current rows as Parquet"
+        )
+    return entries
+
+
+def _own_kind(filesystem: fs.FileSystem, folder: str) -> str | None:
+    return files.kind_of(files.location_of(_address(filesystem, folder)))
+
+
+def _is_own_file(source: Source) -> bool:
+    """Recommendations, scores or a report. A warehouse's parts are none of these, and are not opened."""
+    name, location = source.path.rpartition("/")[2].lower(), files.location_of(str(source))
+    kinds = ["evaluation"] if name.endswith(".json") else ["recommendations", "report"]
+    # A file that cannot be opened is reported when it is read.
+    with suppress(OSError):
+        return not name.startswith("part-") and any(holds(location, kind) for kind in kinds)
+    return False
+
+
+def _address(filesystem: fs.FileSystem, path: str) -> str:
+    return path if isinstance(filesystem, fs.LocalFileSystem) else locations.S3_PREFIX + path
+
+
+def given_splits(sources: list[Source], insisted: bool = False) -> dict[str, list[Source]]:
+    """The files or folders of train, valid and each test set; empty lists if they only begin with such letters.
+
+    `train_ratings` goes with `val_ratings`, but `training_courses` not with `test_kits`, unless the user `insisted`.
+    """
     splits: dict[str, list[Source]] = {"train": [], "valid": []}
+    subjects: dict[str, set[str]] = {"train": set(), "val": set(), "test": set()}
     for source in sources:
         name = source.relative.split("/")[0].lower()
-        if name.startswith(("train", "val")):
-            splits["train" if name.startswith("train") else "valid"].append(source)
-        elif test := re.match(r"test(_gamma[0-9]+)?", name):
-            splits.setdefault(test[0], []).append(source)
+        if match := re.match("(train|val|test)()", name) if insisted else SPLIT_NAME.fullmatch(name.split(".")[0]):
+            subjects[match[1]].add(re.sub(r"[^a-z]|of|part|set|data|split", "", match[2] or ""))
+            test = re.match(r"test(_gamma[0-9]+)?", name)
+            splits.setdefault(test[0] if test else "train" if match[1] == "train" else "valid", []).append(source)
+    train, others = subjects["train"], subjects["val"] | subjects["test"]
+    if train and others and not ("" in train | others or train & others):
+        if all(subjects.values()) and sum(map(len, splits.values())) == len(sources):
+            shown = ", ".join(found[0].relative for found in splits.values())
+            advice = "add split=given, or split=temporal or split=random"
+            raise Unclear(f"{shown} could be a given split or the files of one log", advice)
+        splits = {}
     tests = sorted(list(splits)[2:], key=lambda name: -int(name.removeprefix("test").removeprefix("_gamma") or 0))
     return {name: splits.get(name, []) for name in ["train", "valid", *(tests or ["test"])]}
 
 
-def input_signature(input: str) -> str:
-    """A digest of the input files' names, sizes and modification times. It reads none of them."""
-    listing = [(source.relative, source.size, source.modified) for source in find_sources(input)]
+def input_signature(input: str, catalog: str | None = None) -> str:
+    """A digest of the input files' names, sizes and modification times."""
+    sources = find_sources(input, catalog, may_be_empty=True) + (find_sources(catalog) if catalog else [])
+    listing = [(source.relative, source.size, source.modified) for source in sources]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()

@@ -6,11 +6,14 @@ or `written` (any other text). The unit and the day-month order are settled once
 
 import re
 from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 import duckdb
 
-from distrib.data.database import Database, first_line, literal
+from distrib.data.database import Database, first_line, identifier, literal
 from distrib.data.dataset import NANOSECONDS
+from distrib.data.logs.relation import Relation
+from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
 
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -20,11 +23,18 @@ SPREADSHEET_DAY_OF_1970 = 25569
 # Epoch seconds that read as a date from 1990 to 2100, and spreadsheet days that do.
 LIKELY_SECONDS = (6.3e8, 4.1e9)
 LIKELY_SPREADSHEET_DAYS = (32874, 73051)
+# Dates written as one number: those that nothing else looks like, and those that a count could be, with their range.
+COMPACT_DATES = {"%Y%m%d": 1, "%Y%m%d%H%M": 10**4, "%Y%m%d%H%M%S": 10**6}
+DOUBTFUL_DATES = {"%m%d": (101, 1231), "%d%m": (101, 3112), "%Y%m": (199001, 210012), "%y%m%d": (101, 991231)}
+DOUBTFUL_DATES |= {"%m%d%Y": (1011990, 12312100), "%d%m%Y": (1011990, 31122100), "%Y%m%d%H": (1990010100, 2100123123)}
+MIN_ROWS_FOR_A_PATTERN = 20
 
 DECIMAL = r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?"
 DAY_AND_MONTH = r"^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]([0-9]{2})"
 FRACTION = r"(:[0-9]{2}:[0-9]{2})[.,]([0-9]+)"
 ZONE = r"(:[0-9]{2}(?: ?[AaPp][Mm])?) ?(?:(?:UTC|GMT)?([-+][0-9]{2}(?::?[0-9]{2})?)(?: UTC)?|(Z|UTC|GMT|\w+/[\w/-]+))$"
+# As C, Java and Twitter write a time: Sun Sep 13 12:30:40 +0000 2020.
+YEAR_LAST = r"^([A-Za-z]{3} [A-Za-z]{3} +[0-9]{1,2}) ([0-9:]{8}(?: \S+)?) ([0-9]{4})$"
 ISO = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([T ][0-9]{1,2}:[0-9]{2}(:[0-9]{2})?)?"
 CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
 # After `_tidy`, which leaves single spaces between the parts of a date. Two-digit years are tried first.
@@ -32,8 +42,16 @@ WORDED_DATES = ["%d %b %y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a 
 WORDED_DATES += ["%A %d %B %Y", "%a %b %d %Y"]
 
 
-def staged_columns(column: str, kind: str, time_format: str | None) -> str | None:
-    """SQL for `instant`, `whole` and `written`; None if a column of this type cannot hold times."""
+class Timed(NamedTuple):
+    query: str  # the staged rows with `time`, which is null where it cannot be read
+    is_cheap: bool  # no text is parsed, so that the query can be run many times
+
+
+def staged_columns(relation: Relation, name: str | None, time_format: str | None) -> dict[str, str]:
+    """SQL for `instant`, `whole` and `written`."""
+    column, kind = (identifier(name), relation.kinds[name]) if name else ("NULL", "BIGINT")
+    if kind == "BLOB":
+        column, kind = f"TRY(decode({column}))", "VARCHAR"
     instant = whole = written = "NULL"
     if kind.startswith(("TIMESTAMP", "DATE")):
         instant = f"TRY({_typed_instant(column, kind)})"
@@ -48,8 +66,8 @@ def staged_columns(column: str, kind: str, time_format: str | None) -> str | Non
         whole = f"CASE WHEN regexp_full_match({text}, '-?[0-9]+') THEN TRY_CAST({text} AS BIGINT) END"
         written = f"CASE WHEN {whole} IS NULL THEN nullif({text}, '') END"
     else:
-        return None
-    return f"({instant})::BIGINT AS instant, ({whole})::BIGINT AS whole, ({written})::VARCHAR AS written"
+        raise Unclear(f"{relation.name}: {name!r} holds {kind}, not times", "name another columns.time=, or none")
+    return {"instant": f"({instant})::BIGINT", "whole": f"({whole})::BIGINT", "written": f"({written})::VARCHAR"}
 
 
 def _typed_instant(column: str, kind: str) -> str:
@@ -70,34 +88,52 @@ def check_time_format(database: Database, time_format: str | None) -> None:
         raise UserError(f"time_format={time_format}: {first_line(error)}") from error
 
 
-def with_times(database: Database, staged: str, time_format: str | None, name: str) -> tuple[str, str | None]:
-    """A query for the rows of `staged` with `time` added, null where it cannot be read; and the day-month order."""
+def with_times(database: Database, staged: str, time_format: str | None, name: str, settled: dict[str, Any]) -> Timed:
+    """Records the unit and the day-month order in `settled`. A unit that is there stands unless the times deny it."""
     if time_format and "%" in time_format:
-        parsed = f"try_strptime(written, {literal(time_format)})"
+        parsed = _by_pattern("written", time_format)
         kind = database.value(f"SELECT typeof({parsed}) FROM (SELECT '' AS written)")
-        return f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {staged}", None
-    numbered = f"""(SELECT *, CASE
-        WHEN regexp_full_match(written, '{DECIMAL}') THEN replace(written, ',', '.')
-        WHEN regexp_full_match(written, '[0-9]{{1,3}}([,. ''\u00a0\u202f][0-9]{{3}}){{2,}}')
-            THEN regexp_replace(written, '[^0-9]', '', 'g') END AS digits FROM {staged})"""
-    numbers, dates = database.row(
-        f"SELECT count(whole) + count(digits), count(written) - count(digits) FROM {numbered} WHERE chosen"
-    )
-    readings, rows, order = ["instant"], numbered, None
+        return Timed(f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {staged}", False)
+    numbers, texts = database.row(f"SELECT count(whole) FILTER (chosen), count(written) FROM {staged}")
+    rows, dates = f"(SELECT *, NULL::VARCHAR AS digits FROM {staged})", 0
+    if texts:
+        rows = f"""(SELECT *, CASE
+            WHEN regexp_full_match(written, '{DECIMAL}') THEN replace(written, ',', '.')
+            WHEN regexp_full_match(written, '[0-9]{{1,3}}([,. ''\u00a0\u202f][0-9]{{3}}){{2,}}')
+                THEN regexp_replace(written, '[^0-9]', '', 'g') END AS digits FROM {staged})"""
+        decimals, dates = database.row(f"SELECT count(digits), count(written) - count(digits) FROM {rows} WHERE chosen")
+        numbers += decimals
+    readings = ["instant"]
     if numbers:
-        reading = _read_numbers(database, numbered, time_format, name)
+        unit = time_format
+        if unit not in (*UNITS, "spreadsheet"):
+            unit = settled["time_unit"] = _find_unit(database, rows, name, settled.get("time_unit"))
+        reading = _read_numbers(unit)
         # Among dates, a stray 0 or -1 stands for "unknown", not for 1970.
         likely = f"CASE WHEN {reading} > {LIKELY_SECONDS[0] * NANOSECONDS} THEN {reading} END"
         readings.append(likely if dates > numbers else reading)
     if dates:
-        order = time_format if time_format in ORDERS else _day_month_order(database, staged, name)
-        rows = _with_dates(numbered, order)
+        if order := time_format if time_format in ORDERS else _day_month_order(database, staged, name):
+            settled["time_format"] = order
+        rows = _with_dates(rows, order)
         readings.append("dated")
-    return f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}", order
+    query = f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}"
+    kept = ", ".join(map(identifier, database.connection.sql(f"FROM {staged}").columns))
+    return Timed(f"SELECT {kept}, time FROM ({query})", not texts and "%" not in settled.get("time_unit", ""))
 
 
-def _read_numbers(database: Database, rows: str, time_format: str | None, name: str) -> str:
-    unit = time_format if time_format in (*UNITS, "spreadsheet") else _find_unit(database, rows, name)
+def _by_pattern(text: str, pattern: str) -> str:
+    if re.fullmatch("(%[YymdHMS])+", pattern):
+        # A number has lost its leading zeros.
+        width = len(pattern) + 2 * pattern.count("Y")
+        text = f"repeat('0', {width} - strlen({text})) || {text}"
+    if not re.search("%[YycxG]", pattern):
+        # Any leap year would do.
+        text, pattern = f"'2000 ' || {text}", f"%Y {pattern}"
+    return f"try_strptime({text}, {literal(pattern)})"
+
+
+def _read_numbers(unit: str | None) -> str:
     if unit in UNITS:
         exact = f"(digits::DECIMAL(38, 9) * {UNITS[unit]}::BIGINT)::BIGINT"
         return f"coalesce(TRY(whole * {UNITS[unit]}), TRY({exact}))"
@@ -107,39 +143,46 @@ def _read_numbers(database: Database, rows: str, time_format: str | None, name: 
     return f"TRY(epoch_us(strptime(whole::VARCHAR, '{unit}')::TIMESTAMPTZ) * 1000)"
 
 
-def _find_unit(database: Database, rows: str, name: str) -> str:
+def _find_unit(database: Database, rows: str, name: str, earlier: str | None) -> str:
     """The coarsest unit in which most of the numbers fit, or the pattern of dates written as 20240131."""
 
     def count_between(low: float, high: float) -> str:
         return f"count(*) FILTER (number BETWEEN {low} AND {high})"
 
-    compact = {"%Y%m%d": 1, "%Y%m%d%H%M%S": 10**6}
     ranges = {"spreadsheet": LIKELY_SPREADSHEET_DAYS}
-    ranges |= {pattern: (19000101 * scale, 21000101 * scale) for pattern, scale in compact.items()}
+    ranges |= {pattern: (19000101 * scale, 21000101 * scale) for pattern, scale in COMPACT_DATES.items()}
     tests = {key: count_between(*bounds) for key, bounds in ranges.items()}
     for unit, size in UNITS.items():
         tests[f"fits {unit}"] = count_between(-(2**63) / size, 2**63 / size)
         tests[f"likely {unit}"] = count_between(*(seconds * NANOSECONDS / size for seconds in LIKELY_SECONDS))
     numbers = f"(SELECT whole, coalesce(whole::DOUBLE, TRY_CAST(digits AS DOUBLE)) AS number FROM {rows} WHERE chosen)"
-    total, example, *found = database.row(
-        f"SELECT count(number), max(number), {', '.join(tests.values())} FROM {numbers}"
-    )
+    tallies = ["count(number)", "min(number) FILTER (number > 0)", "max(number)", *tests.values()]
+    total, least, most, *found = database.row(f"SELECT {', '.join(tallies)} FROM {numbers}")
     counts = dict(zip(tests, found, strict=True))
-    if counts["spreadsheet"] == total:
-        raise UserError(
-            f"{name}: a time such as {example:g} could be a spreadsheet's day or a count of seconds; "
-            "add time_format=spreadsheet or time_format=s"
-        )
-    for pattern in compact:
-        if counts[pattern] > 0.9 * total:
-            parsed = database.value(f"SELECT count(try_strptime(whole::VARCHAR, '{pattern}')) FROM {numbers}")
-            if parsed > 0.9 * total:
-                return pattern
+
+    def are_dates(pattern: str, share: float) -> bool:
+        parsed = _by_pattern("whole::VARCHAR", pattern)
+        return database.value(f"SELECT count({parsed}) FROM {numbers}") > share * total
+
+    for pattern in COMPACT_DATES:
+        if counts[pattern] > 0.9 * total and are_dates(pattern, 0.9):
+            return pattern
     likely = [unit for unit in UNITS if counts[f"likely {unit}"]]
+    if earlier in UNITS and not likely:
+        return earlier
+    if counts["spreadsheet"] == total:
+        raise Unclear(
+            f"{name}: a time such as {most:g} could be a spreadsheet's day or a count of seconds",
+            "add time_format=spreadsheet or time_format=s",
+        )
+    for pattern, (low, high) in DOUBTFUL_DATES.items() if least and total >= MIN_ROWS_FOR_A_PATTERN else ():
+        if not earlier and low <= least < most <= high and are_dates(pattern, 0.98):
+            problem = f"{name}: a time such as {least:.0f} could be a date or a count of seconds"
+            raise Unclear(problem, f"add time_format={pattern} or time_format=s")
     if len(likely) > 1:
-        raise UserError(
-            f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}; "
-            f"write them in one unit, or add time_format={likely[1]} if they are"
+        raise Unclear(
+            f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}",
+            f"write them in one unit, or add time_format={likely[1]} if they are",
         )
     # Placeholders, such as 0 or the year 9999, must not change the unit of the real times.
     fitting = next((unit for unit in UNITS if counts[f"fits {unit}"] > counts["fits ns"] / 2), "ns")
@@ -158,14 +201,14 @@ def _day_month_order(database: Database, staged: str, name: str) -> str | None:
             count(DISTINCT three) > count(DISTINCT one) AND max(three) <= '31' FROM ({parts})"""
     )
     if day_first and could_be_year_first:
-        raise UserError(
-            f"{name}: {day_first!r} may begin with the year; add time_format=day_first, or a pattern such as %y-%m-%d"
+        raise Unclear(
+            f"{name}: {day_first!r} may begin with the year", "add time_format=day_first, or a pattern such as %y-%m-%d"
         )
     advice = "add time_format=day_first or time_format=month_first"
     if day_first and month_first:
-        raise UserError(f"{name}: {day_first!r} has the day first and {month_first!r} the month; fix one, or {advice}")
+        raise Unclear(f"{name}: {day_first!r} has the day first and {month_first!r} the month", f"fix one, or {advice}")
     if either and not (day_first or month_first):
-        raise UserError(f"{name}: the day-month order of dates such as {either!r} cannot be told; {advice}")
+        raise Unclear(f"{name}: the day-month order of dates such as {either!r} cannot be told", advice)
     return "day_first" if day_first else "month_first" if month_first else None
 
 
@@ -176,7 +219,7 @@ def _with_dates(rows: str, order: str | None = None) -> str:
         return str([date + clock for date in dates for clock in CLOCKS])
 
     day_month = "%d %m" if order == "day_first" else "%m %d"
-    whole_seconds = f"regexp_replace(written, '{FRACTION}', '\\1')"
+    whole_seconds = f"regexp_replace(regexp_replace(written, '{YEAR_LAST}', '\\1 \\3 \\2'), '{FRACTION}', '\\1')"
     parts = f"""SELECT *, rpad(regexp_extract(written, '{FRACTION}', 2), 9, '0')::BIGINT AS fraction,
         regexp_extract({whole_seconds}, '{ZONE}', ['clock', 'hours', 'name']) AS zone,
         regexp_replace({whole_seconds}, '{ZONE}', '\\1') AS wall FROM {rows}"""

@@ -1,0 +1,68 @@
+"""A file's rows, or a table's, as DuckDB can query them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from distrib.data.database import Database, identifier
+from distrib.errors import UserError
+
+SAMPLE_ROWS = 1000
+# The largest whole number up to which a float type holds them all.
+EXACT_FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}
+NESTED = re.compile(r".*\]$|STRUCT|MAP|UNION|JSON")
+NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT$|U?INTEGER$|FLOAT$|DOUBLE$|DECIMAL[^[]*$")
+
+Rows = Sequence[Sequence[str | None]]
+
+
+@dataclass
+class Relation:
+    """Text forms yield text, so that no id is ever read as a number."""
+
+    database: Database
+    name: str  # for messages
+    query: str
+    has_header: bool = True
+
+    @cached_property
+    def kinds(self) -> dict[str, str]:
+        """Each column's type."""
+        described = self.database.connection.sql(self.query)
+        return dict(zip(described.columns, map(str, described.types), strict=True))
+
+    @cached_property
+    def sample(self) -> Rows:
+        return self.database.rows(f"SELECT COLUMNS(*)::VARCHAR FROM ({self.query}) LIMIT {SAMPLE_ROWS}")
+
+    def sampled(self, name: str) -> list[str]:
+        return filled_cells(self.sample, list(self.kinds).index(name))
+
+    def text(self, name: str) -> str:
+        """SQL for a column of ids or events, as the program that wrote them would spell them."""
+        column, kind = identifier(name), self.kinds[name]
+        if NESTED.match(kind):
+            raise UserError(f"{self.name}: {name!r} holds lists or records, not ids; write one row for each pair")
+        if kind == "BLOB":
+            # Impala, Hive and older writers do not mark their strings as text.
+            self._refuse_any(name, f"{column} IS NOT NULL AND TRY(decode({column})) IS NULL", "bytes", "are not UTF-8")
+            return f"decode({column})"
+        if kind in EXACT_FLOATS:
+            # pandas turns integer ids into floats when one is missing.
+            inexact = f"NOT isnan({column}) AND ({column} <> trunc({column}) OR abs({column}) >= {EXACT_FLOATS[kind]})"
+            self._refuse_any(name, inexact, "floats", "cannot be exact ids")
+            return f"TRY_CAST({column} AS BIGINT)::VARCHAR"
+        if kind.startswith("DECIMAL"):
+            # Warehouses export integers with a scale, as 7.0000000000.
+            return f"regexp_replace(regexp_replace({column}::VARCHAR, '^[.]0+$', '0'), '[.]0+$', '')"
+        return f"{column}::VARCHAR"
+
+    def _refuse_any(self, name: str, condition: str, what: str, why: str) -> None:
+        query = f"SELECT {identifier(name)} FROM ({self.query}) WHERE {condition} LIMIT 1"
+        for (value,) in self.database.rows(query):
+            raise UserError(f"{self.name}: {name!r} holds {what} such as {value!r:.60}, which {why}; save it as text")
+
+
+def filled_cells(rows: Rows, place: int) -> list[str]:
+    return [cell.strip() for row in rows if place < len(row) and (cell := row[place]) and cell.strip()]

@@ -1,0 +1,64 @@
+"""Which of a header's columns is the time of the interaction, and not a date of its user or its item."""
+
+import re
+from collections import defaultdict
+
+from distrib.data.logs.names import COMPACT_DATE, DATE, is_time, mostly, words_of
+from distrib.data.logs.relation import NESTED, Relation
+
+TIME_WORDS = {"time", "date", "timestamp", "datetime", "day", "when", "at", "on", "ts", "dt", "utc", "epoch", "unix"}
+CODE_WORDS = {"id", "no", "number", "key", "code", "isbn", "ean", "upc", "gtin", "sku", "phone", "hash", "ip", "uid"}
+# The dates of a person or a product.
+ATTRIBUTE = re.compile(
+    r"birth|born|dob|sign ?up|signed up|regist|join|account|member|since|release|publi|launch|listed|listing|expir"
+    r"|premiere|first|last|(user|customer|client|profile|item|product|article) (created|updated|creation)"
+)
+# The dates of a row's passage through a warehouse.
+BOOKKEEPING = re.compile(r"updat|modif|ingest|load|insert|delet|export|sync|process|etl")
+MIN_REPEATS = 10
+
+
+def candidates(relation: Relation, named: list[str], free: list[str], chosen: dict[str, str]) -> list[str]:
+    """The columns that could be the time, with `none` if there could be none. `named` have a usual name for it."""
+    if len(named) > 1:
+        return named
+    ids = [chosen[side] for side in ("user", "item") if side in chosen]
+    dated = [name for name in free if name not in named and _holds_times(relation, name)]
+    events = [name for name in dated if not _is_named(ATTRIBUTE, name)]
+    likely = [name for name in events if not _is_named(BOOKKEEPING, name)]
+    if named:
+        is_doubtful = likely and _follows(relation, named[0], ids)
+        return named + [name for name in likely if is_doubtful and not _follows(relation, name, ids)]
+    likely = likely or events
+    if len(likely) != 1:
+        return likely or (dated and [*dated, "none"])
+    is_clear = TIME_WORDS & set(words_of(likely[0])) or (
+        mostly(DATE.fullmatch, relation.sampled(likely[0])) and not _follows(relation, likely[0], ids)
+    )
+    return likely if is_clear else [*likely, "none"]
+
+
+def _is_named(pattern: re.Pattern[str], name: str) -> bool:
+    return bool(pattern.search(" ".join(words_of(name))))
+
+
+def _holds_times(relation: Relation, name: str) -> bool:
+    kind, words = relation.kinds[name], words_of(name)
+    if NESTED.match(kind) or CODE_WORDS.intersection(words[-1:]):
+        return False
+    return kind.startswith(("TIMESTAMP", "DATE")) or mostly(
+        lambda cell: is_time(cell) or COMPACT_DATE.fullmatch(cell), relation.sampled(name)
+    )
+
+
+def _follows(relation: Relation, name: str, ids: list[str]) -> bool:
+    """Whether the column varies, but never among the sampled rows of one user, or of one item."""
+    places = {column: place for place, column in enumerate(relation.kinds)}
+    for column in ids:
+        values = defaultdict(set)
+        for row in relation.sample:
+            values[row[places[column]]].add(row[places[name]])
+        is_fixed = all(len(found) == 1 for found in values.values())
+        if is_fixed and len(relation.sample) - len(values) >= MIN_REPEATS and len(set().union(*values.values())) > 1:
+            return True
+    return False
