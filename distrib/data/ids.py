@@ -86,12 +86,12 @@ def unwrapped_id(id: str) -> str:
     return id
 
 
-def respelled(known: pa.Array, ids: pa.Array) -> pa.Array:
+def respelled(known: pa.Array, ids: pa.Array, loosely: bool = True) -> pa.Array:
     """Text ids as the dataset spells them. A new one stays as written, unless it is an integer among integers."""
     ids = ids.cast(TEXT)
-    codes, new = codes_of(known, ids, loosely=True), ids
+    codes, new = codes_of(known, ids, loosely), ids
     if pa.types.is_integer(known.type):
-        bare = _unpadded(unwrapped(ids))
+        bare = _unpadded(unwrapped(ids)) if loosely else unwrapped(ids)
         new = pc.if_else(pc.match_substring_regex(bare, "^-?[0-9]+$"), bare, ids)
     return pc.coalesce(known.take(pa.array(codes, mask=codes < 0)).cast(TEXT), new)
 

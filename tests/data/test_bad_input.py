@@ -47,7 +47,8 @@ FILES = {
     "one-column.csv": ("user\n1\n2\n", "one column"),
     "no-user.csv": ("a,b\n1,2\n", "columns.user=NAME columns.item=NAME. It begins: a, b / 1, 2"),
     "two-items.csv": ("user,movie_id,product_id\n1,2,3\n", "columns.item=movie_id or columns.item=product_id"),
-    "three-ids.csv": ("11,200,3000\n11,300,4000\n", "columns.user=1"),
+    "three-ids.csv": ("11,200,3000\n11,300,4000\n", "columns.weight=3 or columns.rating=none"),
+    "four-ids.csv": ("11,200,3000,70\n11,300,4000,80\n", "columns.user=1"),
     "saved-index.csv": ("0,55,3\n1,55,4\n2,66,3\n", "columns.user=1"),
     "item-first.csv": ("0132793040,A1B2C3D4E5F6G7,5\nB00ABCDEFG,A9B8C7D6E5F4G3,4\n", "columns.user=1"),
     "table-or-lists.txt": ("1 5 3\n2 6 4\n", "format=delimited or format=lists"),
@@ -115,7 +116,7 @@ def test_files_that_do_not_join_are_both_named(other, tmp_path):
 def test_a_few_bad_values_are_dropped_counted_and_placed(tmp_path, capsys):
     bad = [f"u1,a,great,{START}", "u1,b,3,2024-02-31", f"u1,c,NaN,{START}", "u1,d,3,", f"u1, ,3,{START}"]
     dropped = from_text(tmp_path, with_line(10, "\n".join(bad))).manifest["dropped"]
-    reasons = ["unreadable_rating", "unreadable_time", "missing_rating", "missing_time", "missing_item"]
+    reasons = ["unreadable_rating", "unreadable_time", "missing_time", "missing_item"]
     assert dropped == dict.fromkeys(reasons, 1)
     printed = capsys.readouterr().out
     assert "log.csv, line 10: the rating 'great'" in printed

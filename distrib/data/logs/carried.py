@@ -89,7 +89,9 @@ def read_more(dataset: Dataset, location: str | pa.Table) -> pa.Table:
         rows = database.table(f"SELECT user_id, item_id, {liked} AS liked, weight, hit, seen{optional} FROM log")
     for place, side in enumerate(SIDES):
         ids = rows[place].combine_chunks().dictionary_encode()
-        rows = rows.set_column(place, f"{side}_id", respelled(dataset.ids(side), ids.dictionary).take(ids.indices))
+        # The visitor 007 must not get the list of the user 7.
+        spelt = respelled(dataset.ids(side), ids.dictionary, loosely=side == "item")
+        rows = rows.set_column(place, f"{side}_id", spelt.take(ids.indices))
     return rows
 
 

@@ -100,7 +100,7 @@ class LogReader:
         if not self.files:
             self.settled["names"] = list(relation.kinds)
         if isinstance(origin, Source):
-            relation = _with_partition(relation, origin)
+            relation = with_partition(relation, origin)
         columns, file = self._choose_columns(relation), len(self.files)
         self._check_joins(relation.name, columns)
         staged = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
@@ -274,7 +274,7 @@ def _number(relation: Relation, name: str | None, kind: str) -> tuple[str, str]:
     return f"CASE WHEN {is_usable} THEN {number} + 0 END", f"CASE WHEN {is_usable} THEN NULL ELSE {text} END"
 
 
-def _with_partition(relation: Relation, source: Source) -> Relation:
+def with_partition(relation: Relation, source: Source) -> Relation:
     """Adds the columns that the file's Hive folders stand for."""
     own = {name.lower() for name in relation.kinds}
     added = [

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 
 _USERS = ("user", "customer", "client", "member", "visitor", "reviewer", "account", "buyer", "shopper")
-_ITEMS = ["item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app"]
-_ITEMS += ["artist", "recipe", "news", "content", "venue", "film"]
+ITEMS = ["item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app"]
+ITEMS += ["artist", "recipe", "news", "content", "venue", "film"]
 SESSIONS = {"sessionid", "session"}
 # For each role, its names from the surest to the least sure. Two columns in one rank cannot be told apart.
 USUAL_NAMES = {
@@ -16,8 +16,8 @@ USUAL_NAMES = {
     ],
     "item": [
         {"iid", "asin", "sku", "isbn", "stockcode"}
-        | {noun + suffix for noun in _ITEMS for suffix in ("id", "no", "number", "key", "code", "idx")},
-        {*_ITEMS, "parentasin"},
+        | {noun + suffix for noun in ITEMS for suffix in ("id", "no", "number", "key", "code", "idx")},
+        {*ITEMS, "parentasin"},
     ],
     "time": [
         {"timestamp", "ts", "datetime", "unixtime", "unixreviewtime", "eventtime", "eventtimestamp", "epoch"}

@@ -53,7 +53,8 @@ class Delimited:
         if rows == self.copy.filled_lines - lines_before:
             return '"'
         is_plain = self._count("") is not None
-        if rows is None:
+        # A misplaced quote in the header leaves no rows, and no error.
+        if not rows:
             # Otherwise the quoted reading fails again, and is reported with its line.
             return "" if is_plain and self.layout.separator in SELDOM_QUOTED and not self._quotes_cells() else '"'
         if cell := self._cell_of_several_lines(0 if is_plain else SWALLOWED_LINES):

@@ -39,6 +39,8 @@ class Reader:
         self.options = options
         self.named = columns.given_names(options.columns)
         self.guesses_header = True
+        # A catalogue's `item tag tag …` line is one row.
+        self.joins_lists = False
         self.quote = quote_character(options.quote)
         # The options that the files so far have decided.
         self.settled: dict[str, str] = {}
@@ -116,7 +118,12 @@ class Reader:
             lines = f"""read_csv({common}, auto_detect = false, header = false, sep = '\x01', quote = '',
                 columns = {{'line': 'VARCHAR'}})"""
             words = f"SELECT regexp_extract_all(line, '\\S+') AS words FROM {lines}"
-            return Relation(self.database, name, f'SELECT words[1] AS "user", unnest(words[2:]) AS item FROM ({words})')
+            cells = (
+                "words[1] AS id, words[2:] AS tags"
+                if self.joins_lists
+                else "words[1] AS user, unnest(words[2:]) AS item"
+            )
+            return Relation(self.database, name, f"SELECT {cells} FROM ({words})")
         found = layout.find_layout(copy.head, name, self.named, self.quote, self.guesses_header)
         if layout.is_aligned(copy.head, found):
             copy = self._copy_as_utf8(source, local, closes_up=True)
@@ -135,7 +142,7 @@ class Reader:
         lists = layout.is_lists(head, self.named)
         if self.options.format and layout.is_spaced(head):
             return self.options.format
-        has_seen_lists = self.settled.get("format") == "lists"
+        has_seen_lists = self.joins_lists or self.settled.get("format") == "lists"
         if lists is None and not has_seen_lists and self.options.columns.item is None:
             raise Unclear(
                 f"{source} could be a table or `user item item …` lines",

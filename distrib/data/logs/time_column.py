@@ -23,7 +23,7 @@ def candidates(relation: Relation, named: list[str], free: list[str], chosen: di
     if len(named) > 1:
         return named
     ids = [chosen[side] for side in ("user", "item") if side in chosen]
-    dated = [name for name in free if name not in named and _holds_times(relation, name)]
+    dated = [name for name in free if name not in named and holds_times(relation, name)]
     events = [name for name in dated if not _is_named(ATTRIBUTE, name)]
     likely = [name for name in events if not _is_named(BOOKKEEPING, name)]
     if named:
@@ -42,7 +42,7 @@ def _is_named(pattern: re.Pattern[str], name: str) -> bool:
     return bool(pattern.search(" ".join(words_of(name))))
 
 
-def _holds_times(relation: Relation, name: str) -> bool:
+def holds_times(relation: Relation, name: str) -> bool:
     kind, words = relation.kinds[name], words_of(name)
     if NESTED.match(kind) or CODE_WORDS.intersection(words[-1:]):
         return False

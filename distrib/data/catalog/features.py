@@ -1,0 +1,124 @@
+"""Each item's features and their weights, from the table `entries`.
+
+A feature is a token that at least two items share. Its weight is its rarity (the inverse document frequency), shared
+among the tokens of its cell, so that a long description does not drown a category.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from distrib.data.catalog.catalog import ITEM_CODE, Catalog
+from distrib.data.catalog.fields import Field
+from distrib.data.database import Database, identifier, literal
+from distrib.data.logs.names import BLANKS
+from distrib.errors import UserError
+
+CODE = identifier(ITEM_CODE)
+# An item keeps its heaviest features. Each costs a lookup for every row that is trained.
+MAX_ITEM_FEATURES = 32
+MAX_FEATURES = 1 << 18
+MAX_VECTOR_SIZE = 8192
+MAX_TOKEN_CHARACTERS = 100
+NO_VOCABULARY = "SELECT 0 AS id, '' AS field, '' AS token, 0::DOUBLE AS rarity WHERE false"
+
+
+def write_features(
+    database: Database,
+    folder: Path,
+    fields: list[Field],
+    kinds: dict[str, str],
+    is_known: str,
+    num_items: int,
+    earlier: Catalog | None,
+) -> int:
+    """Returns the number of features. It, the width of an item's bag and each feature's id stay as in `earlier`.
+
+    Only the rows that meet `is_known` shape the vocabulary, so that no later item changes an earlier one's features.
+    """
+    cells = [
+        f"""SELECT {CODE} AS code, {is_known} AS is_known, {literal(field.name)} AS field,
+            unnest(list_distinct({field.tokens(kinds[field.name])})) AS token FROM entries"""
+        for field in fields
+        if field.kind != "vector"
+    ] or ["SELECT 0 AS code, false AS is_known, '' AS field, '' AS token"]
+    blanks = ", ".join(map(literal, BLANKS))
+    database.replace(
+        "tokens",
+        f"FROM ({' UNION ALL '.join(cells)}) WHERE token NOT IN ({blanks}) AND length(token) <= {MAX_TOKEN_CHARACTERS}",
+    )
+    kept = earlier and database.path(earlier.path / "vocabulary.parquet")
+    database.replace("vocabulary", f"FROM read_parquet({kept}, hive_partitioning = false)" if kept else NO_VOCABULARY)
+    used, known = database.row(f"SELECT (SELECT count(*) FROM vocabulary), count(*) FILTER ({is_known}) FROM entries")
+    database.run(
+        f"""INSERT INTO vocabulary
+        SELECT {used} - 1 + row_number() OVER (ORDER BY count(*) DESC, field, token) AS id, field, token,
+            ln({known} / count(*))
+        FROM tokens ANTI JOIN vocabulary USING (field, token) WHERE is_known GROUP BY field, token
+        HAVING count(*) BETWEEN 2 AND {known - 1} QUALIFY id < {earlier.num_features if earlier else MAX_FEATURES}"""
+    )
+    database.run(f"COPY (FROM vocabulary ORDER BY id) TO {literal(folder / 'vocabulary.parquet')}")
+    database.replace(
+        "bags",
+        """SELECT code, is_known, id, rarity / sqrt(count(*) OVER (PARTITION BY code, field)) AS weight
+        FROM tokens JOIN vocabulary USING (field, token)""",
+    )
+    if earlier:
+        num_features, width = earlier.num_features, earlier.features.shape[1]
+    else:
+        used = database.value("SELECT count(*) FROM vocabulary")
+        sizes = "SELECT count(*) AS size FROM bags WHERE is_known GROUP BY code"
+        width = min(database.value(f"SELECT quantile_disc(size, 0.95) FROM ({sizes})") or 1, MAX_ITEM_FEATURES)
+        num_features = used + used // 4 + 64
+    features = _mapped(folder / "features.npy", np.int32, num_items, width)
+    weights = _mapped(folder / "feature_weights.npy", np.float32, num_items, width)
+    ranked = f"""SELECT code, id, weight, row_number() OVER (PARTITION BY code ORDER BY weight DESC, id) - 1 AS place
+        FROM bags QUALIFY place < {width}"""
+    for batch in database.batches(ranked):
+        features[batch["code"], batch["place"]] = batch["id"]
+        weights[batch["code"], batch["place"]] = batch["weight"]
+    norms = np.sqrt(np.einsum("if,if->i", weights, weights))[:, None]
+    np.divide(weights, norms, out=weights, where=norms > 0)
+    features.flush()
+    weights.flush()
+    database.run("DROP TABLE tokens; DROP TABLE vocabulary; DROP TABLE bags")
+    return num_features
+
+
+def vector_sizes(database: Database, fields: list[Field], kinds: dict[str, str], name: str, id: str) -> list[int]:
+    """The length of each ready-made vector, which must be the same for every item that has one."""
+    sizes = []
+    for field in fields:
+        vectors = f"(SELECT {id} AS id, {field.vector(kinds[field.name])} AS vector FROM entries)"
+        is_whole = "list_bool_and(list_transform(vector, lambda value: coalesce(isfinite(value), false)))"
+        found = database.rows(
+            f"""SELECT len(vector), min(id), min(id) FILTER (NOT {is_whole}) FROM {vectors}
+            WHERE vector IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1"""
+        )
+        column = f"catalog={name}: {field.name!r}"
+        if broken := next((id for _, _, id in found if id), None):
+            raise UserError(f"{column} has a vector that is not all finite numbers, for the item {broken[:60]!r}")
+        if len(found) > 1:
+            (usual, _, _), (size, item, _) = found[:2]
+            raise UserError(f"{column} has vectors of {usual} numbers, and one of {size} for the item {item[:60]!r}")
+        sizes.append(found[0][0] if found else 0)
+    if sum(sizes) > MAX_VECTOR_SIZE:
+        raise UserError(f"catalog={name} has vectors of {sum(sizes):,} numbers; the limit is {MAX_VECTOR_SIZE:,}")
+    return sizes
+
+
+def write_vectors(
+    database: Database, path: Path, fields: list[Field], kinds: dict[str, str], sizes: list[int], num_items: int
+) -> None:
+    """The vectors as they are, side by side."""
+    vectors, start = _mapped(path, np.float32, num_items, sum(sizes)), 0
+    for field, size in zip(fields, sizes, strict=True):
+        query = f"SELECT {CODE}, {field.vector(kinds[field.name])} AS vector FROM entries"
+        for batch in database.connection.sql(f"FROM ({query}) WHERE len(vector) > 0").to_arrow_reader(4096):
+            vectors[batch[0].to_numpy(), start : start + size] = batch[1].flatten().to_numpy().reshape(-1, size)
+        start += size
+    vectors.flush()
+
+
+def _mapped(path: Path, dtype: type, rows: int, width: int) -> np.memmap:
+    return np.lib.format.open_memmap(path, "w+", dtype, (rows, width))
