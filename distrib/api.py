@@ -33,6 +33,8 @@ class ColumnNames(TypedDict, total=False):
     item: str
     time: str
     rating: str
+    weight: str
+    event: str
 
 
 class PrepareKeywords(TypedDict, total=False):
@@ -45,6 +47,10 @@ class PrepareKeywords(TypedDict, total=False):
     seed: int
     min_count: int
     min_rating: float
+    weights: Mapping[str, float]
+    hits: Sequence[str]
+    seen: Sequence[str]
+    catalog: Location
     where: str
     since: str
     until: str
@@ -52,6 +58,8 @@ class PrepareKeywords(TypedDict, total=False):
     timezone: str
     time_format: str
     format: Literal["delimited", "lists"]
+    quote: str
+    missing: Sequence[str]
     encoding: str
 
 
