@@ -33,9 +33,10 @@ class SelectOptions:
         minimum=-2,
         maximum=2,
     )
+    users: int = option("The most validation users that an epoch is judged on.", MOST_USERS, minimum=FEWEST_USERS)
     dial: bool = option("Choose the popularity dial on the validation split and build it into the run.", False)
     default_dial: float | None = option(
-        "The built-in dial where it is not chosen. By default the method's: 0 for all but robust.",
+        "The built-in dial where it is not chosen. By default the method's, which is 0 for the built-in ones.",
         None,
         minimum=-_DIAL_LIMIT,
         maximum=_DIAL_LIMIT,
@@ -49,6 +50,13 @@ class SelectOptions:
         return method.default_dial if self.default_dial is None else self.default_dial
 
 
+def flattening_for(history: History, split: str, options: SelectOptions) -> list[float]:
+    """The shifts to judge by. A split that is cut by time shows a real one already."""
+    span = history.dataset.time_spans.get(split)
+    is_later = history.dataset.is_walked or (span and span[0] >= history.end_time)
+    return [0.0] if options.shift == "none" or is_later else options.flattening
+
+
 class Validated(NamedTuple):
     score: float
     dial: float
@@ -58,12 +66,11 @@ class Validation:
     """NDCG@20 on a fixed sample of validation users, reweighted to the shifts that the options ask for."""
 
     def __init__(self, history: History, options: SelectOptions) -> None:
-        dataset = history.dataset
         self._history, self._options = history, options
-        self._truth = Truth(dataset, "valid")
-        self.warm_users = self._truth.users(MOST_USERS, below=history.num_users)
-        cut_by_time = dataset.has_times and dataset.time_spans["valid"][0] >= history.end_time
-        self.is_reweighted = options.shift != "none" and not cut_by_time
+        self._truth = Truth(history.dataset, "valid")
+        self.warm_users = self._truth.users(options.users, below=history.num_users)
+        self._flattening = flattening_for(history, "valid", options)
+        self.is_reweighted = self._flattening != [0.0]
 
     @property
     def is_informative(self) -> bool:
@@ -87,5 +94,5 @@ class Validation:
         return shifted_ndcg(ranker, self._truth, users, flattening)
 
     def _score(self, ranker: Ranker) -> float:
-        scores = self.scores(ranker, self.warm_users, self._options.flattening if self.is_reweighted else [0.0])
+        scores = self.scores(ranker, self.warm_users, self._flattening)
         return float(scores.min() if self._options.shift == "worst" else scores.mean())

@@ -1,0 +1,166 @@
+"""Fits the few weights of a blended score on a split that the model has not learnt.
+
+The model lists candidates for a sample of the split's users. A multinomial logit then says which weights make the
+candidates that were hits most likely. It is convex, and is drawn towards the weights that the model had.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrib.data.batches import joined, offsets_of, order_by, take
+from distrib.data.user_histories import UserHistories
+from distrib.evaluation import metrics
+from distrib.evaluation.selection import SelectOptions, flattening_for
+from distrib.evaluation.shift import item_weights
+from distrib.evaluation.truth import Pairs, Truth
+from distrib.models.robust.blend import RETURNING, VISITING, Blended
+from distrib.models.robust.signals import lists_own_items
+from distrib.parallel.world import World
+from distrib.ranking.ranker import Ranker
+from distrib.ranking.scorer import Scorer
+
+# With fewer users who have a hit among their candidates, the weights stay as they are.
+FEWEST_USERS = 50
+_MOST_USERS, _MOST_VISITS = 4000, 2000
+_CANDIDATES, _NEW_CANDIDATES = 200, 30
+_ROWS_SHOWN = 3
+# The earlier weights count as much as this many hits.
+_PRIOR_HITS = 50
+_USERS_AT_ONCE = 512
+_MOST_STEPS, _MOST_HALVINGS, _SMALLEST_GAIN = 20, 10, 1e-2
+
+
+class _Cases(NamedTuple):
+    users: np.ndarray  # −1 for one whose past is not used
+    shown: UserHistories | None  # rows of the split that the model is given
+    rows: np.ndarray  # of each hit, its user's place; ascending
+    items: np.ndarray
+
+
+def calibrate(scorer: Scorer, split: str, options: SelectOptions) -> None:
+    """Changes the method's weights in place, if it has any. All ranks call it together."""
+    history, method = scorer.history, scorer.method
+    if not isinstance(method, Blended):
+        return
+    truth = Truth(history.dataset, split)
+    users = truth.users(_MOST_USERS, below=history.num_users)
+    hits = _hits(truth, users)
+    cases = {RETURNING: _Cases(users, None, hits.rows, hits.items)}
+    if history.dataset.is_walked and len(truth.users()):
+        cases[VISITING] = _visits(scorer, truth)
+    rankers = [(Ranker(scorer), _CANDIDATES)]
+    if len(scorer.rankable) > history.num_items:
+        # Or else a low weight would keep them from ever being tried.
+        is_new = np.arange(history.dataset.num_items) >= history.num_items
+        rankers = [(Ranker(scorer, allowed=~is_new), _CANDIDATES), (Ranker(scorer, allowed=is_new), _NEW_CANDIDATES)]
+    fitted = method.blend.weights.clone()
+    for kind, own in cases.items():
+        if len(own.users) >= max(FEWEST_USERS, scorer.world.size):
+            choices = _choices(scorer, rankers, own, truth, flattening_for(history, split, options))
+            fitted[kind] = _fit(*choices, fitted[kind].flatten().cpu(), scorer.world).view(2, -1)
+    method.blend.weights.copy_(fitted)
+
+
+def _hits(truth: Truth, users: np.ndarray) -> Pairs:
+    pairs = truth.pairs(users)
+    return pairs.where(pairs.liked)
+
+
+def _visits(scorer: Scorer, truth: Truth) -> _Cases:
+    """Users are shown their first few rows of the split, and the rest are to be found. Half come as strangers."""
+    history, dataset = scorer.history, truth.dataset
+    users = truth.users(10 * _MOST_VISITS)
+    names = ["user", "item", "time", "liked", *["weight"] * dataset.has_weights]
+    batches = dataset.rows([truth.split], names)
+    rows = joined([take(batch, batch["liked"] & np.isin(batch["user"], users)) for batch in batches])
+    # The order of the codes says nothing of rows at one time.
+    shuffled = (rows["item"].astype(np.int64) + rows["user"]) * 2654435761 % 2**16
+    rows = take(rows, order_by(rows["user"], rows["time"], shuffled))
+    owners = users.searchsorted(rows["user"])
+    lengths = np.bincount(owners, minlength=len(users))
+    is_early = np.arange(len(owners)) - offsets_of(lengths)[owners] < np.minimum(lengths - 1, _ROWS_SHOWN)[owners]
+    hits = _hits(truth, users)
+    hits = hits.where(np.isin(hits.rows << 32 | hits.items, (owners << 32 | rows["item"])[~is_early]))
+    is_shown = is_early & scorer.is_rankable[rows["item"]]
+    rows, offsets = take(rows, is_shown), offsets_of(np.bincount(owners[is_shown], minlength=len(users)))
+    shown = UserHistories(offsets, rows["item"], rows["time"].clip(min=history.end_time + 1), rows.get("weight"))
+    kept = np.intersect1d(hits.rows, owners[is_shown])
+    kept = kept[:: len(kept) // _MOST_VISITS + 1]
+    hits = hits.where(np.isin(hits.rows, kept))
+    is_stranger = (users[kept] >= history.num_users) | (np.arange(len(kept)) % 2 == 0)
+    return _Cases(np.where(is_stranger, -1, users[kept]), shown.take(kept), kept.searchsorted(hits.rows), hits.items)
+
+
+def _choices(
+    scorer: Scorer, rankers: list[tuple[Ranker, int]], cases: _Cases, truth: Truth, flattening: list[float]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For this rank's users who have a hit among them: the candidates' signals [n, C, F], gains and presence [n, C]."""
+    method, history, world = scorer.method, scorer.history, scorer.world
+    assert isinstance(method, Blended)
+    left_out = None if lists_own_items(history.dataset) else cases.shown
+    items = np.hstack([ranker.top(cases.users, k, truth.masked, cases.shown, left_out).items for ranker, k in rankers])
+    own = world.share(np.arange(len(cases.users)))
+    keys, asked = cases.rows << 32 | cases.items, own[:, None] << 32 | items
+    places = keys.searchsorted(asked).clip(max=len(keys) - 1)
+    gains = np.where(keys[places] == asked, _gains(cases, history.item_counts, flattening)[places], 0)
+    has_hit = np.flatnonzero(gains.any(1))
+    histories = history.user_histories.take(cases.users[own[has_hit]])
+    if cases.shown is not None:
+        histories = histories.followed_by(cases.shown.take(own[has_hit]))
+    items, parts = items[has_hit], []
+    # Reads are collective, so every rank makes the same number.
+    for some in np.array_split(np.arange(len(items)), int(world.max(np.array([len(items)]))[0]) // _USERS_AT_ONCE + 1):
+        with torch.no_grad():
+            parts.append(method.signals(scorer.read_at, histories.take(some), items[some].clip(min=0)).cpu())
+    signals = torch.cat(parts)
+    sloped = signals * torch.from_numpy(method.blend.slopes(histories))[:, None, None]
+    return torch.cat([signals, sloped], 2), torch.from_numpy(gains[has_hit]).float(), torch.from_numpy(items >= 0)
+
+
+def _gains(cases: _Cases, counts: np.ndarray, flattening: list[float]) -> np.ndarray:
+    """What finding each hit adds to the NDCG, as a mean over the shifts. No user has more than a list can hold."""
+    sizes = np.bincount(cases.rows)[cases.rows]
+    listed = np.minimum(sizes, metrics.K)
+    shifts = [item_weights(counts, cases.items, power) for power in flattening]
+    by_item = np.mean([each / np.average(each, weights=1 / sizes) for each in shifts], axis=0)
+    return by_item * listed / sizes / metrics.ideal_gain(listed)
+
+
+def _fit(signals: Tensor, gains: Tensor, is_present: Tensor, prior: Tensor, world: World) -> Tensor:
+    """Newton's method. A signal that never varies keeps its weight."""
+
+    def total(own: Tensor) -> Tensor:
+        return torch.from_numpy(world.sum(own.double().reshape(-1).numpy())).view(own.shape)
+
+    count = total(torch.tensor(len(signals))).item()
+    if count < FEWEST_USERS:
+        return prior
+    shares = (is_present / is_present.sum(1, keepdim=True)).unsqueeze(1)
+    signals = signals - shares @ signals
+    variances = total((shares @ signals.square()).sum((0, 1))) / count
+    stiffness, prior = _PRIOR_HITS * variances.clamp(min=1e-4), prior.double()
+    masses, flat = gains.sum(1, keepdim=True), signals.flatten(0, 1)
+    found, absent = total((gains.unsqueeze(1) @ signals).double().sum((0, 1))), is_present.float().log()
+
+    def loss(weights: Tensor) -> float:
+        expected = total(((signals @ weights.float() + absent).logsumexp(1) * masses[:, 0]).double().sum())
+        return float(expected - found @ weights + stiffness @ (weights - prior).square() / 2)
+
+    weights, best = prior, loss(prior)
+    for _ in range(_MOST_STEPS):
+        chances = (signals @ weights.float() + absent).softmax(1)
+        means = (chances.unsqueeze(1) @ signals)[:, 0].double()
+        gradient = total((means * masses).sum(0)) - found + stiffness * (weights - prior)
+        curvature = total((flat * (chances * masses).view(-1, 1)).T @ flat - (means * masses).T @ means)
+        step = torch.linalg.solve(curvature + stiffness.diag(), gradient)
+        if gradient @ step < _SMALLEST_GAIN:
+            return (weights - step).float()
+        for _ in range(_MOST_HALVINGS):
+            if (tried := loss(weights - step)) < best:
+                weights, best = weights - step, tried
+                break
+            step /= 2
+    return weights.float()

@@ -1,0 +1,1 @@
+"""The parts of the default method, which methods/robust.py puts together."""
