@@ -18,7 +18,7 @@ def carry_over(
     stored = StoredWeights(earlier.checkpoint, learner.world)
     stored.check_shapes({spec.name: [spec.num_rows, spec.dim] for spec in old_specs})
     for old in old_specs:
-        if (shard := learner.tables.shards.get(old.name)) is None:
+        if old.frozen or (shard := learner.tables.shards.get(old.name)) is None:
             continue
         sources = _source_rows(old, learner.tables.specs[old.name], old_codes)
         for start, stop in shard.chunks():

@@ -9,7 +9,7 @@ from distrib.errors import UserError
 from distrib.evaluation.selection import Validation
 from distrib.models.backbones import BACKBONES
 from distrib.models.registry import method_class
-from distrib.runs.options import TrainOptions
+from distrib.runs.options import LoopOptions, TrainOptions
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 1024, 65536
 _STEPS_AN_EPOCH = 400
@@ -20,9 +20,12 @@ def derive(options: TrainOptions, history: History) -> dict[str, Any]:
     method = method_class(options.method.name)
     check_times(options, history.dataset.has_times)
     backbone = BACKBONES[options.backbone.name]
+    of_method = method.derive(options.method, history)
+    if options.train.default_epochs != LoopOptions().default_epochs:
+        of_method.pop("train.default_epochs", None)
     return (
         {"train.batch_size": options.train.batch_size or default_batch_size(history.num_rows)}
-        | {f"method.{key}": value for key, value in method.derive(options.method, history).items()}
+        | {key if "." in key else f"method.{key}": value for key, value in of_method.items()}
         | {f"backbone.{key}": value for key, value in backbone.derive(options.backbone, history).items()}
     )
 

@@ -64,6 +64,8 @@ def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
         unlearnt, models["before"] = unlearnt[-1:], walk.trained
         metrics = results.merged(metrics, score(unlearnt))
     if options.refit and dataset.is_everyday and unlearnt:
+        if dataset.is_walked:
+            walk.calibrate(unlearnt[0])
         learn(unlearnt)
     models["served"] = walk.trained
     world.on_first(lambda: run.finish(models, walk.chosen, baselines, metrics | {"train": summary}), patient=True)

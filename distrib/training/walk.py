@@ -16,11 +16,13 @@ from distrib.console import logger
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
-from distrib.evaluation import selection
+from distrib.evaluation import calibration, selection
 from distrib.evaluation.selection import Validated
 from distrib.kernels import randomness
 from distrib.models.model import Model
+from distrib.models.robust.blend import Blended
 from distrib.models.table import Table
+from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
@@ -77,7 +79,22 @@ class Walk:
         outcome = self._run(phase)
         dial = outcome.validated.dial if outcome.validated else options.select.dial_for(model.method)
         self.chosen = Chosen(outcome.step / stream.steps_per_epoch, dial, half_life)
+        if "valid" in history.dataset.splits and self.calibrate("valid") and validation:
+            outcome = outcome._replace(validated=validation.judge(Ranker(self.scorer()), dial))
+            self.chosen = dataclasses.replace(self.chosen, dial=outcome.validated.dial if outcome.validated else dial)
         return outcome
+
+    def calibrate(self, split: str) -> bool:
+        """Fits the method's few score weights, if it has any, on a split that it has not learnt. True if they moved."""
+        if not isinstance(self.model.method, Blended):
+            return False
+        scorer = self.scorer()
+        state = method_state(scorer.method)
+        before = {name: tensor.clone() for name, tensor in state.items()}
+        calibration.calibrate(scorer, split, self._options.select)
+        changed = {name: tensor.tolist() for name, tensor in state.items() if not tensor.equal(before[name])}
+        self.trained = dataclasses.replace(self.trained, buffers=self.trained.buffers | changed)
+        return bool(changed)
 
     def start_at(self, dataset: Dataset, trained: Trained, chosen: Chosen) -> None:
         self._look_at(History(dataset, trained.splits))

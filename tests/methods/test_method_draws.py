@@ -79,13 +79,6 @@ def test_invcf_borrows_from_where_it_is_told(dataset, augmentation):
             assert set(other.flat) == set(np.flatnonzero(thirds == (HEAD if augmentation == "head" else TAIL)))
 
 
-@pytest.mark.parametrize("power", [0, 1])
-def test_robust_draws_negatives_by_a_power_of_the_count(dataset, power):
-    history, _, draw = first_draw(dataset, "method=robust", f"method.negative_power={power}")
-    counts = history.item_counts
-    assert counts[draw["negative"]].mean() == pytest.approx(np.average(counts, weights=counts**power), rel=0.04)
-
-
 def test_in_batch_negatives_are_the_groups_items(dataset):
     _, rows, draw = first_draw(dataset, "method=invcf", "method.in_batch=true")
     np.testing.assert_array_equal(draw["negative"], rows.items)

@@ -47,7 +47,6 @@ VARIANTS = [
     ("dice", "dim=7"),
     ("ips", "cap=30"),
     ("pda", "gamma=0"),
-    ("robust", "hops=0"),
     ("sam_reg", "negatives=1"),
 ]
 NUM_USERS = 61

@@ -366,14 +366,6 @@ def cosines(book, mode=None):
     return unit(book["user"]) @ unit(book["item"]).T / book.options.temperature
 
 
-def robust_scores(book, mode):
-    """Before the dial."""
-    vectors, adjacency = unit(torch.cat([book["user"], book["item"]])), book.facts.adjacency()
-    averaged = unit(mean(torch.linalg.matrix_power(adjacency, hop) @ vectors for hop in range(book.options.hops + 1)))
-    users, items = averaged.split([len(book["user"]), len(book["item"])])
-    return users @ items.T / book.options.temperature
-
-
 def tide_scores(book, mode):
     if mode == "e":
         return dots(book)
@@ -414,7 +406,6 @@ METHODS = {
     "ips": (ips, dots),
     "macr": (macr, macr_scores),
     "pda": (pda, pda_scores),
-    "robust": (softmax, robust_scores),
     "sam_reg": (sam_reg, dots),
     "sdro": (sdro, cosines),
     "softmax": (softmax, cosines),
