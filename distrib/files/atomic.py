@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +15,21 @@ from pyarrow import fs
 
 from distrib.errors import UserError
 from distrib.files import lease
-from distrib.files.paths import Location, S3Path, entries, filesystem_of, info_of, new_token
+from distrib.files.paths import Location, S3Path, entries, filesystem_of, new_token, size_of
 
 # S3 copies a larger object only in parts, which pyarrow does not ask it to.
 LARGEST_S3_COPY = 5 * 10**9
 _CHUNK_BYTES = 32 << 20
 _THREADS = 8
+TEMPORARY = r"\.[0-9a-f]{16}\.tmp"
 
 
 def temporary_in(folder: Location) -> Location:
     return folder / f".{new_token()}.tmp"
+
+
+def is_temporary(location: Location) -> bool:
+    return bool(re.fullmatch(TEMPORARY, location.name))
 
 
 def confirm_lease(location: Location) -> None:
@@ -65,7 +71,7 @@ def check_parts(folder: Location, sizes: Mapping[str, int]) -> None:
     """That what the ranks say they wrote is in the folder, as the rank that is about to publish it sees it."""
 
     def check(name: str) -> None:
-        if (size := info_of(folder / name).size) != sizes[name]:
+        if (size := size_of(folder / name)) != sizes[name]:
             found = "is missing" if size is None else f"has {size:,} bytes, not {sizes[name]:,}"
             raise UserError(f"{folder / name} was written, but {found}, so nothing was published")
 
@@ -89,8 +95,11 @@ def flush_tree(root: Location) -> None:
 
 def side_by_side(work: Callable[[Any], Any], values: Iterable[Any]) -> None:
     """For work that waits on a disk or on the network."""
-    with ThreadPoolExecutor(_THREADS, "files") as threads:
+    threads = ThreadPoolExecutor(_THREADS, "files")
+    try:
         list(threads.map(work, values))
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def copy_file(source: Location, target: Location) -> None:
@@ -103,7 +112,7 @@ def copy_file(source: Location, target: Location) -> None:
         except OSError:
             shutil.copyfile(source, target)
             flush(target)
-    elif origin is destination and (info_of(source).size or 0) <= LARGEST_S3_COPY:
+    elif origin is destination and (size_of(source) or 0) <= LARGEST_S3_COPY:
         origin.copy_file(source_path, target_path)
     else:
         fs.copy_files(source_path, target_path, origin, destination, chunk_size=_CHUNK_BYTES, use_threads=False)

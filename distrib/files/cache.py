@@ -16,7 +16,7 @@ from distrib.errors import UserError
 from distrib.files.atomic import copy_file, copy_files, flush_tree, remove
 from distrib.files.kinds import MANIFEST, kind_of, own_files
 from distrib.files.lease import is_locked
-from distrib.files.paths import Location, S3Path, info_of, new_token
+from distrib.files.paths import Location, S3Path, new_token, size_of
 
 UNUSED_SECONDS = 86_400
 
@@ -47,7 +47,7 @@ def local_file(file: Location, checksum: str, user: object, check: Callable[[Pat
         return file
 
     def fetch(target: Path) -> None:
-        _make_room(info_of(file).size or 0, file)
+        _make_room(size_of(file) or 0, file)
         copy_file(file, target)
         check(target)
 

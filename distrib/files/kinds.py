@@ -8,11 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from distrib.errors import UserError
-from distrib.files.atomic import write_json
+from distrib.files.atomic import TEMPORARY, write_json
 from distrib.files.paths import Location, children, entries, filesystem_of
 
 MANIFEST = "manifest.json"
-_TEMPORARY = r"\.[0-9a-f]{16}\.tmp"
 _WEIGHTS = r"(manifest\.json|rank-\d{5}[-0-9a-f]*\.safetensors)"
 _PART = r"top-\d{5}-\d{5}\.parquet"
 # These grow after they are first written, so their files are known by pattern. Other manifests list theirs.
@@ -20,7 +19,7 @@ _GROWING = {
     "checkpoint": [_WEIGHTS],
     "run": [
         r"metrics\.json",
-        *(rf"{top}/(\w+-\d{{9,}}/{_WEIGHTS}|{_TEMPORARY}/.*)?" for top in ("checkpoints", "models")),
+        *(rf"{top}/(\w+-\d{{9,}}/{_WEIGHTS}|{TEMPORARY}/.*)?" for top in ("checkpoints", "models")),
         r"tensorboard/(\w+/events\.out\.tfevents\.[^/]+)?",
         r"profile/\w+-rank-\d{5}\.json",
     ],
@@ -86,7 +85,7 @@ def _layout(folder: Location) -> list[str]:
     manifest = _manifest(folder)
     if not manifest:
         return [_PART, "_SUCCESS"]
-    kind, always = manifest["popshift"], [re.escape(MANIFEST), _TEMPORARY]
+    kind, always = manifest["popshift"], [re.escape(MANIFEST), TEMPORARY]
     if kind in _GROWING:
         dataset = _listed(_manifest(folder / "dataset") or {"popshift": "dataset"})
         return [*always, *_GROWING[kind], *(f"dataset/{each}" for each in ["", *always, *dataset])]

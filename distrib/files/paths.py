@@ -137,6 +137,11 @@ def info_of(location: Location) -> fs.FileInfo:
     return filesystem.get_file_info(path)
 
 
+def size_of(file: Location) -> int | None:
+    """None if it is missing."""
+    return info_of(file).size
+
+
 def children(folder: Location) -> list[Location]:
     try:
         return list(folder.iterdir())

@@ -1,71 +1,64 @@
 """The checkpoint format, which is also how a run stores its models.
 
-    manifest.json           the tables' shapes, the loop's progress, and each file's row ranges, size and SHA-256
-    rank-N.safetensors      TABLE.weights and TABLE.accumulators for that rank's rows; the first also has dense state
+    manifest.json           see `Manifest`
+    rank-N*.safetensors     TABLE.weights and TABLE.accumulators for a range of rows; the first also has dense state
 
-Nothing in it is code, and any number of ranks can read it.
+Nothing in it is code, and any number of ranks can read it. `share.py` writes a rank's files.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from distrib import files
 from distrib.errors import UserError
+from distrib.files import Location
 from distrib.parallel.tables import Tables
 from distrib.parallel.world import World
 
 FORMAT = 1
-_DTYPES = {"F32": np.float32, "F64": np.float64, "I64": np.int64, "I32": np.int32, "BOOL": np.bool_}
+# By safetensors' names.
+DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BOOL": "bool", "U8": "uint8"}
+DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+
+# Files that this process has written, which it need not read again while they are unchanged.
+_intact: set[tuple[str, int, int, int]] = set()
 
 
 class Damaged(UserError):
     """Stored weights that are not whole."""
 
 
-def snapshot(tables: Tables, dense: Mapping[str, Tensor], copy: bool) -> dict[str, Tensor]:
-    """What this rank saves, on the host. Without `copy` it may share the live tables' memory."""
-    tensors = dict(dense) if tables.world.is_first else {}
-    for name, shard in tables.shards.items():
-        start, stop = tables.owned_range(name)
-        rows = slice(start - shard.start, stop - shard.start)
-        accumulators = shard.accumulators[rows]
-        if shard.accumulator_scale != 1:
-            # In float64 the scaling can be undone bit for bit.
-            accumulators = accumulators.double() * shard.accumulator_scale
-        tensors |= {f"{name}.weights": shard.weights[rows], f"{name}.accumulators": accumulators}
-    return {name: tensor.detach().to("cpu", copy=copy).contiguous() for name, tensor in tensors.items()}
+class Part(TypedDict):
+    name: str
+    bytes: int
+    sha256: str
+    rows: dict[str, tuple[int, int]]  # by table, [start, stop)
 
 
-def write_part(folder: Path, tables: Tables, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Writes this rank's file, and returns its entry in the manifest."""
-    path = folder / f"rank-{tables.world.rank:05}.safetensors"
-    try:
-        safetensors.torch.save_file(tensors, path)
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    # safetensors makes its files private, whatever the umask.
-    path.chmod(folder.stat().st_mode & 0o666)
-    files.flush(path)
-    ranges = {name: tables.owned_range(name) for name in tables.shards}
-    return {"name": path.name, "bytes": path.stat().st_size, "sha256": _digest(path), "rows": ranges}
+class Manifest(TypedDict):
+    popshift: str
+    format: int
+    tables: dict[str, list[int]]  # [rows, columns]
+    files: list[Part]
+    progress: dict[str, Any]  # the loop's
+    save_seconds: NotRequired[float]  # the slowest rank's
 
 
-def write_manifest(folder: Path, tables: Tables, parts: list[dict[str, Any]], progress: dict[str, Any]) -> None:
-    shapes = {name: [spec.num_rows, spec.dim] for name, spec in tables.specs.items()}
-    content = {"popshift": "checkpoint", "format": FORMAT, "tables": shapes, "files": parts, "progress": progress}
-    files.write_json(folder / "manifest.json", content | {"sha256": _digest_of_json(content)})
+def write_manifest(folder: Location, manifest: Manifest) -> None:
+    """Only if the files that it names are there and cover every row."""
+    files.check_parts(folder, {part["name"]: part["bytes"] for part in manifest["files"]})
+    _check_rows(folder, manifest)
+    files.write_json(folder / "manifest.json", {**manifest, "sha256": _digest_of_json(manifest)})
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Location) -> Manifest:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
         intact = manifest.pop("sha256") == _digest_of_json(manifest)
@@ -75,43 +68,51 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{folder / 'manifest.json'} is missing or damaged")
     if manifest["format"] > FORMAT:
         raise UserError(f"{folder} has checkpoint format {manifest['format']}; upgrade popshift to open it")
+    _check_rows(folder, manifest)
     return manifest
 
 
-def checksums(folder: Path) -> list[str]:
+def checksums(folder: Location) -> list[str]:
     return [part["sha256"] for part in read_manifest(folder)["files"]]
 
 
 class StoredWeights:
-    """Memory-mapped, so that a rank pays only for the rows it reads. All ranks open it together and check it."""
+    """Memory-mapped, so that a rank pays only for the rows it reads. All ranks open it together and check it.
 
-    def __init__(self, folder: Path, world: World) -> None:
+    From S3, a node fetches only the files that its ranks check or read.
+    """
+
+    def __init__(self, folder: Location, world: World) -> None:
         self.folder, self._device = folder, world.device
-        for problem in world.on_all(lambda: _problem(folder, world), patient=True):
-            if problem:
-                raise Damaged(problem)
-        manifest = read_manifest(folder)
-        self.progress: dict[str, Any] = manifest["progress"]
-        self.shapes: dict[str, list[int]] = manifest["tables"]
-        self._parts = [_map(folder / part["name"]) for part in manifest["files"]]
-        self._stops = {name: np.array([part["rows"][name][1] for part in manifest["files"]]) for name in self.shapes}
+        self.manifest: Manifest = _on_all(world, lambda: read_manifest(folder) if world.is_first else None)[0]
+        self.progress, self.shapes = self.manifest["progress"], self.manifest["tables"]
+        self._mapped: dict[int, dict[str, np.ndarray]] = {}
+        self._ranges = {name: _ranges(self.manifest, name) for name in self.shapes}
+        places = np.arange(len(self.manifest["files"]))
+        _on_all(world, lambda: files.side_by_side(self._part, world.share(places).tolist()))
+        if isinstance(folder, Path):
+            # Other ranks have checked the rest. Once mapped, they outlast the run's replacement.
+            for place in set(places.tolist()) - set(self._mapped):
+                self._mapped[place] = _map(folder / self.manifest["files"][place]["name"])
 
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(self.array(table, "weights", rows)).to(self._device)
 
     def array(self, table: str, kind: str, rows: np.ndarray) -> np.ndarray:
         """Those rows' `weights` or `accumulators`."""
-        pieces, stops = [part[f"{table}.{kind}"] for part in self._parts], self._stops[table]
-        if len(pieces) == 1:
-            return pieces[0].take(rows, axis=0)
-        values = np.empty((len(rows), *pieces[0].shape[1:]), pieces[0].dtype)
-        owners = stops.searchsorted(rows, "right")
-        for owner in np.flatnonzero(np.bincount(owners)):
-            values[owners == owner] = pieces[owner][rows[owners == owner] - (stops[owner] - len(pieces[owner]))]
+        (starts, stops, places), name = self._ranges[table], f"{table}.{kind}"
+        if len(places) == 1:
+            return self._part(places[0])[name].take(rows, axis=0)
+        owners = np.searchsorted(stops, rows, "right")
+        pieces = {owner: self._part(places[owner])[name] for owner in np.flatnonzero(np.bincount(owners))}
+        shape = (len(rows), self.shapes[table][1]) if kind == "weights" else len(rows)
+        values = np.empty(shape, np.result_type(np.float32, *pieces.values()))
+        for owner, piece in pieces.items():
+            values[owners == owner] = piece[rows[owners == owner] - starts[owner]]
         return values
 
     def dense_arrays(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in self._parts[0].items() if ":" in name}
+        return {name: array for name, array in self._part(0).items() if ":" in name}
 
     def check_shapes(self, shapes: Mapping[str, list[int]]) -> None:
         if shapes != self.shapes:
@@ -129,26 +130,60 @@ class StoredWeights:
         for name, tensor in state.items():
             tensor.copy_(torch.tensor(self.dense_arrays()[name]))
 
+    def _part(self, place: int) -> dict[str, np.ndarray]:
+        if place not in self._mapped:
+            part = self.manifest["files"][place]
+            stored = self.folder / part["name"]
+            if (size := files.size_of(stored)) is None:
+                raise Damaged(f"{stored} is missing")
+            if size != part["bytes"]:
+                raise Damaged(f"{stored} is truncated or damaged: it has {size:,} bytes, not {part['bytes']:,}")
 
-def _problem(folder: Path, world: World) -> str | None:
-    """What is wrong with the manifest, or with this rank's share of the files."""
-    try:
-        manifest = read_manifest(folder)
-    except Damaged as error:
-        return str(error)
+            def check(path: Path) -> None:
+                if _identity(path, part["sha256"]) not in _intact and _digest(path) != part["sha256"]:
+                    raise Damaged(f"{stored} is damaged: its checksum does not match")
+
+            self._mapped[place] = _map(files.local_file(stored, part["sha256"], self, check))
+        return self._mapped[place]
+
+
+def trust(path: Location, sha256: str) -> None:
+    if isinstance(path, Path):
+        _intact.add(_identity(path, sha256))
+
+
+def _identity(path: Path, sha256: str) -> tuple[str, int, int, int]:
+    status = path.stat()
+    return sha256, status.st_dev, status.st_ino, status.st_mtime_ns
+
+
+def _on_all(world: World, work: Any) -> list[Any]:
+    """Like `world.on_all`, but damage stays `Damaged`."""
+
+    def caught() -> Any:
+        try:
+            return work()
+        except Damaged as error:
+            return error
+
+    results = world.on_all(caught, patient=True)
+    for result in results:
+        if isinstance(result, Damaged):
+            raise result
+    return results
+
+
+def _ranges(manifest: Manifest, table: str) -> tuple[tuple[int, ...], ...]:
+    """The starts, the stops and the places of the files that have any of its rows, in the rows' order."""
+    ranges = [(*part["rows"][table], place) for place, part in enumerate(manifest["files"])]
+    return tuple(zip(*sorted([each for each in ranges if each[0] < each[1]] or ranges[:1]), strict=True))
+
+
+def _check_rows(folder: Location, manifest: Manifest) -> None:
     for name, (num_rows, _) in manifest["tables"].items():
-        starts, stops = zip(*(part["rows"][name] for part in manifest["files"]), strict=True)
+        starts, stops, _ = _ranges(manifest, name)
         if [*starts, num_rows] != [0, *stops]:
-            return f"{folder} does not cover every row of the table {name}"
-    for part in manifest["files"][world.rank :: world.size]:
-        path = folder / part["name"]
-        if not path.exists():
-            return f"{path} is missing"
-        if path.stat().st_size != part["bytes"]:
-            return f"{path} is truncated or damaged: it has {path.stat().st_size:,} bytes, not {part['bytes']:,}"
-        if _digest(path) != part["sha256"]:
-            return f"{path} is damaged: its checksum does not match"
-    return None
+            raise Damaged(f"{folder} does not cover every row of the table {name}")
 
 
 def _map(path: Path) -> dict[str, np.ndarray]:
@@ -156,7 +191,7 @@ def _map(path: Path) -> dict[str, np.ndarray]:
     content = np.asarray(np.memmap(path, np.uint8, "r"))
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     return {
-        name: content[start:][slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        name: content[start:][slice(*entry["data_offsets"])].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
         for name, entry in json.loads(content[8:start].tobytes()).items()
         if name != "__metadata__"
     }

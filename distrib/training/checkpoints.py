@@ -1,53 +1,80 @@
 """One phase's checkpoints: written behind the step, published atomically, pruned, and found again."""
 
-import shutil
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import re
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from distrib import files, resources
+from distrib import files
 from distrib.console import logger
 from distrib.errors import UserError
+from distrib.files import Location
 from distrib.parallel.tables import Tables
 from distrib.runs import weights
-from distrib.runs.weights import Damaged, StoredWeights
+from distrib.runs.share import Share
+from distrib.runs.weights import Damaged, Part, StoredWeights
 
-# A copy is made only if this many of them would fit.
-_HEADROOM = 3
+# A rank copies a share up to this size and writes it behind the step. A larger one is written while the step waits.
+MOST_COPIED_BYTES = 256 << 20
+_NAME = re.compile(r"(\w+)-(\d{9,})")
 
 
 class _Pending(NamedTuple):
-    """A save has two stages: every rank writes its part, and then the first commits them."""
+    """A save has two stages: every rank writes its files, and then the first commits them."""
 
     work: Future
+    staging: Location
     uncommitted: dict[str, Any] | None  # the progress, during the first stage
 
 
-def _start(work: Callable[[], Any], behind: bool = True) -> Future:
+def _start(work: Callable[[], Any]) -> Future:
     thread = ThreadPoolExecutor(1, "checkpoint")
     future = thread.submit(work)
-    thread.shutdown(wait=not behind)
+    thread.shutdown(wait=False)
     return future
+
+
+def prune(folder: Location, keep: Collection[Location] = ()) -> None:
+    """Removes every phase's checkpoints but those. Only the first rank does this."""
+    kept = {each.name for each in keep}
+    _remove([each for each in files.children(folder) if _NAME.fullmatch(each.name) and each.name not in kept])
+    if isinstance(folder, Path):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _remove(checkpoints: list[Location]) -> None:
+    for checkpoint in checkpoints:
+        files.confirm_lease(checkpoint)
+        if isinstance(checkpoint, Path):
+            # Moved first, so that a kill cannot leave half a checkpoint under its name.
+            checkpoint = checkpoint.rename(str(files.temporary_in(checkpoint.parent)))
+        # NFS keeps a file that is still mapped, and its folder with it, for a later job to remove.
+        with suppress(OSError):
+            files.remove(checkpoint)
 
 
 class Checkpoints:
     """All ranks call its functions together. A checkpoint's progress has its `step` and the `best_step` so far."""
 
-    def __init__(self, folder: Path, phase: str, tables: Tables, keep: int) -> None:
+    def __init__(self, folder: Location, phase: str, tables: Tables, keep: int) -> None:
         self._folder, self._phase, self._tables, self._keep = folder, phase, tables, keep
         self._world = tables.world
-        self._staging = folder / ".partial"
         self._pending: _Pending | None = None
+        # Seconds, from a save's start to its publication, less any waiting between its stages. The same on all ranks.
+        self.longest_save = 0.0
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Location:
         return self._folder / f"{self._phase}-{step:09}"
 
     def last_whole(self, limit: int) -> StoredWeights | None:
         """The latest one up to step `limit` that is whole, and whose best is too. Later ones are removed."""
-        steps, found = self._world.on_first(self._steps), None
+        steps, found = self._world.on_first(self._steps_after_clearing), None
         candidates = [step for step in reversed(steps) if step <= limit]
         for step in candidates:
             try:
@@ -57,22 +84,26 @@ class Checkpoints:
             except Damaged as error:
                 logger.info(f"Checkpoint {self.path(step).name} cannot be used: {error}.")
             else:
-                found = stored
+                found, self.longest_save = stored, stored.manifest.get("save_seconds", 0.0)
                 break
         if candidates and not found:
             logger.info(f"No whole checkpoint is left, so the {self._phase} starts again.")
-        self._world.on_first(lambda: self._remove([s for s in steps if not found or s > found.progress["step"]]))
+        later = [self.path(step) for step in steps if not found or step > found.progress["step"]]
+        self._world.on_first(lambda: _remove(later), patient=True)
         return found
 
     def save(self, progress: dict[str, Any], dense: Mapping[str, Tensor]) -> None:
         """Starts a save. It counts only after `publish`."""
         self.publish()
-        tables, world = self._tables, self._world
-        self._on_all(lambda: self._clear_staging() if world.is_first else None)
-        size = sum(spec.num_rows * (spec.dim + 1) * 4 for spec in tables.specs.values()) // world.size
-        behind = world.device.type != "cpu" or _HEADROOM * size < resources.free_host_bytes(world.local_size)
-        tensors = weights.snapshot(tables, dense, copy=behind)
-        self._pending = _Pending(_start(lambda: weights.write_part(self._staging, tables, tensors), behind), progress)
+        started = time.monotonic()
+        staging, suffix = self._on_all(lambda: self._stage(progress["step"]) if self._world.is_first else None)[0]
+        share = Share(self._tables, dense)
+        if behind := share.nbytes <= MOST_COPIED_BYTES:
+            share.copy()
+        writing = _start(lambda: (share.write(staging, suffix), time.monotonic() - started))
+        self._pending = _Pending(writing, staging, progress)
+        # The other ranks must not step on, and time out, while one is writing in place.
+        self._world.on_all(lambda: bool(behind or wait([writing])), patient=True)
 
     @property
     def is_pending(self) -> bool:
@@ -86,39 +117,68 @@ class Checkpoints:
     def advance(self) -> None:
         """Waits for the save's current stage, and starts its next one behind the step."""
         pending, self._pending = self._pending, None
-        if pending is not None:
-            parts, progress = self._on_all(pending.work.result), pending.uncommitted
-            if progress is not None:
-                commit = _start(lambda: self._commit(parts, progress) if self._world.is_first else None)
-                self._pending = _Pending(commit, None)
+        if pending is None:
+            return
+        (work, staging, progress), is_first = pending, self._world.is_first
+        results = self._on_all(work.result, staging if progress else None)
+        if progress is None:
+            self.longest_save = max(self.longest_save, results[0])
+            return
+        parts, seconds = [part for parts, _ in results for part in parts], max(seconds for _, seconds in results)
+        commit = _start(lambda: self._commit(staging, parts, progress, seconds) if is_first else None)
+        self._pending = _Pending(commit, staging, None)
 
     def publish(self) -> None:
         """Waits for the save in progress, if there is one, and makes it the latest checkpoint."""
         while self.is_pending:
             self.advance()
 
-    def _on_all(self, work: Any) -> list[Any]:
+    def _on_all(self, work: Callable[[], Any], spoilt: Location | None = None) -> list[Any]:
+        """`spoilt` is what to remove if the work fails."""
         try:
-            return self._world.on_all(work)
+            return self._world.on_all(work, patient=True)
         except (UserError, OSError) as error:
-            self._world.on_first(lambda: shutil.rmtree(self._staging, ignore_errors=True))
+            if spoilt and self._world.is_first:
+                with suppress(OSError, UserError):
+                    _remove([spoilt])
             raise UserError(
                 f"cannot write a checkpoint in {self._folder}: {error}; "
                 "once that is mended, the same command resumes from the last whole checkpoint"
             ) from error
 
-    def _clear_staging(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir(parents=True)
+    def _stage(self, step: int) -> tuple[Location, str]:
+        """A folder and a suffix for the ranks' files, which together make names that were never used.
 
-    def _commit(self, parts: list[dict[str, Any]], progress: dict[str, Any]) -> None:
-        weights.write_manifest(self._staging, self._tables, parts, progress)
-        files.flush(self._staging)
-        self._staging.rename(self.path(progress["step"]))
-        files.flush(self._folder)
+        S3 cannot rename, so there the files go straight to their folder, which counts once it has its manifest.
+        """
+        files.confirm_lease(self._folder)
+        if isinstance(self._folder, files.S3Path):
+            return self.path(step), f"-{files.new_token()}"
+        (staging := files.temporary_in(self._folder)).mkdir(parents=True)
+        return staging, ""
+
+    def _commit(self, staging: Location, parts: list[Part], progress: dict[str, Any], seconds: float) -> float:
+        started = time.monotonic()
+        shapes = {name: [spec.num_rows, spec.dim] for name, spec in self._tables.specs.items()}
+        manifest = weights.Manifest(
+            popshift="checkpoint",
+            format=weights.FORMAT,
+            tables=shapes,
+            files=parts,
+            progress=progress,
+            save_seconds=seconds,
+        )
+        weights.write_manifest(staging, manifest)
+        if isinstance(staging, Path):
+            files.flush(staging)
+            staging.rename(str(self.path(progress["step"])))
+            files.flush(self._folder)
+        seconds += time.monotonic() - started
         steps = self._steps()
-        needed = {*steps[-self._keep :], *map(self._best_of, steps[-self._keep :])}
-        self._remove([step for step in steps if step not in needed])
+        if len(steps) > self._keep:
+            needed = {*steps[-self._keep :], *map(self._best_of, steps[-self._keep :])}
+            _remove([self.path(step) for step in steps if step not in needed])
+        return seconds
 
     def _best_of(self, step: int) -> int | None:
         try:
@@ -127,11 +187,12 @@ class Checkpoints:
             return None
 
     def _steps(self) -> list[int]:
-        numbers = (path.name.removeprefix(f"{self._phase}-") for path in self._folder.glob(f"{self._phase}-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        names = (_NAME.fullmatch(each.name) for each in files.children(self._folder))
+        return sorted(int(name[2]) for name in names if name and name[1] == self._phase)
 
-    def _remove(self, steps: list[int]) -> None:
-        for step in steps:
-            # Moved first, so that a kill cannot leave half a checkpoint under its name.
-            shutil.rmtree(self._staging, ignore_errors=True)
-            shutil.rmtree(self.path(step).rename(self._staging))
+    def _steps_after_clearing(self) -> list[int]:
+        """Removes what a killed save left."""
+        _remove([each for each in files.children(self._folder) if files.is_temporary(each)])
+        if isinstance(self._folder, files.S3Path):
+            _remove([each for each in map(self.path, self._steps()) if not (each / "manifest.json").is_file()])
+        return self._steps()
