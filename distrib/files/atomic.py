@@ -38,7 +38,7 @@ def confirm_lease(location: Location) -> None:
         held.renew()
 
 
-def write_bytes(path: Location, content: bytes) -> None:
+def write_bytes(path: Location, content: bytes, staging: Location | None = None) -> None:
     """Replaces the file without asking, so it is for files inside an output that this job holds."""
     confirm_lease(path)
     if isinstance(path, S3Path):
@@ -46,7 +46,7 @@ def write_bytes(path: Location, content: bytes) -> None:
             file.write(content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    staging = path.with_name(temporary_in(path.parent).name)
+    staging = Path(str(staging or temporary_in(path.parent)))
     try:
         staging.write_bytes(content)
         flush(staging)

@@ -6,6 +6,7 @@ it and the next writer finishes the exchange if this one is killed.
 """
 
 import errno
+import json
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ from distrib.files.paths import Location, S3Path, entries, is_within, location_o
 
 Inputs = Iterable[str | Location | None]
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_READER_WAITS = 20
+_READER_WAITS, _READER_WAIT_SECONDS = 20, 0.05
 
 
 def current(folder: Location) -> Location:
@@ -31,7 +32,7 @@ def current(folder: Location) -> Location:
             break
         if source and not waits_left and (journal.parent / source).exists():
             return journal.parent / source
-        time.sleep(0.05)
+        time.sleep(_READER_WAIT_SECONDS)
     return folder
 
 
@@ -139,11 +140,13 @@ class Output:
         new, present = entries(source), self._entries()
         old = kinds.own_files(out, present)
         for name in set(present) - set(old):
+            # A link to a folder is as much in the way as a file.
+            name = name.rstrip("/") if _is_link(out / name) else name
             if any(_clash(name, each) for each in new):
                 raise UserError(f"{out / name} is not popshift's, and is where the new output goes; move it away")
         if isinstance(out, S3Path) and not old and source.parent != self._journal.parent:
             # There is nothing to go on serving, so the files can go straight in.
-            atomic.write_json(self._journal, {"source": None, "old": new})
+            self._write_journal(None, new)
             atomic.copy_files(source, out, new)
             return self._journal.unlink()
         if source.parent != self._journal.parent:
@@ -153,7 +156,7 @@ class Output:
             atomic.confirm_lease(source)
             source.rename(out)
             return atomic.flush(out.parent)
-        atomic.write_json(self._journal, {"source": source.name, "old": old})
+        self._write_journal(source.name, old)
         self._follow_journal()
 
     @property
@@ -220,6 +223,10 @@ class Output:
         else:
             atomic.copy_file(source, out)
 
+    def _write_journal(self, source: str | None, old: list[str]) -> None:
+        atomic.write_bytes(self._journal, json.dumps({"source": source, "old": old}).encode(), self.aside())
+        atomic.flush(self._journal.parent)
+
     def _follow_journal(self) -> None:
         """Safe to repeat from any point."""
         if not self._journal.exists():
@@ -231,7 +238,9 @@ class Output:
             return self._journal.unlink()
         source = self._journal.parent / journal["source"]
         if new := entries(source):
-            ours = set(present) & {*journal["old"], *new}
+            named = {*journal["old"], *new}
+            emptied = {f"{parent}/" for name in named for parent in Path(name).parents}
+            ours = {name for name in present if name in named or (name in emptied and not _is_link(out / name))}
             if isinstance(source, Path) and isinstance(out, Path) and ours == set(present) and _can_move(out):
                 if out.exists():
                     out.rename(str(self.aside()))
@@ -251,6 +260,10 @@ class Output:
 def _clash(theirs: str, ours: str) -> bool:
     """Whether both entries cannot be in one folder."""
     return f"{theirs}/".startswith(f"{ours}/") or (not theirs.endswith("/") and ours.startswith(f"{theirs}/"))
+
+
+def _is_link(location: Location) -> bool:
+    return isinstance(location, Path) and location.is_symlink()
 
 
 def _can_move(folder: Path) -> bool:

@@ -71,9 +71,6 @@ class Target:
         return files.Output(self._location, "recommendations", self._overwrite, self._inputs)
 
 
-target_of = Target
-
-
 class _Parquet:
     """Each rank writes its own files."""
 

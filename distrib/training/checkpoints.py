@@ -133,10 +133,14 @@ class Checkpoints:
         while self.is_pending:
             self.advance()
 
+    def close(self) -> None:
+        """Lets this rank's thread end, so that nothing is written once the job has left its folder."""
+        wait([self._pending.work] if self._pending else [])
+
     def _on_all(self, work: Callable[[], Any], spoilt: Location | None = None) -> list[Any]:
         """`spoilt` is what to remove if the work fails."""
         try:
-            return self._world.on_all(work, patient=True)
+            return self._world.on_all(work)
         except (UserError, OSError) as error:
             if spoilt and self._world.is_first:
                 with suppress(OSError, UserError):

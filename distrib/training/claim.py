@@ -6,7 +6,7 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.files import Location
 from distrib.models.registry import code_digest
-from distrib.runs.claim import Job, take
+from distrib.runs.claim import Job
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Run, write_new_manifest
 from distrib.training import settings
@@ -67,7 +67,10 @@ class DataJob(Job):
         return self._output
 
     def difference(self, folder: Location) -> str | None:
-        terms, signature, fingerprint = self.recorded(folder)
+        try:
+            terms, signature, fingerprint = self.recorded(folder)
+        except UserError as error:
+            return f"was {self.verb} with options that no longer hold ({error})"
         found = _changed(terms, self.terms()) or self.source.difference(signature, fingerprint, self._output)
         return found and f"was {self.verb} with {found}"
 
@@ -111,7 +114,7 @@ class TrainJob(DataJob):
     def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:
         manifest = Run(folder).manifest
         terms = _without_limits(TrainOptions.from_flat(manifest.options))
-        return terms | {"code": getattr(manifest, "method_code", None)}, manifest.source, manifest.fingerprint
+        return terms | {"code": manifest.method_code}, manifest.source, manifest.fingerprint
 
     def wrote(self, folder: Location) -> bool:
         return not Run(folder).manifest.updated_from
@@ -134,8 +137,8 @@ class TrainJob(DataJob):
         options, dataset = self.options, self.source.write(folder / "dataset")
         derived = settings.derive(options, History(dataset, ["train"]))
         self._check(TrainOptions.from_flat(options.flat() | derived), dataset)
-        code = {"method_code": digest} if (digest := code_digest(options.method.name)) else {}
-        write_new_manifest(folder, options, dataset, source=self.source.signature, derived=derived, **code)
+        code = code_digest(options.method.name)
+        write_new_manifest(folder, options, dataset, source=self.source.signature, derived=derived, method_code=code)
 
     def resume(self, folder: Location) -> None:
         """Records longer limits, and this job's free options."""
@@ -161,7 +164,3 @@ class TrainJob(DataJob):
 
 def _without_limits(options: TrainOptions) -> dict[str, Any]:
     return {key: value for key, value in fixed_options(options).items() if key not in _LIMITS}
-
-
-def claim(options: TrainOptions, held: ExitStack, check: Check = lambda options, dataset: None) -> Location:
-    return take(TrainJob(options, check), held).folder

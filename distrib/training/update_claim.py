@@ -1,6 +1,5 @@
 """What makes a run `update`'s own to resume, and how a new one begins."""
 
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from distrib.errors import UserError
 from distrib.files import Location
 from distrib.models.registry import code_digest
 from distrib.runs import weights
-from distrib.runs.claim import Job, take
+from distrib.runs.claim import Job
 from distrib.runs.run import Run, write_new_manifest
 from distrib.training.claim import Check
 from distrib.training.update_options import UpdateOptions
@@ -80,15 +79,3 @@ class UpdateJob(Job):
             "epochs": options.epochs,
             "replay": options.replay,
         }
-
-
-def claim(parent: Run, options: UpdateOptions, held: ExitStack, check: Check) -> Location:
-    claim.held = held  # type: ignore[attr-defined]
-    return take(UpdateJob(parent, options, check), held).folder
-
-
-def publish(work: Path, options: UpdateOptions) -> Path:
-    for scratch in (UNLEARNT, "checkpoints"):
-        files.remove(work / scratch)
-    claim.held.close()  # type: ignore[attr-defined]
-    return files.path_of(options.out).resolve()
