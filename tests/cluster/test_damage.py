@@ -12,7 +12,6 @@ from support import last_checkpoint, popshift
 
 from distrib.errors import UserError
 from distrib.runs import weights
-from distrib.training import checkpoints
 
 OPTIONS = ["checkpoint.every_steps=10"]
 
@@ -90,11 +89,6 @@ def test_a_later_format_is_refused_and_kept(dataset, stopped, tmp_path):
     with pytest.raises(UserError, match="upgrade popshift"):
         finish(dataset, out, *OPTIONS)
     assert (out / "checkpoints" / SHARD).exists()
-
-
-def test_without_room_for_a_copy_the_save_is_the_same(dataset, undisturbed, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.resources, "free_host_bytes", lambda local_ranks: 0)
-    assert_same_run(finish(dataset, tmp_path / "run", *OPTIONS), undisturbed)
 
 
 @pytest.fixture

@@ -120,6 +120,7 @@ def die_at(moment, patch, forever):
 def test_whenever_it_stops_one_whole_output_serves(home, monkeypatch, old, theirs, forever):
     monkeypatch.setattr(files.output, "_READER_WAITS", 1)
     monkeypatch.setattr(files.output, "_READER_WAIT_SECONDS", 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     served = []
     for moment in itertools.count(1, 1 if isinstance(home, Path) else 4):
         out = home / str(moment) / "out"
