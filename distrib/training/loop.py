@@ -77,7 +77,7 @@ class Loop:
         self._read_step = 0
 
     def run(self) -> Outcome:
-        with preemption.listening() as stop:
+        with preemption.listening() as stop, closing(self._checkpoints):
             self._resume()
             if not self._is_done:
                 self._train(stop)

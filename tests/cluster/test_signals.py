@@ -36,7 +36,7 @@ def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
         (Fault(SCORING, 1, SIGUSR1), 63, 0),
         (Fault(SCORING, 1, SIGINT), 63, 0),
         (Fault(STEP, 5, SIGTERM), 63, 10),
-        (Fault("distrib.files:link_tree", 2, SIGTERM), 63, int(undisturbed.manifest.models["served"].name[-9:])),
+        (Fault("distrib.files:copy_output", 1, SIGTERM), 63, int(undisturbed.manifest.models["served"].name[-9:])),
     ]
     out = tmp_path / "run"
     for fault, *steps in moments:
@@ -52,9 +52,9 @@ def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
 def test_a_kill_inside_a_save_leaves_the_last_whole_checkpoint(dataset, undisturbed, tmp_path):
     moments = [
         (Fault(WRITING, 1, SIGKILL), None),
-        (Fault("distrib.runs.weights:_digest", 3, SIGKILL), None),
+        (Fault("distrib.runs.weights:trust", 3, SIGKILL), None),
         (Fault("distrib.runs.weights:write_manifest", 2, SIGKILL), 10),
-        (Fault("distrib.training.checkpoints:Checkpoints._remove", 2, SIGKILL), 15),
+        (Fault("distrib.training.checkpoints:_remove", 3, SIGKILL), 15),
         (Fault("distrib.runs.run:Run.update_manifest", 2, SIGKILL), 20),
     ]
     options = ["checkpoint.every_steps=5", "checkpoint.keep=1"]
