@@ -28,10 +28,14 @@ class ExportOptions(RankingOptions):
 
 def export(options: ExportOptions) -> None:
     out = files.location_of(options.out)
-    with join(options.device) as world:
+    with join(options.device, kernels=options.kernels) as world:
         served = Served(Run.finished(files.location_of(options.run)), world)
         manifest = export_vectors(served, options.mode, options.popularity, out, options.overwrite)
     say(
         f"Wrote {manifest['users']:,} user and {manifest['items']:,} item vectors of length {manifest['dim']} to {out}"
         f"\nscore = {manifest['score']}"
     )
+    if "pairs" in manifest:
+        say(
+            f"pairs.parquet has the {manifest['pairs']:,} values that are not 0; docs/serving.md shows how to add them."
+        )

@@ -1,5 +1,6 @@
 """The served model's vectors and scoring rule, for another index."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from distrib import files
 from distrib.errors import UserError
@@ -17,10 +19,14 @@ from distrib.ranking.ranker import Ranker
 from distrib.ranking.topk import ItemIndex
 from distrib.serving.served import Served
 
-FORMAT = 1
-_ROWS_AT_ONCE = 65536
+# An export with pair terms has the later format, which a reader of the earlier one would score wrongly.
+FORMAT, FORMAT_WITH_PAIRS = 1, 2
+_ROWS_AT_ONCE = 8192
 _DOT = "dot(user.vector, item.vector)"
 _LINKS = {"identity": _DOT, "softplus": f"log(1 + exp({_DOT}))", "elu_plus_one": f"(elu({_DOT}) + 1)"}
+
+# Rows for the file of that name.
+Part = tuple[str, pa.Table]
 
 
 def export_vectors(
@@ -34,8 +40,7 @@ def export_vectors(
         if ranker.item_index is None:
             raise UserError(f"method={run.options.method.name} has no vectors to export; recommend writes its lists")
         vectors = _Vectors(served, ranker, ranker.item_index)
-        _write(folder / "items.parquet", vectors.items(), world)
-        _write(folder / "users.parquet", vectors.users(), world)
+        _write(folder, itertools.chain(vectors.items(), vectors.users()), world)
         manifest = vectors.manifest() | {"popularity": run.dial + popularity}
         world.on_first(lambda: files.write_json(folder / "manifest.json", manifest))
         world.on_first(publishing.close, patient=True)
@@ -47,50 +52,72 @@ class _Vectors:
 
     def __init__(self, served: Served, ranker: Ranker, item_index: ItemIndex) -> None:
         self._served, self._ranker, self._item_index, self._world = served, ranker, item_index, served.world
-        self._is_inner_product = item_index.link == "identity"
-        self._has_bias_column = self._is_inner_product and item_index.bias is not None
+        self._is_linear = item_index.link == "identity"
+        self._has_bias_column = self._is_linear and item_index.bias is not None
+        self._num_pairs: int | None = None
 
     def manifest(self) -> dict[str, Any]:
         run, history, link = self._served.run, self._ranker.history, self._item_index.link
-        return {
+        score = _DOT if self._is_linear else f"item.scale * {_LINKS[link]} + item.bias"
+        manifest = {
             "popshift": "export",
             "format": FORMAT,
             "fingerprint": run.dataset.fingerprint,
             "method": run.options.method.name,
             "mode": self._ranker.mode,
             "users": history.num_users,
-            "items": history.num_items,
+            "items": len(self._ranker.items),
             "dim": self._item_index.vectors.shape[1] + self._has_bias_column,
-            "inner_product": self._is_inner_product,
+            "inner_product": self._is_linear,
             "link": link,
-            "score": _DOT if self._is_inner_product else f"item.scale * {_LINKS[link]} + item.bias",
+            "score": score,
         }
+        if self._num_pairs is not None:
+            manifest |= {"format": FORMAT_WITH_PAIRS, "inner_product": False, "score": f"{score} + pair.value"}
+            manifest["pairs"] = self._num_pairs
+        return manifest
 
-    def users(self) -> Iterator[pa.Table]:
+    def users(self) -> Iterator[Part]:
         for users in _chunks(self._ranker.history.num_users):
-            vectors = self._served.scorer.user_vectors(users, self._ranker.mode).cpu().numpy()
-            if self._has_bias_column:
-                vectors = np.column_stack([vectors, np.ones(len(users), np.float32)])
-            yield pa.table({"user_id": self._served.user_ids.take(users), "vector": _list_column(vectors)})
+            vectors, terms = self._served.scorer.user_terms(users, self._ranker.mode)
+            vectors = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
+            ids = self._served.user_ids.take(users)
+            yield "users", pa.table({"user_id": ids, "vector": _list_column(vectors)})
+            for each in terms:
+                yield (
+                    "pairs",
+                    self._pairs(ids, *(torch.asarray(part, device="cpu", copy=True).numpy() for part in each)),
+                )
 
-    def items(self) -> Iterator[pa.Table]:
+    def _pairs(self, user_ids: pa.Array, offsets: np.ndarray, items: np.ndarray, values: np.ndarray) -> pa.Table:
+        """One row for each pair whose terms do not add up to 0."""
+        kept = self._served.scorer.is_rankable[items]
+        keys = (np.repeat(np.arange(len(user_ids)), np.diff(offsets)) << 32) | items
+        keys, places = np.unique(keys[kept], return_inverse=True)
+        sums = np.bincount(places, values[kept]).astype(np.float32)
+        rows, items = np.divmod(keys[sums != 0], 1 << 32)
+        self._num_pairs = (self._num_pairs or 0) + len(rows)
+        ids = {"user_id": user_ids.take(rows), "item_id": self._served.item_ids.take(items)}
+        return pa.table(ids | {"value": sums[sums != 0]})
+
+    def items(self) -> Iterator[Part]:
         """Each rank in turn sends its items, a chunk at a time."""
         world, ranker = self._world, self._ranker
-        fallback = ranker.fallback.pair_scores(ranker.items, ranker.items, ranker.items)
+        fallback = ranker.fallback.pair_scores(ranker.own_items, ranker.own_items, ranker.own_items)
         for rank, count in enumerate(world.gather(len(ranker.own_items))):
             for places in _chunks(count):
-                yield world.gather(self._own_items(places, fallback) if rank == world.rank else None)[rank]
+                yield "items", world.gather(self._own_items(places, fallback) if rank == world.rank else None)[rank]
 
     def _own_items(self, places: np.ndarray, fallback: np.ndarray) -> pa.Table:
         item_index, items = self._item_index, self._ranker.own_items[places]
         vectors = item_index.vectors[places[0] : places[-1] + 1].cpu().numpy()
         scale = np.ones(len(items)) if item_index.scale is None else item_index.scale[places]
         bias = np.zeros(len(items)) if item_index.bias is None else item_index.bias[places]
-        if self._is_inner_product:
+        if self._is_linear:
             vectors = np.column_stack([vectors * scale[:, None], *[bias] * self._has_bias_column])
         columns = {"item_id": self._served.item_ids.take(items), "vector": _list_column(vectors)}
-        terms = {} if self._is_inner_product else {"scale": scale, "bias": bias}
-        return pa.table(columns | terms | {"fallback_score": fallback[items]})
+        terms = {} if self._is_linear else {"scale": scale, "bias": bias}
+        return pa.table(columns | terms | {"fallback_score": fallback[places]})
 
 
 def _chunks(count: int) -> Iterator[np.ndarray]:
@@ -101,16 +128,18 @@ def _list_column(vectors: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.astype(np.float32, copy=False).ravel(), vectors.shape[1])
 
 
-def _write(path: Path, tables: Iterable[pa.Table], world: World) -> None:
+def _write(folder: Path, parts: Iterable[Part], world: World) -> None:
     """All ranks make the tables, and the first writes them."""
     with ExitStack() as opened:
-        writers: list[pq.ParquetWriter] = []
+        writers: dict[str, pq.ParquetWriter] = {}
 
-        def append(table: pa.Table) -> None:
-            if not writers:
-                writers.append(opened.enter_context(pq.ParquetWriter(path, table.schema, use_dictionary=False)))
-            writers[0].write_table(table)
+        def append(name: str, table: pa.Table) -> None:
+            if name not in writers:
+                repeated = ["user_id", "item_id"] if name == "pairs" else False
+                writer = pq.ParquetWriter(folder / f"{name}.parquet", table.schema, use_dictionary=repeated)
+                writers[name] = opened.enter_context(writer)
+            writers[name].write_table(table)
 
-        for table in tables:
-            world.on_first(partial(append, table))
+        for part in parts:
+            world.on_first(partial(append, *part))
         world.on_first(opened.close)

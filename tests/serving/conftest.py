@@ -33,6 +33,6 @@ def tide_run(days, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def robust_run(days, tmp_path_factory):
-    """Its vectors are averaged over the graph, so they are not table rows."""
+    """It ranks by history, and has pair terms."""
     arguments = ["method=robust", "method.dim=16", "train.epochs=2", "select.dial=false", "select.default_dial=0.5"]
     return train(days[0], tmp_path_factory.mktemp("robust") / "run", *arguments)

@@ -4,8 +4,9 @@ import faiss
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from served_lists import by_user, recommended
+from served_lists import by_user, recommended, write_ids, write_log
 from support import popshift, train
+from test_guides import blocks, run_here
 
 from distrib.errors import UserError
 from distrib.serving import export
@@ -29,7 +30,6 @@ def assert_lists(run, arguments, users, items, columns, scores):
     [
         ("cosine_run", [], 17),
         ("cosine_run", ["popularity=-0.25"], 16),
-        ("robust_run", ["popularity=1.5"], 17),
         ("tide_run", ["mode=e", "popularity=-0.01"], 17),
     ],
 )
@@ -60,6 +60,26 @@ def test_the_stated_rule_gives_the_lists_where_it_is_no_inner_product(method, ar
     assert_lists(run, arguments, users, items, columns, np.take_along_axis(scores, columns, 1))
     fallback = items.sort_values("fallback_score", ascending=False, kind="stable").item_id[:20].tolist()
     assert by_user(recommended(run, *arguments, users=["stranger"]))["stranger"] == fallback
+
+
+@pytest.mark.parametrize("name", ["cosine_run", "robust_run"])
+def test_the_serving_page_gets_recommends_lists_from_the_export(name, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(export, "_ROWS_AT_ONCE", 64)
+    run = request.getfixturevalue(name)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "first").symlink_to(run.path)
+    write_ids(tmp_path / "sold_out.txt", ["i0"])
+    write_log(tmp_path / "last_hour.csv", [("visitor", "i1")])
+    for language, code in blocks("serving.md"):
+        if code.startswith("popshift"):
+            run_here(language, code)
+    names = run_here("python", "".join(code for language, code in blocks("serving.md") if language == "python"))
+    manifest, expected = json.loads((tmp_path / "vectors/manifest.json").read_text()), recommended(run, "exclude=[]")
+    assert names["lists"] == by_user(expected)
+    is_plain = list(by_user(expected).values()) == names["top_items"].tolist()
+    assert is_plain == manifest["inner_product"] == (name == "cosine_run") == (manifest["format"] == 1)
+    assert names["has_pairs"] == manifest["score"].endswith(" + pair.value") == (not is_plain)
 
 
 def test_mistakes_are_named(cosine_run, dataset, tmp_path):
