@@ -16,7 +16,7 @@ from distrib.data.user_histories import UserHistories
 
 # A row weighs this much of the one after it.
 DECAY = 0.9
-_SAMPLED_USERS, _RIDGE = 4096, 0.3
+_SAMPLED_USERS, _RIDGE = 4096, 1.0
 
 Vectors = Callable[[np.ndarray], Tensor]
 

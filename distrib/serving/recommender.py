@@ -1,16 +1,13 @@
 """A loaded run, for Python callers."""
 
-import bisect
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from torch import Tensor
 from torch.nn.functional import normalize
 
 from distrib import files
@@ -22,6 +19,8 @@ from distrib.parallel.world import World, choose_device
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.topk import ItemIndex
 from distrib.runs.run import Run
+from distrib.serving.id_finder import IdFinder
+from distrib.serving.new_rows import history_of
 from distrib.serving.options import RankingOptions
 from distrib.serving.served import Served
 
@@ -29,6 +28,7 @@ Id = str | int
 Filter = tuple[str, ...] | None
 # Each holds a copy of the item vectors.
 _RANKERS_KEPT = 4
+_FILTERS_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Ranking:
 
     items: list[Id]
     scores: list[float]
-    fallback: bool = False  # the model never trained on the user, so the list is not personal
+    fallback: bool = False  # the model knows no item that the user liked, so the list is not personal
+    skipped: int = 0  # items of `history` that the model does not know
 
 
 class Recommender:
@@ -51,11 +52,11 @@ class Recommender:
         self.metrics: dict[str, Any] = finished.metrics
         self._served = Served(finished, World(choose_device(device)))
         self.modes: tuple[str, ...] = self._served.scorer.method.modes
-        self._users, self._items = _Codes(self._served.user_ids), _Codes(self._served.item_ids)
+        self._users, self._items = IdFinder(self._served.user_ids), IdFinder(self._served.item_ids)
         self._item_ids = self._served.item_ids.to_numpy(zero_copy_only=False)
         self._ranker = lru_cache(_RANKERS_KEPT)(self._make_ranker)
-        self._denied = lru_cache(_RANKERS_KEPT)(self._make_denied)
-        self._directions = lru_cache(1)(self._make_directions)
+        self._outside = lru_cache(_FILTERS_KEPT)(self._make_outside)
+        self._excluded = lru_cache(_FILTERS_KEPT)(self._make_excluded)
 
     def __repr__(self) -> str:
         dataset = self._served.dataset
@@ -63,94 +64,106 @@ class Recommender:
 
     def recommend(
         self,
-        user: Id,
+        user: Id | None = None,
         k: int = 20,
+        history: Iterable[Id] | None = None,
         *,
         mode: str | None = None,
         popularity: float = 0.0,
         items: Iterable[Id] | None = None,
         exclude_items: Iterable[Id] | None = None,
+        items_where: str | None = None,
         exclude: Sequence[str] | None = None,
     ) -> Ranking:
-        """One user's top items. The first call with a mode or a dial prepares it, and later ones are fast."""
-        filters = _texts("items", items), _texts("exclude_items", exclude_items)
-        code, k, masked = self._users.find(user), _checked(k), self._served.masked(exclude)
-        denied = self._denied(*filters)
-        left_out = UserHistories(np.array([0, len(denied)]), denied)
-        lists = self._ranker(mode, popularity, None, None).top(np.array([code]), k, masked, None, left_out)
-        listed = lists.items[0] >= 0
-        return self._ranking(lists.items[0, listed], lists.scores[0, listed], bool(lists.fallback[0]))
+        """One user's top items. `history` is the items, oldest first, that they liked since the run's log ended.
+
+        The first call with a mode or a dial prepares it, and later ones are fast.
+        """
+        scorer, filters = self._served.scorer, (_texts("items", items), _texts("exclude_items", exclude_items))
+        users = np.array([-1 if user is None else self._users.find(_text(user))])
+        asked = [self._items.find(item) for item in _texts("history", history) or ()]
+        known = [code for code in asked if scorer.is_rankable[code]]
+        liked, masked = history_of(scorer.history, known) if known else None, self._served.masked(exclude)
+        denied = self._denied(*filters, items_where, known if masked else [])
+        left_out = UserHistories(np.array([0, len(denied)]), denied) if len(denied) else None
+        lists = self._ranker(mode, popularity, None, None, None).top(users, _checked(k), masked, liked, left_out)
+        ranking = self._ranking(lists.items[0], lists.scores[0], bool(lists.fallback[0]), len(asked) - len(known))
+        if not ranking.items:
+            self._served.allowed(*filters, items_where)  # a filter that leaves nobody anything is a mistake
+        return ranking
 
     def recommend_many(
         self,
         users: Iterable[Id] | None = None,
         k: int = 20,
+        history: Any = None,
         *,
         mode: str | None = None,
         popularity: float = 0.0,
         items: Iterable[Id] | None = None,
         exclude_items: Iterable[Id] | None = None,
+        items_where: str | None = None,
         exclude: Sequence[str] | None = None,
     ) -> pa.Table:
-        """The columns user_id, item_id, rank, score and fallback, for these users or for all of the log's."""
-        served = self._served
-        ranker = self._ranker(mode, popularity, _texts("items", items), _texts("exclude_items", exclude_items))
-        ids, codes = served.find_users(_texts("users", users))
-        tables = [table for _, table in served.tables(ranker, ids, codes, _checked(k), served.masked(exclude))]
-        return pa.concat_tables(tables) if tables else served.schema(ids).empty_table()
+        """The columns user_id, item_id, rank, score and fallback, for these users, or else `history`'s, or else all.
+
+        `history` is a log of rows that the run has not seen: a path, a data frame or a table.
+        """
+        served, filters = self._served, (_texts("items", items), _texts("exclude_items", exclude_items))
+        ranker = self._ranker(mode, popularity, *filters, items_where)
+        named = served.users(_texts("users", users), None if history is None else served.read(history))
+        return pa.concat_tables(table for _, table in served.tables(ranker, named, _checked(k), served.masked(exclude)))
 
     def similar_items(
-        self, item: Id, k: int = 20, *, items: Iterable[Id] | None = None, exclude_items: Iterable[Id] | None = None
+        self,
+        item: Id,
+        k: int = 20,
+        *,
+        items: Iterable[Id] | None = None,
+        exclude_items: Iterable[Id] | None = None,
+        items_where: str | None = None,
     ) -> Ranking:
         """The other items whose vectors have the highest cosine with this one's."""
-        directions, code = self._directions(), self._items.find(item)
-        vectors = directions.vectors
-        if not 0 <= code < len(vectors):
+        index, code, rankable = self._directions, self._items.find(_text(item)), self._served.scorer.rankable
+        if code < 0 or (column := index.column_of_item[code]) < 0:
             reason = "is not in the log" if code < 0 else "has no liked row that the model trained on"
             raise UserError(f"the item {item!r} {reason}, so it has no vector")
-        left_out = np.append(self._denied(_texts("items", items), _texts("exclude_items", exclude_items)), code)
-        return self._best(directions, vectors[code : code + 1], _checked(k), left_out, [])
+        denied = self._denied(_texts("items", items), _texts("exclude_items", exclude_items), items_where, [code])
+        mask = PairTerms.masking(np.array([0, len(denied)]), denied)
+        found = index.best(index.vectors[column : column + 1], min(_checked(k), len(rankable)), [mask])
+        columns, scores = (each.cpu().numpy()[0] for each in found)
+        return self._ranking(np.where(columns >= 0, rankable[columns], -1), scores)
 
-    def _make_ranker(self, mode: str | None, popularity: float, items: Filter, exclude_items: Filter) -> Ranker:
-        popularity = build(RankingOptions, {"popularity": float(popularity)}).popularity
-        return self._served.ranker(mode, popularity, self._served.allowed(items, exclude_items))
-
-    def _make_directions(self) -> ItemIndex:
-        item_index = self._ranker(None, 0.0, None, None).item_index
-        if item_index is None:
+    @cached_property
+    def _directions(self) -> ItemIndex:
+        index = self._ranker(None, 0.0, None, None, None).item_index
+        if index is None:
             raise UserError(f"method={self.method} has no item vectors to compare")
-        return replace(item_index, vectors=normalize(item_index.vectors), link="identity", scale=None, bias=None)
+        vectors = normalize(index.vectors[:, : self._served.scorer.method.taste_width])
+        return replace(index, vectors=vectors, link="identity", scale=None, bias=None)
 
-    def _make_denied(self, items: Filter, exclude_items: Filter) -> np.ndarray:
-        allowed = self._served.allowed(items, exclude_items)
-        return np.empty(0, np.int64) if allowed is None else np.flatnonzero(~allowed)
+    def _make_ranker(
+        self, mode: str | None, popularity: float, items: Filter, exclude_items: Filter, items_where: str | None
+    ) -> Ranker:
+        popularity = build(RankingOptions, {"popularity": popularity}).popularity
+        return self._served.ranker(mode, popularity, self._served.allowed(items, exclude_items, items_where))
 
-    def _best(self, index: ItemIndex, vector: Tensor, k: int, denied: np.ndarray, masks: list[PairTerms]) -> Ranking:
-        masks = [*masks, PairTerms.masking(np.array([0, len(denied)]), denied)]
-        columns, scores = (each.cpu().numpy()[0] for each in index.best(vector, min(k, len(index.vectors)), masks))
-        return self._ranking(columns[columns >= 0], scores[columns >= 0])
+    def _denied(self, items: Filter, exclude_items: Filter, items_where: str | None, others: list[int]) -> np.ndarray:
+        """Masking them, unlike a ranker for each filter, copies no vector."""
+        parts = self._outside(items, items_where), self._excluded(exclude_items), np.array(others, np.int32)
+        return np.concatenate(parts)
 
-    def _ranking(self, items: np.ndarray, scores: np.ndarray, fallback: bool = False) -> Ranking:
-        return Ranking(self._item_ids[items].tolist(), scores.tolist(), fallback)
+    def _make_outside(self, items: Filter, items_where: str | None) -> np.ndarray:
+        allowed = self._served.allowed(items, None, items_where)
+        return np.flatnonzero([] if allowed is None else ~allowed).astype(np.int32)
 
+    def _make_excluded(self, ids: Filter) -> np.ndarray:
+        codes = np.array([self._items.find(id) for id in ids or ()], np.int32)
+        return self._served.excluded(ids).astype(np.int32) if ids and codes.min() < 0 else codes
 
-class _Codes:
-    """Finds one id by bisection; a dict of every id would take gigabytes on a large log."""
-
-    def __init__(self, ids: pa.Array) -> None:
-        text = ids.cast(pa.large_string())
-        self._order = pc.sort_indices(text).to_numpy()
-        _, offsets, characters = text.take(self._order).buffers()
-        self._offsets, self._characters = memoryview(offsets).cast("q"), characters.to_pybytes()
-
-    def find(self, id: Id) -> int:
-        """Its code, or −1."""
-        wanted, count = _text(id).encode(), len(self._order)
-        place = bisect.bisect_left(range(count), wanted, key=self._at)
-        return int(self._order[place]) if place < count and self._at(place) == wanted else -1
-
-    def _at(self, place: int) -> bytes:
-        return self._characters[self._offsets[place] : self._offsets[place + 1]]
+    def _ranking(self, items: np.ndarray, scores: np.ndarray, fallback: bool = False, skipped: int = 0) -> Ranking:
+        count = np.count_nonzero(items >= 0)
+        return Ranking(self._item_ids[items[:count]].tolist(), scores[:count].tolist(), fallback, skipped)
 
 
 def _text(id: Any) -> str:
@@ -163,7 +176,7 @@ def _text(id: Any) -> str:
 
 
 def _texts(name: str, ids: Iterable[Id] | None) -> Filter:
-    if ids is not None and (isinstance(ids, str) or not isinstance(ids, Iterable)):
+    if ids is not None and (isinstance(ids, str | bytes) or not isinstance(ids, Iterable)):
         raise UserError(f"{name}= takes a list of ids, such as [{ids!r}]")
     return None if ids is None else tuple(map(_text, ids))
 

@@ -1,19 +1,31 @@
 """A run's served model in the log's own ids, for `recommend`, `export` and the Python API."""
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distrib.console import logger
-from distrib.data.ids import codes_of
+from distrib.data.ids import TEXT, codes_of, exact_codes, first_text_id, unwrapped
 from distrib.errors import UserError
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, Ranker, blocks
 from distrib.runs.run import Run
+from distrib.serving.new_rows import NewRows
 
 _IDS_SHOWN = 5
+
+
+class Users(NamedTuple):
+    """Those who are served."""
+
+    ids: pa.Array
+    codes: np.ndarray  # −1 for one that the log lacks
+    new_rows: NewRows | None = None
 
 
 class Served:
@@ -34,22 +46,31 @@ class Served:
     def ranker(self, mode: str | None, popularity: float, allowed: np.ndarray | None = None) -> Ranker:
         return Ranker(self.scorer, mode, allowed).dialed(self.run.dial + popularity)
 
-    def allowed(self, items: Sequence[str] | None, exclude_items: Sequence[str] | None) -> np.ndarray | None:
-        """Which of the dataset's items pass both filters; None without a filter."""
-        if items is None and exclude_items is None:
+    def allowed(
+        self, items: Sequence[str] | None, exclude_items: Sequence[str] | None, items_where: str | None
+    ) -> np.ndarray | None:
+        """Which of the dataset's items pass every filter; None without one."""
+        filters = {"items=": items, "exclude_items=": exclude_items, "items_where=": items_where}
+        if not (given := [name for name, value in filters.items() if value is not None]):
             return None
-        allowed = np.full(self.dataset.num_items, items is None)
-        warm = self.scorer.history.num_items
+        allowed, is_rankable = np.full(self.dataset.num_items, items is None), self.scorer.is_rankable[:-1]
         if items is not None:
             allowed[self._known_items("items", items)] = True
-            if cold := np.count_nonzero(allowed[warm:]):
+            if cold := np.count_nonzero(allowed & ~is_rankable):
                 logger.info(f"items: {cold:,} have no liked row that the model trained on, so they are not ranked.")
         if exclude_items is not None:
-            allowed[self._known_items("exclude_items", exclude_items)] = False
-        if not allowed[:warm].any():
-            given = [name for name, ids in (("items=", items), ("exclude_items=", exclude_items)) if ids is not None]
+            allowed[self.excluded(exclude_items)] = False
+        if items_where is not None:
+            if self.dataset.catalog is None:
+                raise UserError("items_where= chooses by the catalogue, and this run has none; train with catalog=")
+            allowed &= self.dataset.catalog.where(items_where)
+        if not (allowed & is_rankable).any():
             raise UserError(f"no item that the model can rank is left after {' and '.join(given)}")
         return allowed
+
+    def excluded(self, ids: Sequence[str]) -> np.ndarray:
+        """Serving an item that was meant to be left out is the worse mistake, so these ids are matched loosely."""
+        return self._known_items("exclude_items", ids, loosely=True)
 
     def masked(self, exclude: Sequence[str] | None) -> Sequence[str]:
         """The splits whose items a user is not offered again."""
@@ -62,51 +83,77 @@ class Served:
                 raise UserError(f"exclude= names {split}, and this run's splits are {', '.join(splits)}")
         return tuple(dict.fromkeys(exclude))
 
-    def find_users(self, ids: Sequence[str] | None) -> tuple[pa.Array, np.ndarray]:
-        """The distinct ids or else all, in the log's own type where that keeps each as written, and codes or −1."""
-        if ids is None:
-            return self.user_ids, np.arange(len(self.user_ids))
-        distinct = list(dict.fromkeys(ids))
-        text = pa.array(distinct, pa.large_string())
-        try:
-            typed = text.cast(self.user_ids.type)
-        except pa.ArrowInvalid:
-            typed = text
-        if not typed.cast(text.type).equals(text):
-            typed = text
-        codes = codes_of(self.user_ids, typed)
-        _report_unknown("users", distinct, codes)
-        return typed, codes
+    def read(self, log: Any) -> pa.Table:
+        """More rows, from a path or a table, read as the run's own log was."""
+        # DuckDB is slow to load, and nothing else here needs it.
+        from distrib.data.logs.carried import read_more
+        from distrib.data.tables import arrow_of
 
-    def tables(
-        self, ranker: Ranker, ids: pa.Array, codes: np.ndarray, k: int, masked: Sequence[str]
-    ) -> Iterator[tuple[int, pa.Table]]:
-        """Block by block: how many users all ranks took, and the recommendations of this rank's share of them."""
+        source = os.fspath(log) if isinstance(log, str | os.PathLike) else arrow_of(log)
+        return self.world.on_first(lambda: read_more(self.dataset, source), patient=True)
+
+    def users(self, ids: Sequence[str] | None, log: pa.Table | None = None) -> Users:
+        """Each of `ids` once; by default the users of `log`, which has rows that the run has not seen; or else all."""
+        if log is None:
+            return Users(self.user_ids, np.arange(len(self.user_ids))) if ids is None else self._named(ids, "users")
+        users = (
+            self._named(log["user_id"].unique().to_pylist(), "history") if ids is None else self._named(ids, "users")
+        )
+        owners, items = codes_of(users.ids, log["user_id"]), codes_of(self.item_ids, log["item_id"])
+        items[~self.scorer.is_rankable[items]] = -1
+        if len(skipped := np.flatnonzero((owners >= 0) & (items < 0))):
+            shown = _shown(log["item_id"].take(skipped).unique()[: _IDS_SHOWN + 1].to_pylist())
+            total = np.count_nonzero(owners >= 0)
+            logger.info(f"history: skipped {len(skipped):,} of {total:,} rows, whose items are unknown ({shown}).")
+        return users._replace(new_rows=NewRows.of_log(self.scorer.history, log, owners, items, len(users.ids)))
+
+    def tables(self, ranker: Ranker, users: Users, k: int, masked: Sequence[str]) -> Iterator[tuple[Lists, pa.Table]]:
+        """Block by block, the lists of this rank's share of the users, and the same as rows."""
         k = min(k, len(ranker.items))
-        for block in blocks(len(codes), k):
-            own = self.world.share(np.arange(block.start, block.stop))
-            yield block.stop - block.start, self.table(ids.take(own), ranker.top(codes[block], k, masked))
+        for block in list(blocks(len(users.codes), k)) or [slice(0, 0)]:
+            places = np.arange(block.start, block.stop)
+            liked, seen = (None, None) if users.new_rows is None else users.new_rows.take(places)
+            lists = ranker.top(users.codes[block], k, masked, liked, seen if masked else None)
+            yield lists, self._table(users.ids.take(self.world.share(places)), lists)
 
     def schema(self, user_ids: pa.Array) -> pa.Schema:
         ids = {"user_id": user_ids.type, "item_id": self.item_ids.type}
         return pa.schema(ids | {"rank": pa.int32(), "score": pa.float64(), "fallback": pa.bool_()})
 
-    def table(self, user_ids: pa.Array, lists: Lists) -> pa.Table:
+    def _table(self, user_ids: pa.Array, lists: Lists) -> pa.Table:
         listed = lists.items >= 0
         rows, places = np.nonzero(listed)
         ids = [user_ids.take(rows), self.item_ids.take(lists.items[listed])]
         values = [(places + 1).astype(np.int32), lists.scores[listed], lists.fallback[rows]]
         return pa.table(ids + values, schema=self.schema(user_ids))
 
-    def _known_items(self, option: str, ids: Sequence[str]) -> np.ndarray:
+    def _named(self, ids: Sequence[str], option: str) -> Users:
+        """A known user gets the log's own id, in whatever form it was asked for."""
+        asked, is_integer = pa.array(ids, TEXT), pa.types.is_integer(self.user_ids.type)
+        own = self.user_ids.cast(TEXT)
+        codes = codes_of(own, asked)
+        known = own.take(pa.array(codes, mask=codes < 0))
+        spelt = pc.coalesce(known, unwrapped(asked) if is_integer else asked).unique()
+        codes = exact_codes(own, spelt)
+        if option == "users":
+            _report_unknown(option, spelt.to_pylist(), codes)
+        if is_integer and (text := first_text_id(spelt)) is not None:
+            logger.info(f"user_id is written as text, not as this run's int64, because {option}= has {text!r}.")
+            return Users(spelt, codes)
+        return Users(spelt.cast(self.user_ids.type), codes)
+
+    def _known_items(self, option: str, ids: Sequence[str], loosely: bool = False) -> np.ndarray:
         distinct = list(dict.fromkeys(ids))
-        codes = codes_of(self.item_ids, distinct)
+        codes = codes_of(self.item_ids, distinct, loosely)
         _report_unknown(option, distinct, codes)
         return codes[codes >= 0]
 
 
+def _shown(ids: Sequence[str]) -> str:
+    return ", ".join(map(repr, ids[:_IDS_SHOWN])) + ", …" * (len(ids) > _IDS_SHOWN)
+
+
 def _report_unknown(option: str, ids: Sequence[str], codes: np.ndarray) -> None:
-    if len(unknown := np.flatnonzero(codes < 0)):
-        shown = ", ".join(repr(ids[place]) for place in unknown[:_IDS_SHOWN]) + ", …" * (len(unknown) > _IDS_SHOWN)
+    if unknown := [ids[place] for place in np.flatnonzero(codes < 0)]:
         verb = "is" if len(unknown) == 1 else "are"
-        logger.info(f"{option}: {len(unknown):,} of {len(ids):,} ids {verb} not in the log ({shown}).")
+        logger.info(f"{option}: {len(unknown):,} of {len(ids):,} ids {verb} not in the log ({_shown(unknown)}).")

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from served_lists import by_user, items_had, read_csv, recommended, write_ids, write_log
 from support import popshift, stored, train
 
+import distrib
 from distrib.errors import UserError
 from distrib.runs import weights
 
@@ -69,11 +70,23 @@ def test_ids_that_look_alike_stay_distinct(tmp_path):
     assert list(by_user(recommended(run, users=["007"]))) == ["007"]
 
 
-def test_integer_ids_stay_integers_unless_an_asked_id_is_not_one(tmp_path):
+def test_integer_ids_stay_integers_unless_an_asked_id_is_not_one(tmp_path, capsys):
     run = train(write_log(tmp_path / "log.csv", [(7, 1), (2**53 + 1, 2)]), tmp_path / "run", *QUICK)
     assert by_user(recommended(run, "k=1", users=[2**53 + 1, 2**53]), "fallback") == {2**53 + 1: [False], 2**53: [True]}
+    assert by_user(recommended(run, "k=1", users=["7.0", '"7"', "9.0 "]), "fallback") == {7: [False], 9: [True]}
+    assert "written as text" not in capsys.readouterr().out
     for other in ("007", "0x7", "seven"):
         assert by_user(recommended(run, "k=1", users=[7, other]), "fallback") == {"7": [False], other: [True]}
+        assert f"written as text, not as this run's int64, because users= has {other!r}" in capsys.readouterr().out
+
+
+def test_filters_find_ids_that_differ_only_in_form(tmp_path):
+    run = train(write_log(tmp_path / "log.csv", [(item, item) for item in range(7)]), tmp_path / "run", *QUICK)
+    model, forms = distrib.load(run.path), ["1 ", "2.0", '"3"']
+    assert sorted(by_user(recommended(run, exclude_items=[*forms, "004"]))[0]) == [5, 6]
+    assert sorted(by_user(recommended(run, items=forms))[0]) == [1, 2, 3]
+    assert sorted(model.recommend("0.0", exclude_items=[*forms, "004"]).items) == [5, 6]
+    assert sorted(model.recommend(history=forms).items) == [0, 4, 5, 6]
 
 
 IDS = st.one_of(
@@ -141,6 +154,8 @@ def test_unknown_ids_in_a_filter_are_counted_and_shown(cosine_run, capsys):
         ([], {"items": ["i1"], "exclude_items": ["i1"]}, "left after items= and exclude_items="),
         ([], {"users": []}, "holds no id"),
         (["users=absent.txt"], {}, "absent.txt"),
+        (["items_where=price > 1"], {}, "this run has none"),
+        (["history=absent.csv"], {}, "absent.csv"),
         (["mode=int"], {}, "mode=int"),
         (["exclude=[tests]"], {}, "splits are train, valid, test"),
         (["k=0"], {}, "at least 1"),

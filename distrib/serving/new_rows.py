@@ -1,0 +1,55 @@
+"""Rows that a run has not seen, as `history=` gives them. Nothing of one user's rows touches another's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from distrib.data.dataset import scaled_weights
+from distrib.data.history import History
+from distrib.data.user_histories import UserHistories
+
+
+class NewRows(NamedTuple):
+    """Of the users who are served, in their order."""
+
+    liked: UserHistories
+    seen: UserHistories
+
+    @classmethod
+    def of_log(cls, history: History, log: pa.Table, owners: np.ndarray, items: np.ndarray, count: int) -> "NewRows":
+        """Each row of `log` has its user's place among the `count` served, and its item's code, or −1."""
+        liked, seen, weights = (log[name].to_numpy() for name in ("liked", "seen", "weight"))
+        times = log["time"].to_numpy() if "time" in log.column_names else None
+        rows = np.flatnonzero((owners >= 0) & (items >= 0))
+        rows = rows[np.lexsort((rows if times is None else times[rows], owners[rows]))]
+        latest = rows
+        if not history.dataset.repeats:
+            _, from_end = np.unique(((owners << 32) | items)[rows[::-1]], return_index=True)
+            latest = rows[np.sort(len(rows) - 1 - from_end)]
+        liked, seen, users = latest[liked[latest]], rows[seen[rows]], np.arange(count + 1)
+        times = None if times is None else times[liked]
+        return cls(
+            _histories(history, owners[liked].searchsorted(users), items[liked], times, weights[liked]),
+            UserHistories(owners[seen].searchsorted(users), items[seen]),
+        )
+
+    def take(self, users: np.ndarray) -> "NewRows":
+        return NewRows(self.liked.take(users), self.seen.take(users))
+
+
+def history_of(history: History, items: list[int]) -> UserHistories:
+    """One user's liked items, oldest first."""
+    codes = np.array(items if history.dataset.repeats else list(dict.fromkeys(items[::-1]))[::-1], np.int32)
+    return _histories(history, np.array([0, len(codes)]), codes, None, np.ones(len(codes), np.float32))
+
+
+def _histories(
+    history: History, offsets: np.ndarray, items: np.ndarray, times: np.ndarray | None, weights: np.ndarray
+) -> UserHistories:
+    dataset = history.dataset
+    if times is None and dataset.has_times:
+        # They follow the log's end, one after another.
+        times = history.end_time + 1 + np.arange(len(items)) - offsets[:-1].repeat(offsets[1:] - offsets[:-1])
+    scaled = scaled_weights(weights, dataset.manifest["weights"]) if dataset.has_weights else None
+    return UserHistories(offsets, items.astype(np.int32, copy=False), times if dataset.has_times else None, scaled)
