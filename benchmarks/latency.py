@@ -1,33 +1,45 @@
-"""One user's top 20 from a loaded run, against implicit's `recommend` on the same pairs and vector length.
+"""One top 20 from a loaded run, for a known user and for a visitor with ten items, against implicit's `recommend`.
 
-    python -m benchmarks.latency LOG_OR_RUN [--users N] [--rounds N]
+    python -m benchmarks.latency LOG_OR_RUN [--method NAME] [--users N] [--rounds N]
 
-A log is first trained on for one epoch with the default method. Both sides leave out the user's own items. popshift's
-time includes going from and to the log's own ids; implicit works on codes.
+A log is first trained on for one epoch. implicit has the same pairs and vector length, and takes a visitor with
+`recalculate_user`. Both sides leave out the user's own items. popshift's time includes going from and to the log's own
+ids; implicit works on codes.
 """
 
 import argparse
-import contextlib
-import io
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import distrib
-from benchmarks import peers
+from benchmarks import peers, records
 from distrib import console, files
+from distrib.commands.train_options import train_options
 from distrib.runs.run import Run
+from distrib.training.train import train
 
-K = 20
+K, VISITED = 20, 10
 
 
-def median_seconds(model: distrib.Recommender, ids: list[str | int]) -> float:
+@contextmanager
+def run_of(data: str, method: str) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = files.path_of(data)
+        given = {"data": path, "out": Path(scratch) / "run", "method": method, "train.epochs": 1, "split": "none"}
+        yield Run(path) if files.kind_of(path) == "run" else train(train_options(given))
+
+
+def median_seconds(call: Callable[[Any], object], requests: list[Any]) -> float:
     seconds = []
-    for user in ids:
+    for request in requests:
         start = time.perf_counter()
-        model.recommend(user, K)
+        call(request)
         seconds.append(time.perf_counter() - start)
     return float(np.median(seconds))
 
@@ -35,27 +47,41 @@ def median_seconds(model: distrib.Recommender, ids: list[str | int]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
-    parser.add_argument("--users", type=int, default=2000)
+    parser.add_argument("--method", default="robust")
+    parser.add_argument("--users", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        path = files.path_of(given.data)
-        if files.kind_of(path) != "run":
-            with contextlib.redirect_stdout(io.StringIO()):
-                path = distrib.train(path, Path(scratch) / "run", epochs=1, options={"split": "none"}).path
-        model, history = distrib.load(path), Run(path).model("served").history
-        codes = np.random.default_rng(0).integers(history.num_users, size=given.users)
-        ids = history.dataset.ids("user").take(codes).to_pylist()
+    given, random = parser.parse_args(), np.random.default_rng(0)
+    with run_of(given.data, given.method) as run:
+        model, history, dim = distrib.load(run.path), run.model("served").history, run.options.method.dim  # type: ignore[attr-defined,arg-type]
+        users = random.integers(history.num_users, size=given.users)
+        visitors = random.choice(np.flatnonzero(history.user_counts >= VISITED), given.users)
+        visited = history.user_histories.take(visitors).latest(VISITED).items
+        asked = {"users": users.tolist(), "histories": visited.reshape(-1, VISITED).tolist()}
+        user_ids = history.dataset.ids("user").take(users).to_pylist()
+        item_ids = np.array(history.dataset.ids("item").take(visited)).reshape(-1, VISITED).tolist()
         rounds = [
-            (median_seconds(model, ids), peers.run("implicit", "latency", history, k=K, users=codes.tolist()))
+            {
+                "popshift": {
+                    "user": median_seconds(lambda user: model.recommend(user, K), user_ids),
+                    "visitor": median_seconds(lambda items: model.recommend(k=K, history=items), item_ids),
+                },
+                "implicit": peers.run("implicit", "latency", history, k=K, dim=dim, **asked),
+            }
             for _ in range(given.rounds)
         ]
-    print(f"{model.method}: {history.num_users:,} users, {history.num_items:,} items; median of {given.users:,} calls")
+    sizes = {"users": history.num_users, "items": history.num_items, "dim": dim}
+    records.save(f"latency-{model.method}", sizes | {"median_seconds": rounds})
+    print(f"{model.method}: {history.num_items:,} items of length {dim}; median of {given.users:,} calls")
     rows = [
-        [str(number), f"{ours * 1e6:,.0f}", f"{theirs * 1e6:,.0f}", f"{theirs / ours:.2f}"]
-        for number, (ours, theirs) in enumerate(rounds, 1)
+        [
+            who,
+            *(f"{each[side][who] * 1e6:,.0f}" for side in each),
+            f"{each['implicit'][who] / each['popshift'][who]:.2f}",
+        ]
+        for who in ("user", "visitor")
+        for each in rounds
     ]
-    print(console.table(["Round", "popshift, µs", "implicit, µs", "Times as fast"], rows))
+    print(console.table(["Request", "popshift, µs", "implicit, µs", "Times as fast"], rows))
 
 
 if __name__ == "__main__":
