@@ -37,9 +37,9 @@ def fit(pairs: csr_matrix, kind: str, settings: dict[str, Any], save_to: str = "
     return seconds[1:]
 
 
-def top_k_rate(pairs: csr_matrix, k: int) -> float:
+def top_k_rate(pairs: csr_matrix, k: int, dim: int = DIM, most_users: int | None = None) -> float:
     """Users a second, for all users with their own items masked, at the better of two BLAS settings."""
-    model, users, rates = _fitted(pairs), np.arange(pairs.shape[0]), []
+    model, users, rates = _fitted(pairs, dim), np.arange(pairs.shape[0])[:most_users], []
     for threads in (1, None):
         with threadpoolctl.threadpool_limits(threads, "blas"):
             start = time.perf_counter()
@@ -49,18 +49,29 @@ def top_k_rate(pairs: csr_matrix, k: int) -> float:
     return max(rates)
 
 
-def latency(pairs: csr_matrix, k: int, users: list[int]) -> float:
-    """The median seconds of one user's list."""
-    model, seconds = _fitted(pairs), []
-    for user in users:
-        start = time.perf_counter()
-        model.recommend(user, pairs[user], N=k)
-        seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds))
+def latency(pairs: csr_matrix, k: int, dim: int, users: list[int], histories: list[list[int]]) -> dict[str, float]:
+    """The median seconds of a known user's list and of a visitor's, at the better of two BLAS settings."""
+    model = _fitted(pairs, dim)
+
+    def visitor(items: list[int]) -> None:
+        row = csr_matrix((np.ones(len(items), np.float32), items, [0, len(items)]), (1, pairs.shape[1]))
+        model.recommend(0, row, N=k, recalculate_user=True)
+
+    def median(call: Any, requests: list[Any], threads: int | None) -> float:
+        seconds = []
+        with threadpoolctl.threadpool_limits(threads, "blas"):
+            for request in requests:
+                start = time.perf_counter()
+                call(request)
+                seconds.append(time.perf_counter() - start)
+        return float(np.median(seconds))
+
+    calls = {"user": (lambda user: model.recommend(user, pairs[user], N=k), users), "visitor": (visitor, histories)}
+    return {name: min(median(*call, threads) for threads in (1, None)) for name, call in calls.items()}
 
 
-def _fitted(pairs: csr_matrix) -> AlternatingLeastSquares:
-    model = AlternatingLeastSquares(factors=DIM, iterations=1, random_state=0)
+def _fitted(pairs: csr_matrix, dim: int) -> AlternatingLeastSquares:
+    model = AlternatingLeastSquares(factors=dim, iterations=1, random_state=0)
     with threadpoolctl.threadpool_limits(1, "blas"):
         model.fit(pairs, show_progress=False)
     return model

@@ -41,7 +41,7 @@ def evaluate(options: EvaluateOptions) -> results.Results:
         raise UserError("k= is empty")
     inputs = [options.run, options.data, options.recommendations]
     out = files.Output(files.location_of(options.out), "evaluation", options.overwrite, inputs) if options.out else None
-    with join(options.device) as world:
+    with join(options.device, kernels=options.kernels) as world:
         if out:
             world.on_first(out.check)
         if options.run and not (options.data or options.recommendations):

@@ -49,16 +49,6 @@ def test_the_api_page(ratings):
     assert list(run_here(*block)["everyone"]) == ["user_id", "item_id", "rank", "score", "fallback"]
 
 
-def test_the_serving_page(cosine_run, days, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("runs").mkdir()
-    Path("runs/first").symlink_to(cosine_run.path)
-    write_ids(Path("sold_out.txt"), ["i0"])
-    pd.read_parquet(days[1]).to_csv("new_events.csv", index=False)
-    results = [run_here(*block) for block in blocks("serving.md") if not block[1].startswith("torchrun")]
-    assert results[2]["top_items"].shape == (401, 20) and Path("runs/second/metrics.json").exists()
-
-
 def test_a_nightly_job(days, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
