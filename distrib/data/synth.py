@@ -6,6 +6,9 @@ own. In each period a user picks, without repeating an item, in proportion to
     taste(user, topic of item) × quality(item) × (1 + fashion(item, period) + conformity(item, period))
 
 where conformity grows with the item's recent picks. A rating reflects quality and taste, and never popularity.
+
+With `events`, each pick is a view, and some are followed by a purchase. A user buys in one of their two topics and
+mostly looks around in the other, and better items sell more often.
 """
 
 from collections.abc import Iterator
@@ -31,6 +34,9 @@ CONFORMITY_DECAY = 0.7
 # Holds a row's place in a period at the largest scale.
 _PLACE_BITS = 28
 SCHEMA = pa.schema({"user_id": pa.int64(), "item_id": pa.int64(), "rating": pa.int8(), "timestamp": pa.int64()})
+EVENTS_SCHEMA = SCHEMA.set(2, pa.field("event", pa.string()))
+# The chance that a view of an average item leads to a purchase, in the topic that the user buys in and elsewhere.
+CONVERSION = (0.3, 0.02)
 
 
 @dataclass(kw_only=True)
@@ -45,19 +51,21 @@ class SynthOptions:
     size: str = option("demo has 100,000 rows; tencent has the size of InvCF's Tencent set.", "demo", choices=[*SIZES])
     scale: int = option("Multiplies the users, items and rows.", 1, minimum=1, maximum=1000)
     seed: int = option("Seeds every draw.", 0, minimum=0)
+    events: bool = option("Write views and purchases in place of ratings.", False)
     overwrite: bool = option("Replace a file that is already there.", False)
 
 
 def synth(options: SynthOptions) -> files.Location:
     out, num_rows = files.location_of(options.out), sizes(options)[2]
+    schema = EVENTS_SCHEMA if options.events else SCHEMA
     with (
         files.Output(out, "synthetic log", options.overwrite).staged() as staging,
-        pq.ParquetWriter(staging, SCHEMA, compression="zstd", use_dictionary=["rating"]) as writer,
+        pq.ParquetWriter(staging, schema, compression="zstd", use_dictionary=[schema.names[2]]) as writer,
         console.progress("Writing", num_rows, "row") as bar,
     ):
         for period in _periods(options):
             writer.write_table(period)
-            bar.update(len(period))
+            bar.update(min(len(period), num_rows - bar.n))
     return out
 
 
@@ -148,6 +156,9 @@ def _periods(options: SynthOptions) -> Iterator[pa.Table]:
     tastes[:, :2] = random.integers(TOPICS, size=(num_users, 2), dtype=np.int8)
     # The cap keeps the busiest user from running out of items.
     activity = np.minimum(random.lognormal(0, 0.8, num_users), 12).cumsum()
+    # Purchases have draws of their own, so that the views are the rows of the log without events.
+    shopping = np.random.default_rng([options.seed, 2])
+    buys_in = tastes[np.arange(num_users), shopping.integers(2, size=num_users)] if options.events else None
     for period in range(PERIODS):
         size = num_rows * (period + 1) // PERIODS - num_rows * period // PERIODS
         # Every user has one period in which they surely appear.
@@ -167,4 +178,17 @@ def _periods(options: SynthOptions) -> Iterator[pa.Table]:
         opinion = 2.7 + 0.6 * catalogue.quality[items] + 0.8 * to_taste + random.normal(0, 0.7, size)
         seconds, order = _sorted(random.integers(PERIOD_SECONDS, size=size))
         columns = [column[order] for column in (users, items, np.clip(np.round(opinion), 1, 5).astype(np.int8))]
-        yield pa.table([*columns, START_SECONDS + period * PERIOD_SECONDS + seconds], schema=SCHEMA)
+        table = pa.table([*columns, START_SECONDS + period * PERIOD_SECONDS + seconds], schema=SCHEMA)
+        yield table if buys_in is None else _with_purchases(table, catalogue, buys_in, shopping)
+
+
+def _with_purchases(
+    picks: pa.Table, catalogue: _Catalogue, buys_in: np.ndarray, random: np.random.Generator
+) -> pa.Table:
+    """The picks as views, each followed a second later by its purchase if there is one."""
+    users, items, times = (picks[name].to_numpy() for name in ("user_id", "item_id", "timestamp"))
+    chances = np.where(catalogue.topics[items] == buys_in[users], *CONVERSION) * np.exp(0.4 * catalogue.quality[items])
+    rows = np.repeat(np.arange(len(users)), 1 + (random.random(len(users)) < chances))
+    is_purchase = np.diff(rows, prepend=-1) == 0
+    columns = [users[rows], items[rows], np.where(is_purchase, "purchase", "view"), times[rows] + is_purchase]
+    return pa.table(columns, schema=EVENTS_SCHEMA)

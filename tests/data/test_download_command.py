@@ -63,6 +63,21 @@ def test_a_failed_download_leaves_nothing(name, expected, fetch, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("douban", "<html>Sign in</html>"),
+        ("meituan", ""),
+        ("tencent", "version https://git-lfs.github.com/spec/v1\n"),
+        ("amazon-cds", "A1,B2,5.0,1365811200\nA1,B3,5.0,13658"),
+    ],
+)
+def test_a_file_without_a_checksum_must_have_the_published_form(name, content, fetch, tmp_path):
+    with pytest.raises(UserError, match="not the published data"):
+        fetch(name, [content])
+    assert not (tmp_path / "out").exists()
+
+
 def test_an_own_copy_that_differs_is_refused(fetch, tmp_path):
     with pytest.raises(UserError, match="not the published file"):
         fetch("yahoo", [], input=str(write(tmp_path / "own/train.txt", "1 2\n").parent))

@@ -57,3 +57,13 @@ def test_shared_taste_predicts_picks_better_than_popularity(demo):
         return np.mean(scores[users[held], items[held]] >= np.sort(scores)[users[held], -20])
 
     assert hit_rate(seen @ (scaled.T @ scaled)) > 1.5 * hit_rate(counts)
+
+
+def test_events_are_the_same_picks_as_views_and_purchases_of_better_items(demo, tmp_path):
+    synth(SynthOptions(out=str(tmp_path / "log.parquet"), events=True))
+    log = pq.read_table(tmp_path / "log.parquet").to_pandas()
+    views, purchases = log[log.event == "view"], log[log.event == "purchase"]
+    assert np.array_equal(views[["user_id", "item_id", "timestamp"]].T, [demo[0], demo[1], demo[3]])
+    assert len(purchases.merge(views, on=["user_id", "item_id"])) == len(purchases) > len(views) / 10
+    quality = planted_quality(SynthOptions(out=""))
+    assert quality[purchases.item_id].mean() > quality[views.item_id].mean() + 0.2

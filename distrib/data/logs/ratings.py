@@ -98,7 +98,7 @@ def _check_meaning(levels: _Levels, column: str, threshold: float) -> None:
     if len(unrated.values) and (share := unrated.votes.max()) > min(0.5, max(0.1, 2 * rated.votes[:2].max())):
         code = unrated.values[unrated.votes.argmax()]
         raise Unclear(
-            f"{column!r} is {code:g} in about {share:.0%} of a user's rows, which could mean unrated or disliked",
+            f"{column!r} is {code:g} in about {share:.0%} of the rows, which could mean unrated or disliked",
             f"add {choices}",
         )
     votes = rated.votes / rated.votes.sum()

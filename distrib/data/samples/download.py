@@ -1,5 +1,6 @@
 """One of the papers' data sets, in a folder that `prepare` and `train` take."""
 
+import re
 import shutil
 import sys
 import zipfile
@@ -33,6 +34,8 @@ def fetch_set(name: str, out: files.Location, input: str | None, mirror: str | N
                 _copy_own(file, files.path_of(input), folder)
             else:
                 _fetch(file, f"{mirror.rstrip('/')}/" if mirror else "https://", folder)
+            if not file.sha256:
+                _check_lines(folder / file.name, file)
             if file.unpack:
                 _unpack(folder / file.name, file.unpack)
         _name_longtail_sets(folder)
@@ -52,6 +55,19 @@ def _fetch(file: File, prefix: str, folder: Path) -> None:
         raise UserError(f"cannot fetch {url}: {first_line(error)}") from error
     except ValueError as error:
         raise UserError(f"{url} does not have the expected SHA-256, {file.sha256}; nothing was kept") from error
+
+
+def _check_lines(path: Path, file: File) -> None:
+    """Without a checksum, this still catches an error page, a Git LFS pointer, damage and an empty file."""
+    pattern, rows = re.compile(file.line), 0
+    with open(path, "rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if (text := line.rstrip(b"\r\n")) and not pattern.fullmatch(text):
+                shown = text[:60].decode(errors="replace")
+                raise UserError(f"{file.name} is not the published data: line {number} is {shown!r}; nothing was kept")
+            rows += bool(text)
+    if not rows:
+        raise UserError(f"{file.name} is empty, and so is not the published data; nothing was kept")
 
 
 def _copy_own(file: File, own: Path, folder: Path) -> None:

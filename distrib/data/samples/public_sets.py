@@ -5,18 +5,21 @@ from dataclasses import dataclass
 INVCF = "raw.githubusercontent.com/anzhang314/InvCF/f3e77adf7134409eaed338f0a3bfce13dafeb816/data"
 TIDE = "raw.githubusercontent.com/zzhUSTC2016/TIDE/84c950d06dee6081c5a40b51eb0b9630426ebfd9/data"
 GROUPLENS = "files.grouplens.org/datasets/movielens"
+LISTS_LINE = rb"[0-9]+( +[0-9]+)* *"
+RATINGS_LINE = rb"\w+,\w+,[1-5](\.0)?,[0-9]{9,10}"
 RESEARCH_TERMS = "Published for research with the paper's code. Ask its owners before any other use."
 MOVIELENS_TERMS = "Non-commercial use, with credit to GroupLens; the README that comes with it has the full terms."
 
 
 @dataclass(frozen=True)
 class File:
-    """`address` has no scheme. One without a checksum is pinned by the commit in its address."""
+    """`address` has no scheme. One without a checksum is pinned by the commit in its address, and has a `line`."""
 
     name: str
     address: str
     sha256: str | None = None
     unpack: tuple[str, ...] = ()
+    line: bytes = LISTS_LINE  # the pattern of every line
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ PUBLIC_SETS = {
     "amazon-cds": PublicSet(
         "Amazon CDs and Vinyl ratings (McAuley et al.), as TIDE used them",
         RESEARCH_TERMS,
-        (File("ratings.csv", f"{TIDE}/Amazon-CDs_and_Vinyl/ratings.csv"),),
+        (File("ratings.csv", f"{TIDE}/Amazon-CDs_and_Vinyl/ratings.csv", line=RATINGS_LINE),),
     ),
     "ml-1m": PublicSet(
         "MovieLens 1M (GroupLens)",
