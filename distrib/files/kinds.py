@@ -161,7 +161,8 @@ def _is_report(file: Location) -> bool:
 
 def _is_synthetic_log(file: Location) -> bool:
     footer = _footer(file)
-    if not footer.num_row_groups or footer.schema.names != ["user_id", "item_id", "rating", "timestamp"]:
+    schemas = [["user_id", "item_id", third, "timestamp"] for third in ("rating", "event")]
+    if not footer.num_row_groups or footer.schema.names not in schemas:
         return False
     columns = [footer.row_group(0).column(place) for place in range(4)]
     form = [(column.compression, column.has_dictionary_page) for column in columns]
