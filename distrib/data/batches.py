@@ -82,7 +82,7 @@ class Piles:
     """Rows dealt out by ranges of a key, each range in the order of arrival. Several piles are files in `scratch`."""
 
     def __init__(self, edges: np.ndarray, scratch: Path | None = None) -> None:
-        self._edges = edges
+        self.edges = edges
         self._folder = Path(tempfile.mkdtemp(prefix="popshift-", dir=scratch)) if len(edges) else None
         self._held: list[Batch] = []
         self._written: dict[int, list[int]] = defaultdict(list)
@@ -100,7 +100,7 @@ class Piles:
         if not self._folder:
             self._put(0, batch)
             return
-        piles = self._edges.searchsorted(keys, "right").astype(np.uint16 if len(self._edges) < 2**16 else np.int64)
+        piles = self.edges.searchsorted(keys, "right").astype(np.uint16 if len(self.edges) < 2**16 else np.int64)
         order = piles.argsort(kind="stable")
         batch, piles = take(batch, order), piles[order]
         starts = run_starts(piles)
@@ -115,9 +115,23 @@ class Piles:
         """Each pile once, freeing its room."""
         return map(self._pop, self._filled())
 
+    def holding(self, key: int) -> Batch | None:
+        pile = int(self.edges.searchsorted(key, "right"))
+        return self._get(pile) if pile in self._filled() else None
+
     def update(self, change: Callable[[Batch], Batch]) -> None:
         for pile in self._filled():
             self._put(pile, change(self._pop(pile)))
+
+    def keep(self, wanted: Callable[[Batch], np.ndarray]) -> int:
+        """Drops the other rows, and returns how many."""
+        before = self.num_rows
+        self.update(lambda rows: take(rows, wanted(rows)))
+        return before - self.num_rows
+
+    @property
+    def num_rows(self) -> int:
+        return sum(map(size, self._held)) + sum(map(sum, self._written.values()))
 
     def _filled(self) -> list[int]:
         return sorted(self._written) if self._folder else [0] * bool(self._held)

@@ -1,7 +1,8 @@
-"""The DuckDB session in which a dataset is built, and how text gets into its SQL."""
+"""The DuckDB session in which a log is read, and how text gets into its SQL."""
 
 import glob
-import shutil
+import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,17 +11,15 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
-from duckdb.func import PythonUDFType
-from duckdb.sqltypes import BIGINT
 
+from distrib import resources
 from distrib.errors import UserError
 
-MEMORY_LIMIT = "3GB"
+# The rest is for the ids, and for what DuckDB does not count.
+SHARE_OF_MEMORY = 3 / 8
 # Each thread holds its own share of a sort, so more of them need more memory.
 MAX_THREADS = 8
 BATCH_ROWS = 1 << 20
-# Hash tables over pairs are built for about this many rows at a time.
-SLICE_ROWS = 10_000_000
 
 
 def literal(text: object) -> str:
@@ -33,22 +32,6 @@ def identifier(name: str) -> str:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().splitlines()[0]
-
-
-def draw(seed: int, *columns: str) -> str:
-    """SQL for a random BIGINT, not negative, that depends on the seed and up to three integer columns alone."""
-    return f"draw({', '.join([str(seed), *columns, *['0'] * (3 - len(columns))])})"
-
-
-def _draw(seed: pa.Array, first: pa.Array, second: pa.Array, third: pa.Array) -> pa.Array:
-    """SplitMix64 over each value in turn. DuckDB's own `hash` may change between versions, and its MD5 is slow."""
-    state = np.zeros(len(seed), np.uint64)
-    for column in (seed, first, second, third):
-        state += column.to_numpy().view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> 31
-    return pa.array((state >> 1).view(np.int64))
 
 
 class Database:
@@ -89,38 +72,24 @@ class Database:
     def replace(self, name: str, query: str) -> None:
         self.run(f"CREATE OR REPLACE TABLE {name} AS {query}")
 
-    def user_slices(self, table: str) -> Iterator[str]:
-        """Relations that share out `table`, each with all the rows of its users."""
-        count = self.value(f"SELECT count(*) FROM {table}") // SLICE_ROWS + 1
-        if count == 1:
-            yield f"(FROM {table})"
-            return
-        # Filtering the table once for each slice would take quadratic time.
-        folder = self.scratch / "slices"
-        self.run(
-            f"""COPY (SELECT *, user_code % {count} AS slice FROM {table}) TO {literal(folder)}
-            (FORMAT parquet, PARTITION_BY slice)"""
-        )
-        for part in sorted(folder.iterdir()):
-            yield f"(FROM read_parquet({self.path(part, '/*.parquet')}, hive_partitioning = false))"
-        shutil.rmtree(folder)
-
 
 @contextmanager
 def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
-    """An in-memory database that spills into `scratch`."""
+    """An in-memory database within the job's memory and cores. It spills into TMPDIR if that is set, or `scratch`."""
+    scratch.mkdir(exist_ok=True)
     settings: dict[str, Any] = {
-        "memory_limit": MEMORY_LIMIT,
-        "temp_directory": str(scratch / "spill"),
+        "memory_limit": f"{int(resources.most_host_bytes(1) * SHARE_OF_MEMORY)}B",
+        "threads": min(MAX_THREADS, resources.cores_per_rank(1)),
         "preserve_insertion_order": False,
         "autoinstall_known_extensions": False,
         "python_enable_replacements": False,
     }
-    with duckdb.connect(config=settings) as connection:
-        connection.create_function("draw", _draw, [BIGINT] * 4, BIGINT, type=PythonUDFType.ARROW)
+    with (
+        tempfile.TemporaryDirectory(prefix=".popshift-", dir=os.environ.get("TMPDIR") or scratch) as spill,
+        duckdb.connect(config=settings | {"temp_directory": spill}) as connection,
+    ):
         database = Database(connection, scratch)
-        threads = min(MAX_THREADS, database.value("SELECT current_setting('threads')"))
-        database.run(f"SET threads = {threads}; SET enable_progress_bar = false")
+        database.run("SET enable_progress_bar = false")
         try:
             database.run(f"SET TimeZone = {literal(timezone)}")
         except duckdb.Error as error:
@@ -129,3 +98,8 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
             yield database
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             raise UserError(f"out of memory or disk space under {scratch.parent}: {first_line(error)}") from error
+        except RuntimeError as error:
+            # This is how DuckDB passes on a Ctrl-C.
+            if "interrupted" in str(error).lower():
+                raise KeyboardInterrupt from None
+            raise

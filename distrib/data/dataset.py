@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,11 @@ import pyarrow.parquet as pq
 
 from distrib import files
 from distrib.data.batches import Batch, mapped, spread
+from distrib.data.catalog.catalog import Catalog
 from distrib.data.parts import TYPES, ParquetFile, Part, in_time_order
 from distrib.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 EVERYDAY_SPLITS = ("temporal", "random", "none")
 NANOSECONDS = 10**9
 
@@ -40,12 +41,23 @@ def scaled_weights(weights: np.ndarray, settled: dict[str, float]) -> np.ndarray
     return np.minimum(weights, np.float32(settled["cap"])) * np.float32(settled["scale"])
 
 
+def is_walked(rule: str, splits: Sequence[str]) -> bool:
+    """Whether each split comes after all those before it: a split by time, or an update's."""
+    return rule == "temporal" or "new" in splits
+
+
+def known_before(rule: str, splits: Sequence[str], split: str) -> list[str]:
+    """The splits whose items are masked when `split` is scored."""
+    return [name for name in splits[: splits.index(split)] if is_walked(rule, splits) or name in ("train", "valid")]
+
+
 class SplitIndex:
     """One split's memory-mapped indexes. Offsets cover every user or item of the dataset."""
 
     def __init__(self, folder: Path, dataset: "Dataset") -> None:
         self._folder, self._format = folder, dataset.format
         self._has_ratings, self._has_weights = dataset.has_ratings, dataset.has_weights
+        self._unpacked: Batch = {}
         # Each user's distinct items, ascending. The properties below give each such pair's state in this split.
         self.user_offsets = load_array(folder / "user_offsets.npy")  # int64 [users + 1]
         self.items = load_array(folder / "items.npy")  # int32 [pairs]
@@ -57,17 +69,17 @@ class SplitIndex:
 
     @cached_property
     def liked(self) -> np.ndarray:
-        return self._by_pair("liked")
+        return self.by_pair("liked")
 
     @cached_property
     def hits(self) -> np.ndarray:
         """Whether a list that holds the item has found something."""
-        return self.liked if self._format == 1 else self._by_pair("hit")
+        return self.liked if self._format == 1 else self.by_pair("hit")
 
     @cached_property
     def seen(self) -> np.ndarray | None:
         """Whether the item is kept out of the user's lists. None if all are."""
-        return None if self._format == 1 or (seen := self._by_pair("seen")).all() else seen
+        return None if self._format == 1 or (seen := self.by_pair("seen")).all() else seen
 
     @cached_property
     def seen_lists(self) -> tuple[np.ndarray, np.ndarray]:
@@ -82,21 +94,24 @@ class SplitIndex:
     @cached_property
     def ratings(self) -> np.ndarray | None:
         """NaN for a pair that was never rated."""
-        return self._by_pair("rating") if self._has_ratings else None
+        return self.by_pair("rating") if self._has_ratings else None
 
     @cached_property
     def weights(self) -> np.ndarray | None:
-        return self._by_pair("weight") if self._has_weights else None
+        return self.by_pair("weight") if self._has_weights else None
 
     def pairs_of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For every pair of these users: its user's place in `users`, and its own place in `items`."""
         starts = self.user_offsets[users]
         return spread(starts, self.user_offsets[users + 1] - starts)
 
-    def _by_pair(self, name: str) -> np.ndarray:
+    def by_pair(self, name: str) -> np.ndarray:
+        """These are stored packed, and unpacked on first use."""
         if self._format == 1:
             return load_array(self._folder / {"liked": "liked.npy", "rating": "ratings.npy"}[name])
-        return mapped(ParquetFile(self._folder / "pairs.parquet").batches([name]), {name: TYPES[name]})[name]
+        if name not in self._unpacked:
+            self._unpacked |= mapped(ParquetFile(self._folder / "pairs.parquet").batches([name]), {name: TYPES[name]})
+        return self._unpacked[name]
 
 
 class Dataset:
@@ -131,29 +146,30 @@ class Dataset:
 
     @property
     def is_walked(self) -> bool:
-        """Whether each split comes after all those before it: a split by time, or an update's."""
-        return self.split_rule == "temporal" or "new" in self.splits
+        return is_walked(self.split_rule, self.splits)
 
     @cached_property
     def indexes(self) -> dict[str, SplitIndex]:
         return {name: SplitIndex(self.path / "index" / name, self) for name in self.splits}
 
     @cached_property
-    def catalog(self) -> Any:
-        return None
+    def catalog(self) -> Catalog | None:
+        return Catalog(self.path / "catalog") if self.manifest.get("catalog") else None
 
     def ids(self, side: Side) -> pa.Array:
         return pq.ParquetFile(self.path / f"{side}s.parquet").read().column("id").combine_chunks()
 
     def keys(self, side: Side) -> np.ndarray | None:
-        """A uint32 hash of each id. Unlike a code it does not depend on the other ids. Format 1 has none."""
-        return None if self.format == 1 else load_array(self.path / "index" / f"{side}_keys.npy")
+        """A uint32 hash of each id. Unlike a code it does not depend on the other ids.
+
+        None for format 1 and for the papers' splits, whose runs draw by codes.
+        """
+        if self.format == 1 or not self.is_everyday:
+            return None
+        return load_array(self.path / "index" / f"{side}_keys.npy")
 
     def known_before(self, split: str) -> Sequence[str]:
-        """The splits whose items are masked when `split` is scored."""
-        return [
-            name for name in self.splits[: self.splits.index(split)] if self.is_walked or name in ("train", "valid")
-        ]
+        return known_before(self.split_rule, self.splits, split)
 
     def rows(self, splits: Sequence[str], columns: Sequence[str], as_logged: bool = False) -> Iterator[Batch]:
         """Those splits' rows in time order, a batch at a time. `split` is a row's place in `self.splits`.

@@ -71,7 +71,7 @@ class History:
 
     def decayed_counts(self, half_life_seconds: float | None) -> np.ndarray:
         """Each item's weighted count at the end of the period. With no half-life nothing decays."""
-        if half_life_seconds is None and not self.dataset.has_weights:
+        if not (half_life_seconds and self.dataset.has_times) and not self.dataset.has_weights:
             return self.item_counts.astype(np.float64)
         counts = np.zeros(self.num_items)
         for index in self.indexes:

@@ -85,7 +85,7 @@ class Part:
         groups = set(file.groups_within("split", wanted[0], wanted[-1]))
         groups &= groups if since is None else set(file.groups_within("time", since, 2**63))
         moved = {side: self.moved_codes(root, side) for side in ("user", "item") if side in names}
-        spans = np.array([span or [-(2**63), 2**63 - 1] for span in self.time_spans], np.int64)
+        spans = span_array(self.time_spans)
         for batch in file.batches(list(dict.fromkeys([*names, "split"])), sorted(groups)):
             batch = take(batch, places[batch["split"]] >= 0)
             if clipped and "time" in batch:
@@ -97,6 +97,10 @@ class Part:
             batch["split"] = places[batch["split"]]
             if size(batch):
                 yield {name: batch[name] for name in names}
+
+
+def span_array(spans: Sequence[list[int] | None]) -> np.ndarray:
+    return np.array([span or [-(2**63), 2**63 - 1] for span in spans], np.int64)
 
 
 def clip_times(times: np.ndarray, splits: np.ndarray, spans: np.ndarray) -> np.ndarray:

@@ -1,67 +1,119 @@
-import numpy as np
-import pyarrow.parquet as pq
-import pytest
-from log_files import SECOND, START, columns_of, csv_text, from_text, sample_rows, write
+"""A dataset continued by `update`."""
 
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from dataset_views import DAY, START, assert_whole, built, learnt, logged, shop_log, written
+from log_files import SECOND, from_text, write
+
+from distrib.data import batches
 from distrib.data.build.extend import extend
+from distrib.data.dataset import Dataset
+from distrib.data.history import History
 from distrib.errors import UserError
 
-LATER = START + 10**7
+LATER = START + 101 * DAY
 
 
-def liked_counts(dataset):
-    index = dataset.indexes["train"]
-    return index.user_counts, np.diff(index.item_offsets)
+def extended(dataset, folder, *logs, learnt_splits=None, **options):
+    log = (
+        str(write(folder / "new.csv", logs[0])) if isinstance(logs[0], str) else written(folder / "new.parquet", *logs)
+    )
+    return extend(dataset, learnt_splits or dataset.splits, log, folder / "extended", **options)
 
 
-def extended(dataset, folder, text):
-    warm = [int(np.count_nonzero(counts)) for counts in liked_counts(dataset)]
-    new = extend(dataset, *warm, str(write(folder / "new.csv", text)), folder / "extended")
-    for side, size, counts in zip(("user", "item"), warm, liked_counts(new), strict=True):
-        assert list(map(str, new.ids(side).to_pylist()[:size])) == list(map(str, dataset.ids(side).to_pylist()[:size]))
-        assert counts[: max(size, np.count_nonzero(counts))].all()
-    return new
+def rated_log(seed, first_day, days, rows, ids, timed=True):
+    """With ids that are only disliked for a while, so that their codes move."""
+    random = np.random.default_rng(seed)
+    log = {side: (ids * random.random(rows) ** 3).astype(int) for side in ("user", "item")}
+    log["rating"] = random.integers(1, 6, rows).astype(float)
+    return log | ({"timestamp": START + first_day * DAY + random.integers(days * DAY, size=rows)} if timed else {})
 
 
-def new_rows(dataset):
-    users, items = dataset.ids("user").to_pylist(), dataset.ids("item").to_pylist()
-    rows = pq.read_table(dataset.path / "shuffled/new.parquet").to_pylist()
-    return sorted((users[row["user"]], items[row["item"]]) for row in rows)
+@pytest.mark.parametrize("repeats, timed", [(False, True), (True, True), (False, False), (True, False)])
+def test_nights_add_rows_link_the_old_files_and_know_their_input_again(repeats, timed, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "PILE_ROWS", 150)
+    logs = [
+        rated_log(0, 0, 50, 400, 150, timed),
+        rated_log(1, 50, 1, 100, 200, timed),
+        rated_log(2, 51, 1, 60, 250, timed),
+    ]
+    first = dataset = built(tmp_path, logs[0], repeats=repeats)
+    for night, log in enumerate(logs[1:]):
+        old, splits = dataset, dataset.splits[: 1 if night == 0 else None]
+        dataset, old_codes = extended(old, tmp_path / str(night), log, learnt_splits=splits)
+        assert dataset.splits == (("train", "unlearnt", "new") if night == 0 else ("train", "new")) and not old_codes
+        assert learnt(dataset, ["train"]) == learnt(old, splits)
+        columns = ["user", "item", "rating", "liked"]
+        assert sorted(logged(dataset, *columns, splits=dataset.splits[:-1])) == sorted(logged(old, *columns))
+        if timed or repeats:
+            assert {*logged(dataset, "user", "item", splits=["new"])} == {*zip(log["user"], log["item"], strict=True)}
+        assert dataset.manifest["update"]["new_users"] == dataset.num_users - old.num_users > 0
+        assert_whole(dataset)
+    assert (dataset.path / "parts/0/rows.parquet").samefile(first.path / "rows.parquet")
+    for name, again in {"day": logs[-1:], "all": logs}.items():
+        same = extended(dataset, tmp_path / name, *again).dataset
+        assert same.manifest["rows"]["new"] == 0
+        assert learnt(same, same.splits) == learnt(dataset, dataset.splits)
 
 
-@pytest.mark.parametrize("repeats", [False, True])
-def test_old_rows_and_codes_stay_and_new_rows_are_told_apart(repeats, tmp_path):
-    rows = sample_rows()
-    old = from_text(tmp_path, csv_text(rows), f"repeats={repeats}")
-    added = [("a", "0", 5, LATER), ("a", "001", 1, LATER), ("b", "00", 2, LATER), ("u1", "0", 3, LATER)]
-    new = extended(old, tmp_path, csv_text(rows[:9] + added))
-    expected = [(*row[:3], row[3] * SECOND) for row in rows + added]
-    assert sorted(columns_of(new, "user", "item", "rating", "time")) == sorted(expected)
-    assert new.splits == ("train",)
-    assert new_rows(new) == [("a", "0"), ("u1", "0")]
-    counts = {"new_rows": 4, "new_liked_rows": 2, "seen_rows": 9, "new_users": 2, "new_items": 2}
-    assert new.manifest["update"] == counts | {"parent": old.fingerprint}
-
-    again = extended(new, tmp_path / "again", csv_text(added))
-    assert again.fingerprint == new.fingerprint
-    assert new_rows(again) == []
+def test_an_empty_day_changes_nothing(tmp_path):
+    old = built(tmp_path, shop_log(rows=500))
+    new = extended(old, tmp_path, "user,item,timestamp\n").dataset
+    assert new.manifest["update"]["new_rows"] == 0
+    assert learnt(new, new.splits) == learnt(old, old.splits)
+    after = extended(new, tmp_path / "after", {"user": 1, "item": 1, "timestamp": LATER}).dataset
+    assert logged(after, "user", "item", "liked", splits=["new"]) == [(1, 1, True)]
+    assert_whole(after)
 
 
-def test_a_later_dislike_does_not_make_a_kept_code_unlearnable(tmp_path):
+def test_repeats_without_times_add_up_unless_they_are_a_whole_earlier_log(tmp_path):
+    old = built(tmp_path, {"user": np.arange(20), "item": 1}, repeats=True, split="none")
+    new = extended(old, tmp_path, {"user": np.arange(12), "item": 1}).dataset
+    assert new.manifest["rows"] == {"train": 20, "new": 12}
+
+
+def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):
     old = from_text(tmp_path, "user,item,rating\n1,1,5\n2,2,5\n2,3,5\n3,3,4\n", "split=none")
-    new = extended(old, tmp_path, "user,item,rating\n1,1,1\n2,3,1\n")
-    assert columns_of(new, "user", "item", "rating") == [(1, 1, 1), (1, 1, 5), (2, 2, 5), (2, 3, 1), (3, 3, 4)]
-    assert new.indexes["train"].liked.tolist() == [False, True, False, True]
+    new = extended(old, tmp_path, "user,item,rating\n1,1,1\n2,3,1\n").dataset
+    after = extended(new, tmp_path / "after", "user,item,rating\n").dataset
+    assert after.indexes["train"].liked.tolist() == [False, True, False, True]
+    assert History(after, ["train"]).num_users == 3
 
 
 def test_how_the_old_log_was_read_carries_over(tmp_path):
     header = "who,what,date,rating,kind\n"
     arguments = ["split=none", "columns.user=who", "columns.item=what", "min_rating=4", "where=kind = 'buy'"]
-    old = from_text(tmp_path, header + "1,1,25/01/1970,5,buy\n", *arguments)
-    new = extended(old, tmp_path, header + "x,2,01/02/1970,3,buy\n2,2,01/02/1970,5,view\n")
-    assert columns_of(new, "user", "time", "liked") == [
-        ("1", 24 * 86400 * SECOND, True),
-        ("x", 31 * 86400 * SECOND, False),
-    ]
+    old = from_text(tmp_path, header + "a,1,25/01/1970,5,buy\n", *arguments)
+    new = extended(old, tmp_path, header + "7,2,01/02/1970,3,buy\n2,2,01/02/1970,5,view\n").dataset
+    assert logged(new, "user", "time", "liked") == [("a", 24 * DAY * SECOND, True), ("7", 31 * DAY * SECOND, False)]
     with pytest.raises(UserError, match="has no time column"):
         extended(old, tmp_path / "untimed", "who,what,rating,kind\n1,2,5,buy\n")
+
+
+def test_forgotten_users_leave_no_row_and_no_id(tmp_path):
+    only_theirs = {"user": 0, "item": -1, "rating": 5.0, "timestamp": START}
+    old = built(tmp_path, rated_log(0, 0, 50, 400, 150), only_theirs)
+    old = extended(old, tmp_path / "first", rated_log(1, 50, 1, 100, 200)).dataset
+    day, gone = rated_log(2, 51, 1, 60, 250), str(write(tmp_path / "gone.txt", "0\n3\n99999\n"))
+    kept = extended(old, tmp_path / "kept", day).dataset
+    new, old_codes = extended(old, tmp_path, day, forget_users=gone)
+    columns = ["user", "item", "rating", "time", "split"]
+    assert sorted(logged(new, *columns)) == sorted(row for row in logged(kept, *columns) if row[0] not in (0, 3))
+    assert not {0, 3} & {*new.ids("user").to_pylist()} and -1 not in new.ids("item").to_pylist()
+    assert not (new.path / "parts").exists() and new.manifest["update"]["forgotten_users"] == 2
+    for side, codes in old_codes.items():
+        assert len(codes) == len(History(new, ["train"]).counts(side))
+        assert old.ids(side).take(codes) == new.ids(side)[: len(codes)]
+    assert_whole(new)
+
+
+def test_format_1_continues_as_format_2(tmp_path):
+    old = Dataset(Path(shutil.copytree(Path(__file__).parents[1] / "formats/1/dataset", tmp_path / "old")))
+    new = extended(old, tmp_path, "user_id,item_id,rating,timestamp\nfresh,i1,5,1709940000\n").dataset
+    columns = ["user", "item", "rating", "time", "liked"]
+    assert logged(new, *columns) == [*logged(old, *columns), ("fresh", "i1", 5, 1709940000 * SECOND, True)]
+    assert new.format == 2 and learnt(new, ["train"])[:-1] == learnt(old, old.splits)[:-1]
+    assert_whole(new)

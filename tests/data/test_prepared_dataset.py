@@ -1,14 +1,18 @@
 """What is in a dataset, against the same thing worked out in plain Python."""
 
+import hashlib
 import math
 import random
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from dataset_views import assert_whole, built, shop_log
 from log_files import (
     SECOND,
     START,
@@ -24,11 +28,12 @@ from log_files import (
 )
 
 from distrib import cli
-from distrib.data import database
+from distrib.data import batches, database
+from distrib.data.build import room
 from distrib.data.build.prepare import input_signature
 from distrib.data.build.splits import longtail_quotas
 from distrib.data.ids import codes_of, read_ids
-from distrib.data.parts import SHUFFLED_ROW_GROUP
+from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import prepare_table
 from distrib.errors import UserError
@@ -51,12 +56,12 @@ def test_every_file_agrees_with_the_rows(repeats, tmp_path, monkeypatch):
     ]
     unsliced = from_text(tmp_path, csv_text(log), f"repeats={repeats}").manifest
     monkeypatch.setattr(database, "BATCH_ROWS", 7)
-    monkeypatch.setattr(database, "SLICE_ROWS", 200)
+    monkeypatch.setattr(batches, "PILE_ROWS", 100)
     dataset = from_text(tmp_path, csv_text(log), f"repeats={repeats}")
     assert dataset.manifest == unsliced
 
     def split_at(time):
-        return next(name for name, (_, last) in dataset.time_spans.items() if time * SECOND <= last)
+        return next(name for name, (_, end) in dataset.bounds.items() if time * SECOND < end)
 
     in_order = sorted((time * SECOND, rating, user, item, split_at(time)) for user, item, rating, time in log)
     expected = in_order if repeats else {row[2:]: row for row in in_order}.values()
@@ -64,28 +69,14 @@ def test_every_file_agrees_with_the_rows(repeats, tmp_path, monkeypatch):
 
     rows = pq.read_table(dataset.path / "rows.parquet").to_pylist()
     assert rows == sorted(rows, key=lambda row: (row["time"], row["user"], row["item"]))
-    assert all(row["liked"] == (row["rating"] >= 3) for row in rows)
+    assert all(row["hit"] == (row["rating"] >= 3) for row in rows)
     for side in ("user", "item"):
         keys = [
             (min((row["split"] for row in rows if row[side] == code and row["liked"]), default=9), id)
             for code, id in enumerate(dataset.ids(side).to_pylist())
         ]
         assert keys == sorted(keys)
-    for place, name in enumerate(dataset.splits):
-        own, index = [row for row in rows if row["split"] == place], dataset.indexes[name]
-        latest = {(row["user"], row["item"]): (row["liked"], row["rating"]) for row in own}
-        users = np.repeat(np.arange(dataset.num_users), np.diff(index.user_offsets))
-        stored = zip(zip(users, index.items, strict=True), zip(index.liked, index.ratings, strict=True), strict=True)
-        assert list(stored) == sorted(latest.items())
-        liked = [(row["user"], row["item"], row["time"]) for row in own if row["liked"]]
-        assert (
-            index.user_counts.tolist() == np.bincount([row[0] for row in liked], minlength=dataset.num_users).tolist()
-        )
-        items = np.repeat(np.arange(dataset.num_items), np.diff(index.item_offsets))
-        assert list(zip(items, index.times, strict=True)) == sorted(row[1:] for row in liked)
-        shuffled = [tuple(row.values()) for row in pq.read_table(dataset.path / f"shuffled/{name}.parquet").to_pylist()]
-        assert sorted(shuffled) == sorted(liked)
-        assert shuffled not in (liked, sorted(liked))
+    assert_whole(dataset)
 
 
 @pytest.mark.parametrize("unit", [1, 10**3, 10**9])
@@ -109,7 +100,7 @@ def test_seventy_thousand_users_and_items_do_not_collide(tmp_path):
     dataset = prepare_table(table, tmp_path / "out", SplitOptions(split="none"))
     assert np.array_equal(dataset.indexes["train"].items.reshape(-1, 2), np.sort(table["item"].reshape(2, -1).T))
     groups = pq.read_metadata(dataset.path / "shuffled/train.parquet")
-    assert {groups.row_group(n).num_rows for n in range(groups.num_row_groups - 1)} == {SHUFFLED_ROW_GROUP}
+    assert max(groups.row_group(n).num_rows for n in range(groups.num_row_groups)) <= SHUFFLED_ROW_GROUP
 
 
 def given(folder, train, valid, test, *arguments):
@@ -224,6 +215,40 @@ def test_longtail_test_sets_have_their_shapes(tmp_path):
         assert np.abs(test - 0.1 * sizes.sum() * shape / shape.sum()).max() <= 1
         shift = sum(p * math.log(p * (test.sum() + 50) / (n + 1)) for p, n in zip(train, test, strict=True))
         assert dataset.manifest["kl_from_train"][f"test_gamma{gamma}"] == pytest.approx(shift)
+
+
+@pytest.mark.parametrize(
+    "split, digest", [("windows", "ed4c792fb1da"), ("weekend", "c699c1652245"), ("longtail", "9485fc156140")]
+)
+def test_the_papers_splits_and_their_shuffle_are_those_of_the_published_results(split, digest, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "PILE_ROWS", 5000)
+    dataset, found = (
+        built(tmp_path, shop_log(users=900, items=300, rows=24_000), split=split, min_count=15),
+        hashlib.sha256(),
+    )
+    for file in map(ParquetFile, [dataset.path / "rows.parquet", *dataset.shuffled_files(dataset.splits)]):
+        for batch in file.batches([name for name in ("user", "item", "time", "split") if name in file.names]):
+            found.update(np.stack(list(batch.values()), axis=1).tobytes())
+        found.update(b"" if "split" in file.names else repr(file.sizes).encode())
+    assert found.hexdigest()[:12] == digest and dataset.keys("user") is None
+
+
+def test_a_full_disk_is_refused_before_the_work(tmp_path, monkeypatch):
+    log = write(tmp_path / "log.csv", CLEAN)
+    monkeypatch.setattr(room.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "401 rows takes at least" in refusal(log, tmp_path / "out")
+    assert "400 rows takes at least" in refusal(log, tmp_path / "out", "where=rating > 0")
+
+
+def test_duckdb_follows_the_jobs_memory_and_temporary_folder(tmp_path, monkeypatch):
+    query = "SELECT current_setting('memory_limit'), current_setting('temp_directory')"
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2048")
+    (tmp_path / "job").mkdir()
+    for folder in ("own", "job"):
+        monkeypatch.setenv("TMPDIR", str(tmp_path / "job") * (folder == "job"))
+        with database.open_database(tmp_path / "own") as session:
+            limit, spill = session.row(query)
+        assert limit == "768.0 MiB" and Path(spill).parent == tmp_path / folder and not Path(spill).exists()
 
 
 def test_longtail_shrinks_when_the_tail_runs_out():

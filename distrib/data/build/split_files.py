@@ -1,40 +1,36 @@
 """A dataset's splits with the log's own ids, for other tools to train on."""
 
 from contextlib import ExitStack
-from pathlib import Path
-from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from distrib import console, files
+from distrib import files
+from distrib.data.batches import Batch, take
 from distrib.data.dataset import SIDES, Dataset
-from distrib.options import option
+from distrib.data.parts import TYPES
 
 FORMAT = 1
 
 
-
-
-def write_splits(dataset: Dataset, out: Path, overwrite: bool) -> None:
+def write_splits(dataset: Dataset, out: files.Location, overwrite: bool) -> None:
     ids = {side: dataset.ids(side) for side in SIDES}
+    names = ["user", "item", "split", "liked", *["time"] * dataset.has_times, *["rating"] * dataset.has_ratings]
+    names += ["weight"] * dataset.has_weights
 
-    def with_own_ids(rows: pa.RecordBatch | pa.Table) -> pa.Table:
+    def with_own_ids(rows: Batch) -> pa.Table:
         columns = {f"{side}_id": ids[side].take(rows[side]) for side in SIDES} | {"liked": rows["liked"]}
         if dataset.has_times:
-            columns["timestamp"] = rows["time"].cast(pa.timestamp("ns", "UTC"))
-        if dataset.has_ratings:
-            columns["rating"] = rows["rating"]
+            columns["timestamp"] = pa.array(rows["time"], pa.timestamp("ns", "UTC"))
+        columns |= {name: pa.array(rows[name], from_pandas=True) for name in ("rating", "weight") if name in rows}
         return pa.table(columns)
 
-    with files.staged_folder(out, "set of splits", overwrite) as folder, ExitStack() as stack:
-        rows = stack.enter_context(pq.ParquetFile(dataset.path / "rows.parquet"))
-        schema = with_own_ids(rows.schema_arrow.empty_table()).schema
+    with files.staged_folder(out, "set of splits", overwrite, [dataset.location]) as folder, ExitStack() as stack:
+        schema = with_own_ids({name: np.empty(0, TYPES[name]) for name in names}).schema
         writers = [stack.enter_context(pq.ParquetWriter(folder / f"{name}.parquet", schema)) for name in dataset.splits]
-        for group in range(rows.num_row_groups):
-            batch = rows.read_row_group(group)
-            for place in pc.unique(batch["split"]).to_pylist():
-                writers[place].write_table(with_own_ids(batch.filter(pc.field("split") == place)))
+        for rows in dataset.rows(dataset.splits, names, as_logged=True):
+            for place in np.unique(rows["split"]):
+                writers[place].write_table(with_own_ids(take(rows, rows["split"] == place)))
         manifest = {"popshift": "set of splits", "format": FORMAT, "fingerprint": dataset.fingerprint}
         files.write_json(folder / "manifest.json", manifest | {"rows": dataset.manifest["rows"]})

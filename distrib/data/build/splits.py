@@ -1,22 +1,24 @@
-"""The rules that put each row of `events` in a split. Each returns the splits' names, in the order of their numbers."""
+"""The rules that put each row in a split."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.database import Database, draw
-from distrib.data.build.events import build_by_slices
-from distrib.data.build.events import count_events
+from distrib.data.batches import Batch, Piles, mapped, offsets_of, take
+from distrib.data.build.coding import Ids, draw, keys_of
+from distrib.data.build.pairs import distinct_pairs
+from distrib.data.database import open_database
+from distrib.data.dataset import SIDES, Side
 from distrib.data.prepare_options import SplitOptions
-from distrib.data.logs.times import parse_date
 from distrib.errors import UserError
 
 USUAL = ["train", "valid", "test"]
 NEED_TIMES = ("temporal", "windows", "weekend")
-HISTOGRAM_BITS = 16
 TRAIN_TO_VALID = [6.0, 1.0]
 WINDOWS = 10
 LONGTAIL_GROUPS = 50
@@ -24,73 +26,133 @@ LONGTAIL_GAMMAS = (200, 10, 2)
 LONGTAIL_TEST_SHARE = 0.1
 
 
-def split_temporal(database: Database, options: SplitOptions) -> list[str]:
-    if options.cuts:
-        cuts = [parse_date(database, "cuts", text) for text in options.cuts]
-    else:
-        cuts = _cuts(database, "SELECT time AS key FROM events", options.ratios)
-    _assign(database, _place("time", cuts))
-    return USUAL
+@dataclass
+class Unsplit:
+    """A log's rows, each pile sorted by pair."""
+
+    piles: Piles
+    ordinary: Callable[[], Iterator[Batch]]  # the rows that decide an everyday split's cuts
+    ids: dict[Side, Ids]
+    options: SplitOptions
+    cuts: list[int] | None  # `cuts=`
+    scratch: Path
 
 
-def split_random(database: Database, options: SplitOptions) -> list[str]:
-    _add_pair_draws(database, options.seed)
-    _assign(database, _place("key", _cuts(database, "FROM events", options.ratios)))
-    return USUAL
+@dataclass
+class Splitting:
+    names: list[str]
+    place: Callable[[Batch], np.ndarray]  # each row's place in `names`; a row past them is dropped
+    cuts: list[int] = field(default_factory=list)  # on a split by time, where each after the first begins
 
 
-def split_none(database: Database, options: SplitOptions) -> list[str]:
-    return ["train"]
+class Ranks:
+    """The order of more integers than fit in memory."""
+
+    def __init__(self, parts: Iterable[np.ndarray], scratch: Path) -> None:
+        lengths = []
+
+        def in_order() -> Iterator[Batch]:
+            for part in filter(len, parts):
+                lengths.append(len(part))
+                yield {"key": np.sort(part)}
+
+        keys = mapped(in_order(), {"key": "int64"}, scratch)["key"]
+        self.total = len(keys)
+        self.parts = np.split(keys, offsets_of(np.array(lengths, np.int64))[1:-1])
+
+    def below(self, key: int) -> int:
+        if not -(2**63) <= key < 2**63:
+            return self.total * (key > 0)
+        return sum(int(part.searchsorted(key)) for part in self.parts)
+
+    def at(self, rank: int) -> int:
+        low, high = min(int(part[0]) for part in self.parts), max(int(part[-1]) for part in self.parts)
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.below(middle) <= rank else (low, middle - 1)
+        return low
+
+    def quantile(self, share: float) -> int:
+        return self.at(int(share * (self.total - 1)))
+
+    def cuts(self, ratios: list[float]) -> list[int]:
+        """The keys at which each later share begins: the nearest boundaries between two keys."""
+        bounds, cuts = list(accumulate(map(Fraction, ratios))), []
+        for bound in bounds[:-1]:
+            rank = min(self.total - 1, round(self.total * bound / bounds[-1]))
+            key = self.at(rank) if self.total else 0
+            cuts.append(key if 2 * rank <= self.below(key) + self.below(key + 1) else key + 1)
+        return cuts
 
 
-def split_windows(database: Database, options: SplitOptions) -> list[str]:
-    first, last = database.row("SELECT min(time), max(time) FROM events")
-    cut = last - (last - first) // WINDOWS
-    users = f"SELECT DISTINCT user_code FROM events WHERE time >= {cut}"
-    order = draw(options.seed, "user_code")
-    database.replace("halves", f"SELECT user_code, ntile(2) OVER (ORDER BY {order}, user_code) AS half FROM ({users})")
-    _assign(database, f"CASE WHEN time < {cut} THEN 0 ELSE half END", "events LEFT JOIN halves USING (user_code)")
-    return USUAL
+def split_at(names: list[str], cuts: list[int]) -> Splitting:
+    return Splitting(names, lambda rows: _place(rows["time"], cuts), cuts)
 
 
-def split_weekend(database: Database, options: SplitOptions) -> list[str]:
-    _add_pair_draws(database, options.seed)
-    # Integer division rounds towards zero, which before 1970 could cross midnight.
-    weekend = "isodow(make_timestamptz(time // 1000 - (time % 1000 < 0)::BIGINT)) >= 6"
-    database.replace("events", f"SELECT *, {weekend} AS weekend FROM events")
-    cuts = _cuts(database, "FROM events WHERE NOT weekend", TRAIN_TO_VALID)
-    _assign(database, f"CASE WHEN weekend THEN 2 ELSE {_place('key', cuts)} END")
-    return USUAL
+def split_temporal(log: Unsplit) -> Splitting:
+    times = (rows["time"] for rows in log.ordinary())
+    return split_at(USUAL, log.cuts or Ranks(times, log.scratch).cuts(log.options.ratios))
 
 
-def split_longtail(database: Database, options: SplitOptions) -> list[str]:
-    key = draw(options.seed, "user_code", "item_code")
-    build_by_slices(
-        database, "pairs", f"SELECT *, {key} AS key FROM (SELECT DISTINCT user_code, item_code FROM {{events}})"
-    )
-    database.replace(
-        "bands",
-        f"""SELECT item_code, size, ntile({LONGTAIL_GROUPS}) OVER (ORDER BY size DESC, item_code) - 1 AS band
-        FROM (SELECT item_code, count(*) AS size FROM pairs GROUP BY ALL)""",
-    )
-    sizes = np.array([size for (size,) in database.rows("SELECT sum(size) FROM bands GROUP BY band ORDER BY band")])
-    if len(sizes) < LONGTAIL_GROUPS:
-        raise UserError(f"split=longtail needs at least {LONGTAIL_GROUPS} items, and the log has {len(sizes)}")
+def split_random(log: Unsplit) -> Splitting:
+    # By the ids' hashes and not their codes, so that one id more leaves the other pairs where they were.
+    keys = {side: keys_of(log.ids[side].values) for side in SIDES}
+
+    def draws(rows: Batch) -> np.ndarray:
+        return draw(log.options.seed, *(keys[side][rows[side]] for side in SIDES))
+
+    cuts = Ranks(map(draws, log.ordinary()), log.scratch).cuts(log.options.ratios)
+    return Splitting(USUAL, lambda rows: _place(draws(rows), cuts))
+
+
+def split_none(log: Unsplit) -> Splitting:
+    return Splitting(["train"], lambda rows: np.zeros_like(rows["split"]))
+
+
+def split_windows(log: Unsplit) -> Splitting:
+    firsts, lasts = zip(*((int(rows["time"].min()), int(rows["time"].max())) for rows in log.piles), strict=True)
+    cut = max(lasts) - (max(lasts) - min(firsts)) // WINDOWS
+    users = np.concatenate([np.unique(rows["user"][rows["time"] >= cut]) for rows in log.piles])
+    halves = np.zeros(len(log.ids["user"]), np.int8)
+    halves[users[draw(log.options.seed, users).argsort(kind="stable")]] = 1 + _tiles(len(users), 2)
+    return Splitting(USUAL, lambda rows: halves[rows["user"]] * (rows["time"] >= cut))
+
+
+def split_weekend(log: Unsplit) -> Splitting:
+    def mark_weekends(rows: Batch) -> Batch:
+        database.store("times", pa.table({"place": np.arange(len(rows["time"])), "time": rows["time"] // 1000}))
+        weekend = database.table("SELECT isodow(make_timestamptz(time)) >= 6 FROM times ORDER BY place")
+        return rows | {"split": weekend.column(0).to_numpy() * np.int8(2)}
+
+    with open_database(log.scratch, log.options.timezone) as database:
+        log.piles.update(mark_weekends)
+    weekdays = (_pair_draws(take(rows, rows["split"] == 0), log) for rows in log.piles)
+    cuts = Ranks(weekdays, log.scratch).cuts(TRAIN_TO_VALID)
+    return Splitting(USUAL, lambda rows: np.maximum(rows["split"], _place(_pair_draws(rows, log), cuts)))
+
+
+def split_longtail(log: Unsplit) -> Splitting:
+    counts = np.zeros(len(log.ids["item"]), np.int64)
+    for rows in log.piles:
+        np.add.at(counts, distinct_pairs(rows)["item"], 1)
+    if (num_items := np.count_nonzero(counts)) < LONGTAIL_GROUPS:
+        raise UserError(f"split=longtail needs at least {LONGTAIL_GROUPS} items, and the log has {num_items}")
+    bands = np.zeros(len(counts), np.int64)
+    bands[np.argsort(-counts, kind="stable")[:num_items]] = _tiles(num_items, LONGTAIL_GROUPS)
+    sizes = np.bincount(bands, counts).astype(np.int64)
     ends = longtail_quotas(sizes).cumsum(axis=0)
-    rest = sizes - ends[-1]
-    columns = {f"end{test}": end for test, end in enumerate(ends)}
-    columns["valid_end"] = ends[-1] + np.round(rest * TRAIN_TO_VALID[1] / sum(TRAIN_TO_VALID)).astype(np.int64)
-    database.store("quotas", pa.table({"band": np.arange(len(sizes)), **columns}))
-    tests = " ".join(f"WHEN place <= end{test} THEN {2 + test}" for test in range(len(ends)))
-    database.replace(
-        "pairs",
-        f"""SELECT user_code, item_code, CASE {tests} WHEN place <= valid_end THEN 1 ELSE 0 END AS drawn FROM (
-            SELECT user_code, item_code, band, row_number() OVER (PARTITION BY band ORDER BY key) AS place
-            FROM pairs JOIN bands USING (item_code)) JOIN quotas USING (band)""",
-    )
-    _assign(database, "drawn", "events JOIN pairs USING (user_code, item_code)")
-    database.run("DROP TABLE pairs")
-    return ["train", "valid", *(f"test_gamma{gamma}" for gamma in LONGTAIL_GAMMAS)]
+    valid = np.round((sizes - ends[-1]) * TRAIN_TO_VALID[1] / sum(TRAIN_TO_VALID)).astype(np.int64)
+
+    def keys(rows: Batch) -> np.ndarray:
+        """By band, and at random inside it."""
+        return bands[rows["item"]] << 57 | _pair_draws(rows, log) >> 6
+
+    ranks = Ranks((keys(distinct_pairs(rows)) for rows in log.piles), log.scratch)
+    starts = (offsets_of(sizes)[:-1] + np.vstack([np.zeros_like(valid), ends, ends[-1] + valid])).T.ravel()
+    cuts = [ranks.at(start) if start < ranks.total else 2**63 - 1 for start in starts.tolist()]
+    places = np.tile(np.array([*range(2, 2 + len(ends)), 1, 0], np.int8), LONGTAIL_GROUPS)
+    names = ["train", "valid", *(f"test_gamma{gamma}" for gamma in LONGTAIL_GAMMAS)]
+    return Splitting(names, lambda rows: places[np.searchsorted(cuts, keys(rows), "right") - 1])
 
 
 def longtail_quotas(sizes: np.ndarray) -> np.ndarray:
@@ -100,7 +162,7 @@ def longtail_quotas(sizes: np.ndarray) -> np.ndarray:
     return np.floor(wanted * min(1.0, (sizes / wanted.sum(axis=0)).min())).astype(np.int64)
 
 
-RULES: dict[str, Callable[[Database, SplitOptions], list[str]]] = {
+RULES: dict[str, Callable[[Unsplit], Splitting]] = {
     "temporal": split_temporal,
     "random": split_random,
     "none": split_none,
@@ -110,39 +172,14 @@ RULES: dict[str, Callable[[Database, SplitOptions], list[str]]] = {
 }
 
 
-def _add_pair_draws(database: Database, seed: int) -> None:
-    database.replace("events", f"SELECT *, {draw(seed, 'user_code', 'item_code')} AS key FROM events")
+def _pair_draws(rows: Batch, log: Unsplit) -> np.ndarray:
+    return draw(log.options.seed, rows["user"], rows["item"])
 
 
-def _assign(database: Database, split: str, rows: str = "events") -> None:
-    before = count_events(database)
-    database.replace("events", f"SELECT user_code, item_code, time, rating, ({split})::TINYINT AS split FROM {rows}")
-    assert count_events(database) == before
+def _place(keys: np.ndarray, cuts: list[int]) -> np.ndarray:
+    return sum(((keys >= cut).view(np.int8) for cut in cuts), np.zeros(len(keys), np.int8))
 
 
-def _place(column: str, cuts: list[int]) -> str:
-    return " + ".join(f"({column} >= {cut})::TINYINT" for cut in cuts)
-
-
-def _cuts(database: Database, rows: str, ratios: list[float]) -> list[int]:
-    """The values of `key` at which each later share begins."""
-    total, low, high = database.row(f"SELECT count(*), min(key), max(key) FROM ({rows})")
-    bounds = list(accumulate(map(Fraction, ratios)))
-    ranks = [min(total - 1, round(total * bound / bounds[-1])) for bound in bounds[:-1]]
-    return [_cut_near(database, rows, rank, low, high) if total else 0 for rank in ranks]
-
-
-def _cut_near(database: Database, rows: str, rank: int, low: int, high: int) -> int:
-    """The boundary between two keys that is nearest to `rank`, by narrowing a histogram: a sort would need the rows."""
-    while True:
-        shift = max(0, (high - low).bit_length() - HISTOGRAM_BITS)
-        bins = database.table(
-            f"""SELECT count(*) AS size, min(key) AS low, max(key) AS high FROM ({rows})
-            WHERE key BETWEEN {low} AND {high} GROUP BY key >> {shift} ORDER BY low"""
-        )
-        sizes = bins["size"].to_numpy()
-        place = int(np.searchsorted(sizes.cumsum(), rank, side="right"))
-        rank -= int(sizes[:place].sum())
-        low, high = bins["low"][place].as_py(), bins["high"][place].as_py()
-        if low == high:
-            return low if 2 * rank <= sizes[place] else low + 1
+def _tiles(count: int, tiles: int) -> np.ndarray:
+    """The tile of each of `count` things in a row. The first tiles take one more where they do not divide."""
+    return np.repeat(np.arange(tiles), count // tiles + (np.arange(tiles) < count % tiles))

@@ -6,6 +6,12 @@ from distrib import console
 from distrib.data.dataset import Dataset
 from distrib.data.logs.times import spell_time
 
+SET_ASIDE = {
+    "stray_time": "dated far from all others",
+    "flood": "in a flood from one user",
+    "surplus": "older ones of the busiest users",
+}
+
 
 def summarize(dataset: Dataset) -> str:
     manifest = dataset.manifest
@@ -16,6 +22,11 @@ def summarize(dataset: Dataset) -> str:
         lines.append(f"Skipped {manifest['files_skipped']:,} files in partitions outside since= and until=")
     if manifest["min_rating"] is not None:
         lines.append(f"Ratings of {manifest['min_rating']:g} and above are liked (min_rating=); the others only seen")
+    if aside := manifest["set_aside"]:
+        kinds = ", ".join(f"{count:,} {SET_ASIDE[reason]}" for reason, count in aside.items())
+        lines.append(f"So that no one user decides the model, some rows are seen but not learned from: {kinds}")
+    if manifest["weights"] and manifest["weights"]["cap"] < 1e38:
+        lines.append(f"A row's weight counts up to {manifest['weights']['cap']:.4g}")
     header = ["split", "rows", "liked", "users", "items", "cold users", "cold items", "repeated", "shift (KL)"]
     header += ["from (UTC)", "to"] if dataset.has_times else []
     lines.append(console.table(header, [_row(manifest, name) for name in dataset.splits]))
@@ -34,4 +45,4 @@ def _row(manifest: dict[str, Any], name: str) -> list[str]:
     else:
         cells += [f"{counts['cold_users']:,}", f"{counts['cold_items']:,}", f"{manifest['repeated_pairs'][name]:,}"]
         cells.append(f"{manifest['kl_from_train'][name]:.3f}")
-    return cells + [spell_time(time) for time in manifest["time_spans"].get(name, [])]
+    return cells + ([*map(spell_time, manifest["time_spans"].get(name, []))] or ["-"] * 2 * manifest["has_times"])

@@ -1,236 +1,166 @@
-"""Writes `events` as a dataset's files. `dataset.py` describes the format."""
+"""Writes one part of a dataset: its rows in time order, and each split's liked rows shuffled."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib import console
-from distrib.data.build.events import count_repeated_pairs
-from distrib.data.database import Database, draw
-from distrib.data.dataset import FORMAT, SIDES, Side
-from distrib.data.parts import SHUFFLED_ROW_GROUP
+from distrib.data import batches
+from distrib.data.batches import Batch, Piles, even_edges, joined, offsets_of, order_by, size, take
+from distrib.data.build import shares
+from distrib.data.build.coding import draw
+from distrib.data.build.pairs import runs
+from distrib.data.build.settle import Contents
+from distrib.data.dataset import NANOSECONDS, SIDES, Side
+from distrib.data.parts import ROW_GROUP, SHUFFLED_ROW_GROUP, TIME_UNIT, TYPES, Part, clip_times, span_array
 
-Batch = dict[str, np.ndarray]
-TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "time": "int64", "rating": "float32"}
-
-
-@dataclass
-class Contents:
-    """What `events` holds. `kept_codes` has, for each side, a table of ids that must keep their `code`."""
-
-    rule: str
-    splits: list[str]
-    has_times: bool
-    has_ratings: bool
-    min_rating: float | None
-    repeats: bool
-    seed: int
-    kept_codes: dict[Side, str] = field(default_factory=dict)
-
-    @property
-    def liked(self) -> str:
-        return "true" if self.min_rating is None else f"(rating >= '{self.min_rating!r}'::DOUBLE::FLOAT)"
-
-    @property
-    def time_column(self) -> list[str]:
-        return ["time"] if self.has_times else []
-
-    @property
-    def rating_column(self) -> list[str]:
-        return ["rating"] if self.has_ratings else []
+_ENCODINGS = {"user": "BYTE_STREAM_SPLIT", "item": "BYTE_STREAM_SPLIT", "time": "DELTA_BINARY_PACKED"}
+_SAMPLES_IN_A_PILE = 100
 
 
-def write_dataset(database: Database, folder: Path, contents: Contents) -> dict[str, Any]:
-    """Writes all but the manifest, and returns the manifest's entries that follow from the rows."""
-    digest = hashlib.sha256(repr((contents.rule, contents.splits, contents.repeats)).encode())
-    splits, sizes = contents.splits, {}
-    with console.progress("Writing", 2 + 2 * len(splits), "part") as bar:
-        repeated = count_repeated_pairs(database, splits)
-        for side in SIDES:
-            ids = _assign_codes(database, side, contents)
-            pq.write_table(pa.table({"id": ids}), folder / f"{side}s.parquet")
-            sizes[side] = len(ids)
-            digest.update(_digest_ids(ids))
-        database.replace(
-            "events",
-            f"""SELECT users.final AS user_code, items.final AS item_code, time, rating, split,
-                {contents.liked} AS liked
-            FROM events JOIN user_codes AS users ON user_code = users.code
-                JOIN item_codes AS items ON item_code = items.code""",
+class ParquetWriter:
+    def __init__(self, path: Path, names: Sequence[str], time_unit: int = 1) -> None:
+        self._names, self._time_unit = names, time_unit if "time" in names else 1
+        fields = [pa.field(name, pa.from_numpy_dtype(np.dtype(TYPES[name])), nullable=False) for name in names]
+        self._schema = pa.schema(fields, {TIME_UNIT: str(time_unit)} if self._time_unit > 1 else None)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._writer = pq.ParquetWriter(
+            path,
+            self._schema,
+            compression="zstd",
+            use_dictionary=[name for name in names if name in ("rating", "weight")],
+            column_encoding={name: _ENCODINGS[name] for name in names if name in _ENCODINGS},
+            write_statistics=["split", "time"] if "split" in names else False,
+            write_page_checksum=True,
+            write_batch_size=1 << 16,
         )
-        bar.update()
-        digest.update(_write_rows(database, folder / "rows.parquet", contents))
-        bar.update()
-        (folder / "shuffled").mkdir()
-        by_split, item_counts = {}, {}
-        for place, name in enumerate(splits):
-            rows = f"(FROM events WHERE split = {place})"
-            write_shuffled(database, rows, folder / "shuffled" / f"{name}.parquet", contents)
-            bar.update()
-            by_split[name], item_counts[name] = _write_index(database, rows, folder / "index" / name, sizes, contents)
-            bar.update()
-    tally = database.rows(
-        "SELECT count(*), min(time), max(time), max(rating) FROM events GROUP BY split ORDER BY split"
-    )
-    warm = {side: int(np.count_nonzero(by_split["train"][side][1])) for side in SIDES}
-    return {
-        "popshift": "dataset",
-        "format": FORMAT,
-        "fingerprint": digest.hexdigest(),
-        "split": contents.rule,
-        "users": sizes["user"],
-        "items": sizes["item"],
-        "rows": {name: row[0] for name, row in zip(splits, tally, strict=True)},
-        "has_times": contents.has_times,
-        "has_ratings": contents.has_ratings,
-        "top_rating": max(row[3] for row in tally) if contents.has_ratings else None,
-        "min_rating": contents.min_rating,
-        "repeats": contents.repeats,
-        "time_spans": {name: list(row[1:3]) for name, row in zip(splits, tally, strict=True) if contents.has_times},
-        "splits": {
-            name: {
-                "liked_rows": int(item_counts[name].sum()),
-                **{f"{side}s": int(by_split[name][side][0].sum()) for side in SIDES},
-                **{f"cold_{side}s": int(by_split[name][side][0][warm[side] :].sum()) for side in SIDES},
-            }
-            for name in splits
-        },
-        "repeated_pairs": repeated,
-        "kl_from_train": {name: popularity_shift(item_counts["train"], item_counts[name]) for name in splits[1:]},
-    }
+
+    def __enter__(self) -> "ParquetWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.close()
+
+    def write(self, rows: Batch) -> None:
+        if self._time_unit > 1:
+            rows = rows | {"time": rows["time"] // self._time_unit}
+        if size(rows):
+            self._writer.write_table(pa.table([rows[name] for name in self._names], schema=self._schema), ROW_GROUP)
 
 
-def popularity_shift(train_counts: np.ndarray, other_counts: np.ndarray) -> float:
-    """KL(train ‖ other) over item counts, with one added to each."""
-    train, other = ((counts + 1) / (counts + 1).sum() for counts in (train_counts, other_counts))
-    return float(np.sum(train * np.log(train / other)))
+def unit_of(times: np.ndarray, largest: int = NANOSECONDS) -> int:
+    """The coarsest of a second, a millisecond and so on, up to `largest`, in which the times are whole."""
+    while largest > 1 and not np.array_equal(times // largest * largest, times):
+        largest //= 1000
+    return largest
 
 
-def write_shuffled(database: Database, rows: str, path: Path, contents: Contents) -> None:
-    names = ["user", "item", *contents.time_column]
-    keys = ["user_code", "item_code", *contents.time_column]
-    query = f"SELECT {_select(names)} FROM {rows} WHERE liked ORDER BY {draw(contents.seed, *keys)}"
-    _write_parquet(path, names, database.batches(query), SHUFFLED_ROW_GROUP)
+def in_final_order(piles: Piles, codes: dict[Side, np.ndarray], contents: Contents, scratch: Path) -> Iterator[Batch]:
+    """Drains the settled rows, in their final codes and ordered by (time, user, item)."""
+    stride = max(1, batches.PILE_ROWS // _SAMPLES_IN_A_PILE)
+    spans = span_array([contents.time_spans.get(split) for split in contents.splits])
+
+    def keys(rows: Batch) -> np.ndarray:
+        return rows["time"] if contents.has_times else codes["user"][rows["user"]]
+
+    sample = np.sort(np.concatenate([keys(take(rows, slice(None, None, stride))) for rows in piles] or [[]]))
+    with Piles(np.unique(sample[_SAMPLES_IN_A_PILE::_SAMPLES_IN_A_PILE]), scratch) as by_time:
+        for rows in piles.drain():
+            if contents.repeats:
+                times = clip_times(rows["time"], rows["split"], spans) if contents.has_times else None
+                window = contents.window or 0
+                rows["counted"] = shares.counted(rows, window, times) if contents.is_bounded else rows["liked"]
+            by_time.add(rows | {side: codes[side][rows[side]] for side in SIDES}, keys(rows))
+        for rows in by_time.drain():
+            time = [rows["time"] // unit_of(rows["time"])] if contents.has_times else []
+            yield take(rows, order_by(*time, rows["user"], rows["item"]))
 
 
-def _select(names: list[str]) -> str:
-    return ", ".join(f'{name}_code AS "{name}"' if name in SIDES else name for name in names)
+class PartWriter:
+    """`part.splits` are the last of the dataset's splits, or all of them."""
+
+    def __init__(self, folder: Path, part: Part, contents: Contents, sizes: dict[Side, int], scratch: Path) -> None:
+        self._folder, self._part, self._contents, self._scratch = folder, part, contents, scratch
+        self.rows, self._liked_rows = np.zeros((2, len(part.splits)), np.int64)
+        self._id_rows = {side: np.zeros(sizes[side], np.int64) for side in SIDES}
+        self._time_unit = unit_of(np.array([span for span in part.time_spans if span], np.int64))
+
+    def write_rows(self, ordered: Iterable[Batch]) -> bytes:
+        """Returns a digest of the rows. Each column has its own, so that batch sizes leave no trace."""
+        names, skipped = self._contents.columns, len(self._contents.splits) - len(self._part.splits)
+        digests = {name: hashlib.sha256(name.encode()) for name in names}
+        with ParquetWriter(self._folder / "rows.parquet", names) as writer:
+            for rows in ordered:
+                rows["split"] = rows["split"] - np.int8(skipped)
+                writer.write(rows)
+                for name in names:
+                    digests[name].update(np.ascontiguousarray(rows[name]).data)
+                for place in range(len(self.rows)):
+                    in_split = rows["split"] == place
+                    self.rows[place] += np.count_nonzero(in_split)
+                    self._liked_rows[place] += np.count_nonzero(in_split & rows["liked"])
+                for side in SIDES:
+                    np.add.at(self._id_rows[side], rows[side], 1)
+                if "time" in rows:
+                    self._time_unit = unit_of(rows["time"], self._time_unit)
+        return b"".join(digest.digest() for digest in digests.values())
+
+    def read(self, names: Sequence[str], only: str | None = None) -> Iterator[Batch]:
+        """The written rows as they are learned; with `only`, those for which that column is true."""
+        wanted = [name for name in names if name in self._contents.columns]
+        for rows in self._part.rows(self._folder, self._part.splits, [*wanted, *filter(None, [only])], clipped=True):
+            if "weight" in rows:
+                rows["weight"] = self._contents.scaled(rows["weight"])
+            yield take(rows, rows.pop(only)) if only else rows
+
+    def by_id(self, side: Side, names: Sequence[str], only: str | None = None) -> Iterator[Batch]:
+        """Those rows again, a range of that side's codes at a time, each in time order."""
+        with Piles(even_edges(self._id_rows[side]), self._scratch) as piles:
+            for rows in self.read(names, only):
+                piles.add(rows, rows[side])
+            yield from piles.drain()
+
+    def write_shuffled(self, keys: dict[Side, np.ndarray]) -> None:
+        """A row group is the liked rows whose hashes begin alike, so one row more changes one group.
+
+        A paper's split is instead in the order of a hash of the codes, cut into equal groups, as its results were made.
+        """
+        contents, is_keyed = self._contents, self._contents.is_bounded
+        names = [name for name in ("user", "item", "time", "weight") if name in contents.columns]
+        bits = np.array([(max(int(count) - 1, 0) // SHUFFLED_ROW_GROUP).bit_length() for count in self._liked_rows])
+        first_groups = offsets_of(1 << bits)
+        with Piles(even_edges(np.repeat(self._liked_rows >> bits, 1 << bits)), self._scratch) as piles:
+            for rows in self.read([*names, "split"], "liked"):
+                pair = [keys[side][rows[side]] if is_keyed else rows[side] for side in SIDES]
+                hashes = draw(contents.seed, *pair, *[rows["time"]] if contents.has_times else [])
+                groups = first_groups[rows["split"]] + (hashes >> (63 - bits)[rows["split"]])
+                piles.add(rows | {"order": groups.astype(np.int32) if is_keyed else hashes}, groups)
+            paths = (self._folder / "shuffled" / f"{name}.parquet" for name in self._part.written_as)
+            with ExitStack() as stack:
+                writers = [stack.enter_context(ParquetWriter(path, names, self._time_unit)) for path in paths]
+                ordered = (take(rows, order_by(rows["split"], rows["order"])) for rows in piles.drain())
+                for group in _runs_of(ordered, "order") if is_keyed else _equal_groups(_runs_of(ordered, "split")):
+                    writers[group["split"][0]].write(group)
 
 
-def _assign_codes(database: Database, side: Side, contents: Contents) -> pa.Array:
-    """Makes the table of final codes for the ids that still have a row, and returns those ids in order."""
-    kept = contents.kept_codes.get(side, "(SELECT '' AS id, 0 AS code WHERE false)")
-    firsts = f"SELECT {side}_code AS code, min(split) FILTER ({contents.liked}) AS first FROM events GROUP BY ALL"
-    database.replace(
-        f"{side}_codes",
-        f"""SELECT ids.code, id, number,
-            (row_number() OVER (ORDER BY kept.code NULLS LAST, first NULLS LAST, ids.code) - 1)::INTEGER AS final
-        FROM ({firsts}) JOIN {side}_ids AS ids USING (code) LEFT JOIN {kept} AS kept USING (id)""",
-    )
-    all_numbers = database.value(f"SELECT count(number) = count(*) FROM {side}_codes")
-    ids = database.table(f"SELECT {'number' if all_numbers else 'id'} FROM {side}_codes ORDER BY final").column(0)
-    return (ids if all_numbers else ids.cast(pa.large_string())).combine_chunks()
+def _runs_of(piles: Iterable[Batch], name: str) -> Iterator[Batch]:
+    for rows in piles:
+        for start, length in zip(*runs(rows[name]), strict=True):
+            yield take(rows, slice(start, start + length))
 
 
-def _digest_ids(ids: pa.Array) -> bytes:
-    text = ids.cast(pa.large_string())
-    _, offsets, characters = text.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(text) + 1)
-    return hashlib.sha256(ends.data).digest() + hashlib.sha256(characters[: ends[-1]]).digest()
-
-
-def _write_rows(database: Database, path: Path, contents: Contents) -> bytes:
-    """Returns a digest of the rows. Each column has its own, so that batch sizes leave no trace."""
-    names = ["user", "item", "split", "liked", *contents.time_column, *contents.rating_column]
-    order = ", ".join([*contents.time_column, "user_code", "item_code", "split", *contents.rating_column])
-    digests = {name: hashlib.sha256(name.encode()) for name in names}
-
-    def digested() -> Iterator[Batch]:
-        for batch in database.batches(f"SELECT {_select(names)} FROM events ORDER BY {order}"):
-            for name in names:
-                digests[name].update(batch[name].data)
-            yield batch
-
-    _write_parquet(path, names, digested(), 16 * SHUFFLED_ROW_GROUP)
-    return b"".join(digest.digest() for digest in digests.values())
-
-
-def _write_parquet(path: Path, names: list[str], batches: Iterable[Batch], group_rows: int) -> None:
-    """Every row group but the last has exactly `group_rows` rows."""
-    schema = pa.schema([(name, pa.from_numpy_dtype(np.dtype(TYPES[name]))) for name in names])
-    pending = schema.empty_table()
-    with pq.ParquetWriter(path, schema, use_dictionary=False, write_page_checksum=True) as writer:
-        for batch in batches:
-            pending = pa.concat_tables([pending, pa.table(batch, schema=schema)])
-            if whole := len(pending) // group_rows * group_rows:
-                writer.write_table(pending[:whole], group_rows)
-                pending = pending[whole:]
-        if len(pending):
-            writer.write_table(pending, group_rows)
-
-
-class _ArrayFile:
-    """A one-dimensional .npy file, written in pieces. NumPy pads its header so that the length can be set last."""
-
-    def __init__(self, path: Path, dtype: str) -> None:
-        self.path, self.dtype, self.length = path, np.dtype(dtype), 0
-        np.save(path, np.empty(0, dtype))
-
-    def append(self, values: np.ndarray) -> None:
-        self.length += len(values)
-        with open(self.path, "r+b") as file:
-            header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length,)}
-            np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, 2)
-            file.write(np.ascontiguousarray(values, self.dtype).data)
-
-
-def _write_index(
-    database: Database, rows: str, folder: Path, sizes: Mapping[Side, int], contents: Contents
-) -> tuple[dict[Side, tuple[np.ndarray, np.ndarray]], np.ndarray]:
-    """Returns, for each side, which ids have a row and which a liked row; and the items' liked counts."""
-    folder.mkdir(parents=True)
-    stored = {"items": "item", "liked": "liked"} | ({"ratings": "rating"} if contents.has_ratings else {})
-    arrays = {column: _ArrayFile(folder / f"{name}.npy", TYPES[column]) for name, column in stored.items()}
-    pair_counts = np.zeros(sizes["user"], np.int64)
-    liked_counts = {side: np.zeros(sizes[side], np.int64) for side in SIDES}
-    has_item = np.zeros(sizes["item"], bool)
-    order = "user_code, item_code" + (", time, rating" if contents.repeats or contents.kept_codes else "")
-    query = f"SELECT {_select(['user', *stored.values()])} FROM {rows} ORDER BY {order}"
-    for batch, is_latest in _with_pair_ends(database.batches(query)):
-        for side in SIDES:
-            np.add.at(liked_counts[side], batch[side][batch["liked"]], 1)
-        np.add.at(pair_counts, batch["user"][is_latest], 1)
-        has_item[batch["item"]] = True
-        for column, array in arrays.items():
-            array.append(batch[column][is_latest])
-    np.save(folder / "user_offsets.npy", np.append(0, pair_counts.cumsum()))
-    np.save(folder / "user_counts.npy", liked_counts["user"])
-    np.save(folder / "item_offsets.npy", np.append(0, liked_counts["item"].cumsum()))
-    if contents.has_times:
-        times = _ArrayFile(folder / "times.npy", "int64")
-        for batch in database.batches(f"SELECT time FROM {rows} WHERE liked ORDER BY item_code, time"):
-            times.append(batch["time"])
-    present: dict[Side, np.ndarray] = {"user": pair_counts > 0, "item": has_item}
-    return {side: (present[side], liked_counts[side] > 0) for side in SIDES}, liked_counts["item"]
-
-
-def _with_pair_ends(batches: Iterator[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Marks the last row of each pair in batches that are sorted by pair."""
-
-    def keys(batch: Batch) -> np.ndarray:
-        return batch["user"].astype(np.int64) << 32 | batch["item"]
-
-    batch = next(batches, None)
-    while batch is not None:
-        following = next(batches, None)
-        steps = np.diff(keys(batch), append=keys(following)[0] if following else np.iinfo(np.int64).max)
-        assert (steps >= 0).all(), "the index is not sorted"
-        yield batch, steps > 0
-        batch = following
+def _equal_groups(by_split: Iterable[Batch]) -> Iterator[Batch]:
+    """Only a split's last group is short."""
+    for _, of_split in itertools.groupby(by_split, lambda rows: rows["split"][0]):
+        left: list[Batch] = []
+        for rows in of_split:
+            rows = joined([*left, rows])
+            groups = [take(rows, slice(at, at + SHUFFLED_ROW_GROUP)) for at in range(0, size(rows), SHUFFLED_ROW_GROUP)]
+            yield from groups[:-1]
+            left = groups[-1:]
+        yield from left

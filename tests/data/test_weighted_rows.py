@@ -1,0 +1,47 @@
+"""Weights, hits and seen events, from the log to what a method reads."""
+
+import numpy as np
+import pytest
+from dataset_views import START, assert_whole, logged
+from log_files import csv_text, from_text, write
+
+from distrib.data.build.extend import extend
+from distrib.data.history import History
+from distrib.data.stream import Layout, open_stream
+
+HEADER = ["user", "item", "event", "timestamp"]
+EVENTS = [
+    (1, 1, "buy"),
+    (1, 1, "view"),
+    (1, 2, "view"),
+    (2, 1, "view"),
+    (2, 2, "buy"),
+    (2, 2, "return"),
+    (2, 3, "return"),
+]
+OPTIONS = ["split=none", "columns.event=event", "weights={view:1,buy:5,return:0}", "hits=[buy]", "seen=[buy]"]
+TEXT = csv_text([(*event, START + second) for second, event in enumerate(EVENTS)], HEADER)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_purchase_outlasts_a_later_view_or_return(repeats, tmp_path):
+    dataset = from_text(tmp_path, TEXT, *OPTIONS, f"repeats={repeats}")
+    index, history = dataset.indexes["train"], History(dataset, ["train"])
+    assert index.liked.tolist() == [True, True, True, True, False]
+    assert index.hits.tolist() == index.seen.tolist() == [True, False, False, True, False]
+    assert history.seen_own(np.arange(2), np.tile(np.arange(2), (2, 1)), flagged=True).tolist() == [[1, 0], [0, 1]]
+    weights = np.array([5, 1, 1, 1, 5] if repeats else [5, 1, 1, 5])
+    assert history.user_histories.weights == pytest.approx(weights / weights.mean())
+    assert history.item_weights * weights.mean() == pytest.approx([7 if repeats else 6, 6])
+    for order in ("time", "shuffle"):
+        (chunk,) = open_stream(history, order, Layout(8, 8), np.arange(1), 0, False).chunks(0, 1)
+        by_user = np.bincount(chunk.users.ravel(), chunk.weights.ravel() * 8)
+        assert by_user * weights.mean() == pytest.approx([7 if repeats else 6, 6])
+    assert_whole(dataset)
+
+
+def test_an_update_takes_a_purchase_that_arrives_late_and_nothing_twice(tmp_path):
+    old = from_text(tmp_path, TEXT, *OPTIONS)
+    day = write(tmp_path / "day.csv", TEXT + f"1,2,buy,{START}\n")
+    new = extend(old, old.splits, str(day), tmp_path / "new").dataset
+    assert logged(new, "user", "item", "weight", "hit", splits=["new"]) == [(1, 2, 5, True)]
