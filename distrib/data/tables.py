@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from distrib.data.build.prepare import build_dataset, dataset_target
+from distrib import files
+from distrib.data.build.prepare import build_dataset
 from distrib.data.database import first_line
 from distrib.data.dataset import Dataset
 from distrib.data.logs.log import LogReader
@@ -60,4 +61,4 @@ def prepare_table(
         reader.database.connection.register("in_memory", arrow)
         reader.add(NAME, Relation(reader.database, NAME, "FROM in_memory"))
 
-    return build_dataset(NAME, read, [], dataset_target(os.fspath(out), []), overwrite, options)
+    return build_dataset(NAME, read, [], files.location_of(out), overwrite, options)
