@@ -81,7 +81,7 @@ def even_shardings(specs: Sequence[Table], placement: str) -> dict[str, Sharding
 def faster_placement(specs: Sequence[Table], lookups: Mapping[str, int], hardware: Hardware) -> str:
     """Under `ddp` a rank takes in every other's gradients. Under `sharded` its rows come and their gradients go."""
     rate, overhead = _COSTS[hardware.device]
-    seconds = sum(lookups[spec.name] * spec.dim * 4 for spec in specs if not is_hot(spec)) / rate
+    seconds = sum(lookups.get(spec.name, 0) * spec.dim * 4 for spec in specs if not is_hot(spec)) / rate
     others = hardware.num_ranks - 1
     return "sharded" if overhead + 2 * seconds * others / hardware.num_ranks < seconds * others else "ddp"
 

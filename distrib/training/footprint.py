@@ -1,8 +1,6 @@
 """How much memory a rank needs to train. Mapped files are left out: ranks share them, and the kernel can drop them."""
 
-import itertools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,9 +9,8 @@ from distrib.console import logger
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.models.backbones.lightgcn import fan_outs
-from distrib.models.method import CosineMethod, Method
 from distrib.models.model import Model
+from distrib.models.needs import Needs, Sizes
 from distrib.models.table import Table
 from distrib.parallel.placement import (
     USABLE_SHARE,
@@ -27,19 +24,19 @@ from distrib.parallel.placement import (
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
 from distrib.runs.options import TrainOptions
+from distrib.runs.share import PIECE_BYTES
 from distrib.training import settings
+from distrib.training.checkpoints import MOST_COPIED_BYTES
 
 _FLOAT = 4
 # Counts, codes, orders and scores that a rank holds for every user and item.
 _BYTES_A_NODE = {"user": 40, "item": 100}
-# A pair's place in both of LightGCN's neighbour lists, and in both whole matrices of its exact form.
-_BYTES_AN_EDGE = {"scalable": 8, "exact": 32}
 
 
 @dataclass(frozen=True)
 class Workload:
     options: TrainOptions  # with the derived values
-    method: Method
+    model: Model
     specs: Sequence[Table]
     nodes: Mapping[Side, int]
     num_rows: int
@@ -53,7 +50,12 @@ class Workload:
     @classmethod
     def of_model(cls, options: TrainOptions, model: Model) -> "Workload":
         nodes: dict[Side, int] = {"user": model.history.num_users, "item": model.history.num_items}
-        return cls(options, model.method, model.specs, nodes, model.history.num_rows)
+        return cls(options, model, model.specs, nodes, model.history.num_rows)
+
+    def needs(self, num_ranks: int) -> Needs:
+        layout = settings.layout_of(self.options)
+        groups = math.ceil(layout.num_groups / num_ranks)
+        return self.model.needs(Sizes(groups * layout.group_size, groups, self.nodes, self.num_rows))
 
 
 class Footprint(NamedTuple):
@@ -64,7 +66,7 @@ class Footprint(NamedTuple):
     ranking: int
     host_tables: int  # those that its GPU has no room for
     indexes: int
-    saving: int  # a CPU rank makes this copy only where it fits
+    saving: int
 
     def peaks(self, device: str) -> tuple[int, int]:
         """On the GPU and on the host. A checkpoint is written behind the steps that follow a ranking."""
@@ -73,7 +75,7 @@ class Footprint(NamedTuple):
         return 0, self.tables + self.indexes + max(self.step + self.saving, self.ranking)
 
     def fits(self, hardware: Hardware, share: float = 1) -> bool:
-        on_gpu, on_host = (self if hardware.device == "cuda" else self._replace(saving=0)).peaks(hardware.device)
+        on_gpu, on_host = self.peaks(hardware.device)
         return on_gpu <= share * hardware.gpu_bytes and on_host <= share * hardware.host_bytes
 
 
@@ -84,10 +86,12 @@ def estimate(
     shardings = shardings or even_shardings(specs, placement)
     held = [_held(specs, shardings, num_ranks, rank) for rank in {0, *(each.rank for each in shardings.values())}]
     tables, host_tables = map(max, zip(*held, strict=True))
-    saving = sum(rows_per_rank(spec.num_rows, num_ranks) * (spec.dim + 1) for spec in specs) * _FLOAT
-    indexes = sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
-    indexes += workload.num_rows * _BYTES_AN_EDGE.get(_graph_form(workload.options), 0)
-    step, ranking = _step_floats(workload, placement, num_ranks), _ranking_floats(workload, num_ranks)
+    owned = sum(rows_per_rank(spec.num_rows, num_ranks) * (spec.dim + 1) for spec in specs) * _FLOAT
+    saving = owned if owned <= MOST_COPIED_BYTES else PIECE_BYTES
+    needs = workload.needs(num_ranks)
+    indexes = needs.index_bytes + sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
+    step = _step_floats(workload, needs, placement, num_ranks)
+    ranking = needs.ranking_floats + rows_per_rank(workload.nodes["item"], num_ranks) * needs.item_width
     return Footprint(tables, step * _FLOAT, ranking * _FLOAT, host_tables, indexes, saving)
 
 
@@ -102,38 +106,10 @@ def _held(specs: Sequence[Table], shardings: Mapping[str, Sharding], num_ranks: 
     return floats[0] * _FLOAT, floats[1] * _FLOAT
 
 
-def _step_floats(workload: Workload, placement: str, num_ranks: int) -> int:
-    options, layout = workload.options, settings.layout_of(workload.options)
-    groups = math.ceil(layout.num_groups / num_ranks)
-    rows, negatives = groups * layout.group_size, getattr(options.method, "negatives", 1)
-    shares_negatives = isinstance(workload.method, CosineMethod)
-    ids = {"user": rows, "item": rows + negatives * (groups if shares_negatives else rows)}
+def _step_floats(workload: Workload, needs: Needs, placement: str, num_ranks: int) -> int:
     # A looked-up row and its gradient, and then the buffers that they travel in.
     copies = 4 if placement == "sharded" else 2 if num_ranks == 1 else 4 + 2 * num_ranks
-    floats = 0
-    for spec in workload.specs:
-        looked_up = ids[spec.side]
-        if spec.encoder is not None and options.backbone.form == "exact":
-            looked_up, floats = spec.num_rows, floats + min(options.backbone.layers, 2) * spec.num_nodes * spec.dim
-        elif spec.encoder is not None and options.backbone.form == "scalable":
-            paths = [1, *itertools.accumulate(fan_outs(options.backbone), operator.mul)]
-            looked_up = sum(count * sum(paths[side != spec.side :: 2]) for side, count in ids.items())
-        floats += min(looked_up, spec.num_rows) * spec.dim * copies + 2 * rows * negatives
-        if shares_negatives:
-            floats += 3 * ids[spec.side] * spec.dim
-    return floats
-
-
-def _ranking_floats(workload: Workload, num_ranks: int) -> int:
-    width = getattr(workload.options.method, "dim", 0)
-    # The rank's items' vectors.
-    floats = rows_per_rank(workload.nodes["item"], num_ranks) * width
-    return floats + (3 * min(workload.nodes.values()) * width if _graph_form(workload.options) else 0)
-
-
-def _graph_form(options: TrainOptions) -> str:
-    """A method that averages over the graph when ranking holds what the scalable LightGCN does."""
-    return options.backbone.form or ("scalable" if getattr(options.method, "hops", 0) else "")
+    return needs.step_floats + copies * sum(needs.lookups.get(spec.name, 0) * spec.dim for spec in workload.specs)
 
 
 def best_placement(workload: Workload, hardware: Hardware) -> tuple[str, str]:
@@ -141,8 +117,7 @@ def best_placement(workload: Workload, hardware: Hardware) -> tuple[str, str]:
     can_spread = hardware.num_ranks > 1 or hardware.device == "cuda"
     if can_spread and not estimate(workload, "ddp", hardware).fits(hardware, USABLE_SHARE):
         return "sharded", "whole tables do not fit on each rank"
-    rows = settings.layout_of(workload.options).batch_size // hardware.num_ranks
-    faster = faster_placement(workload.specs, dict.fromkeys((spec.name for spec in workload.specs), rows), hardware)
+    faster = faster_placement(workload.specs, workload.needs(hardware.num_ranks).lookups, hardware)
     if faster == "ddp":
         return faster, "the tables fit on each rank, and it is the faster"
     return faster, "it is the faster with this many ranks and rows a step"

@@ -13,7 +13,7 @@ from distrib.console import logger
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.models.backbones.lightgcn import MOST_EXACT_ROWS
+from distrib.models.backbones.lightgcn import default_form
 from distrib.models.table import Table
 from distrib.options import option
 from distrib.parallel.placement import USABLE_SHARE, Hardware, Sharding, even_shardings, has_torchrec
@@ -155,7 +155,7 @@ def _of_counts(options: PlanOptions, scratch: Path) -> Workload:
     num_rows = shape.rows or max(_ROWS_A_USER * shape.users, shape.items)
     settled: dict[str, Any] = {"train.batch_size": train.train.batch_size or settings.default_batch_size(num_rows)}
     if train.backbone.name == "lightgcn":
-        settled["backbone.form"] = train.backbone.form or ("exact" if num_rows <= MOST_EXACT_ROWS else "scalable")
+        settled["backbone.form"] = train.backbone.form or default_form(num_rows)
     row = np.arange(500)
     # What preparing it logs would pass for a description of the user's data.
     was_disabled, logger.disabled = logger.disabled, True
@@ -169,6 +169,8 @@ def _of_counts(options: PlanOptions, scratch: Path) -> Workload:
 
 
 def _scaled(spec: Table, nodes: dict[Side, int], num_rows: int) -> Table:
+    if spec.side is None:
+        return spec
     if spec.categories is None:
         return dataclasses.replace(spec, num_nodes=nodes[spec.side])
     # Distinct counts add up to the rows at most, which bounds a table with a row for each count.
