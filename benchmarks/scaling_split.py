@@ -13,6 +13,7 @@ from torch import Tensor
 
 from distrib.models.model import Staged
 from distrib.training.learner import Learner
+from distrib.training.step import Gradients
 
 PARTS = ("loading", "lookup", "loss", "update", "exchange")
 
@@ -37,33 +38,20 @@ class Ledger:
 
 def split_steps(learner: Learner, batches: Iterator[Staged]) -> Ledger:
     """Runs the learner's own step on each batch."""
-    ledger, loss = Ledger(learner.world.device), learner.plain_step.loss
+    ledger, differentiate = Ledger(learner.world.device), learner.plain_step.differentiate
 
-    def marked_loss(staged: Staged, looked_up: Mapping[str, Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
+    def marked(staged: Staged, looked_up: Mapping[str, Tensor]) -> Gradients:
         ledger.begin("loss")
-        return loss(staged, dict(zip(looked_up, _LossEnds.apply(ledger, *looked_up.values()), strict=True)), total)
+        gradients = differentiate(staged, looked_up)
+        ledger.begin("update")
+        return gradients
 
-    with patch.object(learner.plain_step, "loss", marked_loss), booking_collectives(ledger):
+    with patch.object(learner.plain_step, "differentiate", marked), booking_collectives(ledger):
         for staged in batches:
             ledger.begin("lookup")
             learner.step(staged)
             ledger.begin("loading")
     return ledger
-
-
-class _LossEnds(torch.autograd.Function):
-    """An identity. The backward pass reaches it when the loss's work is done and the tables' is about to begin."""
-
-    @staticmethod
-    def forward(context: Any, ledger: Ledger, *rows: Tensor) -> tuple[Tensor, ...]:
-        context.ledger = ledger
-        context.set_materialize_grads(False)
-        return rows
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        context.ledger.begin("update")
-        return None, *gradients
 
 
 def _all_to_all_bytes(call: Mapping[str, Any], size: int) -> float:

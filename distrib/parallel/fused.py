@@ -34,7 +34,7 @@ os.environ.setdefault("FBGEMM_TBE_BOUNDS_CHECK_MODE", "0")
 
 
 class Collection:
-    """Tables of one dimension and rate. With `pooled` there is one, and it uses FBGEMM's faster kernel for CPUs."""
+    """Tables of one dimension and rate. `pooled` takes FBGEMM's faster kernel for CPUs, with one table a rank."""
 
     def __init__(self, specs: Sequence[Table], shardings: Mapping[str, Sharding], world: World, pooled: bool) -> None:
         self.names, self._spec = [spec.name for spec in specs], specs[0]

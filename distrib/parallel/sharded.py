@@ -1,93 +1,104 @@
-"""`parallel=sharded`: TorchRec splits every table by rows, and FBGEMM updates them inside the backward pass."""
+"""`parallel=sharded`: TorchRec spreads the tables over the ranks, and the next step's ids travel behind this step."""
 
-import logging
-import math
-import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.comm_ops import set_gradient_division
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
-from torchrec.distributed.types import ShardingPlan
-from torchrec.optim import RowWiseAdagrad
 
-from distrib.kernels.adagrad import EPSILON
+from distrib.kernels import forms
 from distrib.models.table import Table
-from distrib.parallel.tables import Shard, Tables, rows_per_rank
+from distrib.parallel.fused import Collection
+from distrib.parallel.hot_tables import HotTables
+from distrib.parallel.placement import Hardware, Sharding
+from distrib.parallel.planner import plan_shardings
+from distrib.parallel.tables import Tables, rows_per_rank
 from distrib.parallel.world import World
 
-# CUDA runs a bag's ids one after another, so a lookup is spread over many. Every rank must use the same number.
-_BAGS = {"cpu": 1, "cuda": 2048}
 
-# TorchRec trips a deprecation notice there on every rank, which users can do nothing about.
-logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
+@dataclass
+class _Exchange:
+    """One step's ids on their way to the ranks that hold their rows."""
+
+    ids: Mapping[str, Tensor]
+    drawn: Any = None  # the device's event after which the ids can be read
+    parts: list[tuple[Any, Any]] = field(default_factory=list)  # for each collection, TorchRec's context and ids
 
 
 class ShardedTables(Tables):
-    """Tables are padded to FBGEMM's multiple of 4 columns, and to equal blocks so that every rank owns a row."""
+    """The host must read how many ids go to each rank. That happens a step early, on a stream of its own, while the
+    device works on the loss. So `lookup`, the loss and the update follow each other without a wait.
+    """
+
+    looks_ahead = True
 
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         super().__init__(specs, world)
         world.make_group()
-        # By default an id out of range silently reads row 0.
-        os.environ.setdefault("FBGEMM_TBE_BOUNDS_CHECK_MODE", "0")
-        # Each rank's loss is already its part of the global mean.
-        set_gradient_division(False)
-        self._names: dict[str, list[str]] = {}
-        for spec in specs:
-            self._names.setdefault(f"width{_width(spec)}", []).append(spec.name)
-        collections = _Collections({key: self._collection(names) for key, names in self._names.items()})
-        sharder = EmbeddingCollectionSharder()
-        plan = {
-            key: construct_module_sharding_plan(
-                collections[key],
-                {name: row_wise(compute_kernel="fused") for name in names},
-                sharder=sharder,
-                local_size=world.local_size,
-                world_size=world.size,
-                device_type=world.device.type,
-            )
-            for key, names in self._names.items()
+        hardware = Hardware.of(world)
+        self.shardings = world.on_first(lambda: plan_shardings(specs, hardware))
+        self._hot = HotTables([spec for spec in specs if self.shardings[spec.name].kind == "data_parallel"], world)
+        pooled = forms.use_numba(world.device)
+        groups = _groups([spec for spec in specs if spec.name not in self._hot.shards], self.shardings, pooled)
+        self._collections = [Collection(group, self.shardings, world, pooled) for group in groups]
+        shards = self._hot.shards | {
+            name: collection.shard(name, *self.owned_range(name))
+            for collection in self._collections
+            for name in collection.names
         }
-        # The dense kernel is silently wrong on the CPU.
-        assert all(table.compute_kernel == "fused" for tables in plan.values() for table in tables.values())
-        self._model = DistributedModelParallel(
-            collections, device=world.device, plan=ShardingPlan(plan), sharders=[sharder], init_data_parallel=False
-        )
-        weights, optimizer = self._model.state_dict(), self._model.fused_optimizer.state_dict()["state"]
-        self.shards = {}
-        for key, names in self._names.items():
-            for name in names:
-                path, spec = f"{key}.embeddings.{name}.weight", self.specs[name]
-                start, stop = self.owned_range(name)
-                block = weights[path].local_shards()[0].tensor.detach().zero_()
-                accumulators = optimizer[path][f"{name}.momentum1"].local_shards()[0].tensor
-                self.shards[name] = Shard(
-                    start, block[: stop - start, : spec.dim], accumulators[: stop - start], _width(spec) / spec.dim
-                )
+        self.shards = {name: shards[name] for name in self.specs}
+        self._streams = torch.get_device_module(world.device)
+        self._side = self._streams.Stream()
+        self._announced: _Exchange | None = None
+        self._arrived: _Exchange | None = None
 
-    def lookup(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        pending = self._model({key: self._features(names, rows) for key, names in self._names.items()})
-        found = {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
-        self._looked_up = {name: vectors[:, : self.specs[name].dim] for name, vectors in found.items()}
-        return {name: vectors.detach() for name, vectors in self._looked_up.items()}
+    def look_ahead(self, ids: Mapping[str, Tensor]) -> None:
+        self._announced = _Exchange(ids, self._streams.current_stream().record_event())
+
+    def lookup(self, ids: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._streams.current_stream().wait_stream(self._side)
+        exchange = self._arrived
+        if exchange is None or exchange.ids is not ids:
+            exchange = _Exchange(ids)
+            self._send(exchange)
+            self._receive(exchange)
+        # Kept until the next lookup, so that the side stream cannot reuse memory that this step still reads.
+        self._current, self._arrived = exchange, None
+        pending = []
+        for collection, part in zip(self._collections, exchange.parts, strict=True):
+            with torch.set_grad_enabled(not self.specs[collection.names[0]].frozen):
+                pending.append(collection.fetch(*part))
+        found = self._hot.lookup(ids) if self._hot.shards else {}
+        with torch.enable_grad():
+            self._fetched = {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
+        found |= {name: vectors.detach()[:, : self.specs[name].dim] for name, vectors in self._fetched.items()}
+        return {name: found[name].contiguous() for name in self.specs}
 
     def apply_gradients(self, gradients: Mapping[str, Tensor]) -> None:
-        # A table left out of one rank's backward pass would hang every rank.
-        own = [
-            gradients[name] if name in gradients else torch.zeros_like(rows) for name, rows in self._looked_up.items()
-        ]
-        torch.autograd.backward(list(self._looked_up.values()), own)
+        ahead, self._announced = self._announced, None
+        if ahead is not None:
+            with self._streams.stream(self._side):
+                self._side.wait_event(ahead.drawn)
+                self._send(ahead)
+        trained = {name: vectors for name, vectors in self._fetched.items() if not self.specs[name].frozen}
+        torch.autograd.backward([*trained.values()], [_padded(gradients[name], trained[name]) for name in trained])
+        self._hot.apply_gradients(gradients)
+        if ahead is not None:
+            with self._streams.stream(self._side):
+                self._receive(ahead)
+        self._arrived, self._fetched = ahead, {}
 
     def read(self, table: str, rows: np.ndarray) -> Tensor:
-        world, shard = self.world, self.shards[table]
-        owners = rows // rows_per_rank(self.specs[table].num_rows, world.size)
+        if table in self._hot.shards:
+            return self._hot.read(table, rows)
+        world, shard, sharding = self.world, self.shards[table], self.shardings[table]
+        if sharding.kind == "table_wise":
+            owners = np.full(len(rows), sharding.rank)
+        else:
+            owners = rows // rows_per_rank(self.specs[table].num_rows, world.size)
         order = np.argsort(owners, kind="stable")
         asked = np.bincount(owners, minlength=world.size).tolist()
         to_answer = world.exchange(torch.tensor(asked), [1] * world.size, [1] * world.size).tolist()
@@ -95,46 +106,32 @@ class ShardedTables(Tables):
         answers = world.exchange(shard.weights[wanted.to(world.device) - shard.start], to_answer, asked)
         return answers[torch.from_numpy(np.argsort(order)).to(world.device)]
 
-    def _collection(self, names: list[str]) -> EmbeddingCollection:
-        specs = [self.specs[name] for name in names]
-        configs = [
-            EmbeddingConfig(
-                name=spec.name,
-                embedding_dim=_width(spec),
-                num_embeddings=rows_per_rank(spec.num_rows, self.world.size) * self.world.size,
-                feature_names=[spec.name],
-                init_fn=lambda weights: None,
-            )
-            for spec in specs
-        ]
-        collection = EmbeddingCollection(configs, device=torch.device("meta"))
-        for spec in specs:
-            # Padding shrinks a row's mean squared gradient. This undoes its effect on the step.
-            shrink = math.sqrt(spec.dim / _width(spec))
-            settings = {"lr": spec.rate * shrink, "eps": EPSILON * shrink}
-            _apply_optimizer_in_backward(RowWiseAdagrad, [collection.embeddings[spec.name].weight], settings)
-        return collection
+    def owned_range(self, table: str) -> tuple[int, int]:
+        sharding, num_rows = self.shardings[table], self.specs[table].num_rows
+        if sharding.kind != "table_wise":
+            return super().owned_range(table)
+        return num_rows * (self.world.rank > sharding.rank), num_rows * (self.world.rank >= sharding.rank)
 
-    def _features(self, names: list[str], rows: Mapping[str, Tensor]) -> KeyedJaggedTensor:
-        device = self.world.device
-        bags = _BAGS[device.type]
-        counts = [len(rows[name]) for name in names]
-        lengths = (np.array(counts)[:, None] + np.arange(bags)) // bags
-        return KeyedJaggedTensor(
-            keys=names,
-            values=torch.cat([rows[name] for name in names]).to(device, non_blocking=True),
-            lengths=torch.from_numpy(lengths.ravel()).to(device, non_blocking=True),
-            stride=bags,
-            length_per_key=counts,
-        )
+    def _send(self, exchange: _Exchange) -> None:
+        counted = [collection.send(exchange.ids) for collection in self._collections]
+        exchange.parts = [(context, counts.wait()) for context, counts in counted]
+
+    def _receive(self, exchange: _Exchange) -> None:
+        exchange.parts = [(context, ids.wait()) for context, ids in exchange.parts]
 
 
-class _Collections(torch.nn.ModuleDict):
-    """One collection for each width, as the tables of a collection share theirs."""
+def _groups(specs: Sequence[Table], shardings: Mapping[str, Sharding], pooled: bool) -> list[list[Table]]:
+    """The tables of a group share their exchanges. With `pooled`, no two of them may lie on one rank."""
+    groups: dict[tuple, list[Table]] = {}
+    on_rank: Counter[tuple] = Counter()
+    for spec in specs:
+        kind, rank, _ = shardings[spec.name]
+        alike = spec.dim, spec.rate, spec.frozen, kind
+        on_rank[alike, rank] += pooled
+        groups.setdefault((alike, on_rank[alike, rank]), []).append(spec)
+    return list(groups.values())
 
-    def forward(self, features: Mapping[str, KeyedJaggedTensor]) -> list:
-        return [collection(features[key]) for key, collection in self.items()]
 
-
-def _width(spec: Table) -> int:
-    return math.ceil(spec.dim / 4) * 4
+def _padded(gradients: Tensor, vectors: Tensor) -> Tensor:
+    missing = vectors.shape[1] - gradients.shape[1]
+    return torch.nn.functional.pad(gradients, (0, missing)) if missing else gradients.contiguous()

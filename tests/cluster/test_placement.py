@@ -1,0 +1,149 @@
+"""Which placement is taken, and the sharded step under each of the planner's choices."""
+
+import sys
+import traceback
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from cluster_support import Ranks, assert_same_run, command, finish
+
+from distrib import resources
+from distrib.errors import UserError
+from distrib.models.table import Table
+from distrib.parallel import placement
+from distrib.parallel.world import join
+from distrib.runs.run import Run
+
+pytestmark = pytest.mark.sharded
+KERNELS = "fbgemm_gpu.split_table_batched_embeddings_ops_training.SplitTableBatchedEmbeddingBagsCodegen"
+NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
+
+
+def _make_sharded_the_faster(rank):
+    placement._COSTS["cpu"] = (1.0, -1e9)
+
+
+def _without_a_kernel_on_the_second_rank(rank):
+    _make_sharded_the_faster(rank)
+    if rank == 1:
+        mock.patch(f"{KERNELS}.forward", side_effect=RuntimeError(NO_KERNEL)).start()
+
+
+def _with_only_large_tables(rank):
+    _make_sharded_the_faster(rank)
+    placement.SMALL_TABLE_BYTES = 0
+
+
+@pytest.mark.parametrize(
+    ("before", "taken", "reason"),
+    [
+        (None, "ddp", "the tables fit on each rank, and it is the faster"),
+        (_with_only_large_tables, "sharded", "it is the faster"),
+        (_without_a_kernel_on_the_second_rank, "ddp", f"TorchRec and FBGEMM do not work on this machine ({NO_KERNEL})"),
+    ],
+)
+def test_auto_takes_the_faster_placement_that_works(dataset, undisturbed, tmp_path, before, taken, reason):
+    ranks = Ranks(2, command(dataset, tmp_path / "run"), before=before)
+    assert ranks.wait() == [0, 0], ranks.output
+    assert f"parallel=auto takes {taken}: {reason}" in ranks.output
+    assert Run(tmp_path / "run").metrics["train"]["parallel"] == taken
+    assert_same_run(tmp_path / "run", undisturbed, exactly=False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (mock.patch.object(placement, "has_torchrec", lambda: False), "are not installed"),
+        (mock.patch.dict(sys.modules, {"distrib.parallel.fused": None}), "do not work on this machine"),
+        (mock.patch(f"{KERNELS}.forward", side_effect=NotImplementedError), "NotImplementedError"),
+        (mock.patch.object(torch.Tensor, "backward"), "left a row unchanged"),
+    ],
+    ids=["absent", "does not load", "no kernel", "does not update"],
+)
+def test_an_explicit_sharded_never_falls_back(dataset, tmp_path, request, fault, cause):
+    placement._try_sharded.cache_clear()
+    request.addfinalizer(placement._try_sharded.cache_clear)
+    with fault, pytest.raises(UserError, match=f"parallel=sharded needs TorchRec.*{cause}"):
+        finish(dataset, tmp_path / "run", "parallel=sharded")
+    assert not list(tmp_path.iterdir())
+
+
+SPECS = [
+    Table("user", "user", 50, 8, 0.1, init_std=0.1),
+    Table("item", "item", 31, 8, 0.1, init_std=0.1),
+    Table("bias", "item", 31, 1, 0.3, init_std=0.1),
+    Table("fixed", "item", 31, 6, 0.0, init_std=0.1, frozen=True),
+    Table("hot", "item", 31, 8, 0.1, init_std=0.1, categories=np.arange(31) % 3),
+]
+
+
+class ReadsBack(torch.overrides.TorchFunctionMode):
+    """Notes each call that would wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.reads = []
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if getattr(function, "__name__", "") in ("tolist", "item", "__bool__", "__int__", "__index__", "nonzero"):
+            self.reads.append(traceback.extract_stack(limit=2)[0].line)
+        return function(*arguments, **keywords or {})
+
+
+def _steps_equal_ddps_and_read_nothing_back(rank):
+    from distrib.kernels import forms
+    from distrib.parallel import sharded
+
+    random = torch.Generator().manual_seed(rank)
+    # The second rank asks for no user.
+    counts = {spec.name: 0 if rank and spec.name == "user" else 3 for spec in SPECS}
+    steps = [
+        {spec.name: torch.randperm(spec.num_rows, generator=random)[: counts[spec.name]] for spec in SPECS}
+        for _ in range(4)
+    ]
+    with join("cpu") as world:
+        for kernels, kind in [(kernels, kind) for kernels in ("auto", "tensor") for kind in ("row_wise", "table_wise")]:
+            plan = {
+                spec.name: placement.Sharding(kind, place % 2 * (kind == "table_wise"))
+                for place, spec in enumerate(SPECS)
+            }
+            plan["hot"] = placement.Sharding("data_parallel")
+            with forms.chosen(kernels), mock.patch.object(sharded, "plan_shardings", return_value=plan):
+                tables = placement.place(SPECS, "sharded", world)
+            oracle = placement.place(SPECS, "ddp", world)
+            for each in (tables, oracle):
+                each.initialise(seed=0)
+            for ids, following in zip(steps, [*steps[1:], None], strict=True):
+                if following:
+                    tables.look_ahead(following)
+                with ReadsBack() as mode:
+                    found = tables.lookup(ids)
+                # The first lookup was not announced. FBGEMM counts its steps on the host.
+                reads = [line for line in mode.reads if "iter_cpu" not in line]
+                assert bool(reads) == (ids is steps[0]), reads
+                for each, vectors in ((tables, found), (oracle, oracle.lookup(ids))):
+                    each.apply_gradients(
+                        {name: rows.detach().cos() for name, rows in vectors.items() if name != "fixed"}
+                    )
+            for spec in SPECS:
+                rows, (start, stop) = np.arange(spec.num_rows), tables.owned_range(spec.name)
+                torch.testing.assert_close(tables.read(spec.name, rows), oracle.read(spec.name, rows))
+                shard = tables.shards[spec.name]
+                accumulators = shard.accumulators[start - shard.start : stop - shard.start] * shard.accumulator_scale
+                torch.testing.assert_close(accumulators, oracle.shards[spec.name].accumulators[start:stop])
+    sys.exit(0)
+
+
+def test_each_sharding_gives_ddps_tables_and_ids_travel_a_step_ahead():
+    ranks = Ranks(2, [], before=_steps_equal_ddps_and_read_nothing_back)
+    assert ranks.wait() == [0, 0], ranks.output
+
+
+def test_a_slurm_job_keeps_to_its_own_memory(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
+    assert resources.most_host_bytes(local_ranks=2) == 200 << 20
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "300")
+    assert resources.most_host_bytes(local_ranks=1) == 300 << 20
