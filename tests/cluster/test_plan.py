@@ -1,11 +1,12 @@
 """`popshift plan`, and train's refusal of what cannot fit."""
 
+import re
 import resource
 
 import psutil
 import pytest
 from cluster_support import Ranks, command
-from support import last_checkpoint, popshift, stored
+from support import popshift, stored
 
 from distrib import options
 from distrib.commands import plan as planning
@@ -23,7 +24,7 @@ def plan(*arguments):
 def test_the_tables_are_those_that_train_makes(dataset, tmp_path, method):
     given = {"data": str(dataset.path), "method": method}
     run = train(train_options(given | {"out": tmp_path / "run", "train.max_steps": 1}))
-    arrays = stored(last_checkpoint(run, "refit"))
+    arrays = stored(run.weights_path("served"))
     size = sum(array.nbytes for name, array in arrays.items() if ":" not in name)
     assert plan(f"data={dataset.path}", f"method={method}").footprint.tables == size
 
@@ -37,22 +38,53 @@ def test_every_method_can_be_planned_from_counts(method):
 @pytest.mark.sharded
 def test_sharding_divides_the_tables_and_the_batch_feeds_every_rank(capsys):
     job = ["users=2400000", "items=240000", "rows=100000", "method=bpr", "method.dim=64"]
-    alone, spread = plan(*job), plan(*job, "nodes=3", "gpus_per_node=8")
+    alone, spread = plan(*job), plan(*job, "nodes=3", "gpus_per_node=8", "parallel=sharded")
     assert (alone.placement, alone.batch_size, alone.footprint.tables) == ("ddp", 1024, 2_640_000 * 65 * 4)
-    assert (spread.placement, spread.batch_size, spread.footprint.tables) == ("sharded", 24 * 128, 110_000 * 65 * 4)
+    assert (spread.batch_size, spread.footprint.tables) == (24 * 128, 110_000 * 65 * 4)
     assert "would leave 16 without rows" in capsys.readouterr().out
     assert plan(*job, "nodes=24", "parallel=ddp").footprint.tables == alone.footprint.tables
 
 
-def test_it_names_the_fewest_nodes_that_fit(capsys):
+@pytest.mark.sharded
+@pytest.mark.parametrize(
+    ("shape", "placement", "reason"),
+    [
+        (["users=5000000", "train.batch_size=32768"], "ddp", "it is the faster"),
+        (["users=5000000", "train.batch_size=262144", "nodes=8"], "sharded", "it is the faster"),
+        (["users=500000000", "train.batch_size=32768"], "sharded", "do not fit"),
+    ],
+)
+def test_auto_takes_the_faster_placement_that_fits(capsys, shape, placement, reason):
+    made = plan("items=1000000", "method=invcf", "gpus_per_node=8", *shape)
+    assert made.placement == placement and reason in made.reason
+    shown = capsys.readouterr().out
+    assert shown.startswith("invcf on mf") and re.search(r"\npopularity_item .* data_parallel +all +GPU", shown)
+    assert bool(re.search(r"\nuser .* row_wise +all +GPU", shown)) == (placement == "sharded")
+
+
+@pytest.mark.sharded
+def test_tables_larger_than_the_gpus_go_to_the_host_if_it_has_room(capsys):
     job = ["users=1000000000", "items=1000000", "method=bpr", "method.dim=64", "gpus_per_node=4", "memory_gb=16"]
-    plan(*job, "parallel=sharded")
-    # 260 GB of tables need 17 such GPUs.
-    assert "does not fit in the 16.00 GB that a rank has; nodes=5 would" in capsys.readouterr().out
-    plan(*job, "parallel=sharded", "nodes=5")
-    assert "It fits" in capsys.readouterr().out
+    made = plan(*job, "host_memory_gb=1000")
+    assert {name: each.in_host_memory for name, each in made.shardings.items()} == {"user": True, "item": False}
+    assert made.footprint.host_tables == 250_000_000 * 64 * 4
+    # 260 GB of tables need 19 such GPUs, filled to nine tenths.
+    assert re.search("It fits .*; nodes=5 would keep every table on the GPUs", capsys.readouterr().out)
+    plan(*job, "host_memory_gb=300")
+    assert "does not fit in a node's 300.00 GB" in capsys.readouterr().out
+    made = plan(*job, "nodes=5")
+    assert not made.footprint.host_tables and made.footprint.saving < 300e6
+    assert re.search(r"It fits .* if each node has 16\d.\d+ GB of host memory", capsys.readouterr().out)
     plan(*job, "parallel=ddp")
     assert "more nodes would not help" in capsys.readouterr().out
+
+
+def test_it_names_the_fewest_nodes_that_fit(capsys):
+    job = ["users=100000000", "items=1000000", "method=bpr", "method.dim=256", "memory_gb=32", "parallel=sharded"]
+    plan(*job)
+    assert "does not fit in the 32.00 GB that a rank has; nodes=5 would" in capsys.readouterr().out
+    plan(*job, "nodes=5")
+    assert "It fits" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

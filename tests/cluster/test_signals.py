@@ -11,6 +11,7 @@ from cluster_support import STEP, Fault, Ranks, assert_same_run, command, finish
 
 from distrib.errors import UserError
 from distrib.training import source
+from distrib.training.checkpoints import Checkpoints
 
 SCORING = "distrib.evaluation.results:score_model"
 WRITING = "distrib.training.source:TrainingData.write"
@@ -75,6 +76,13 @@ def test_a_dead_or_stuck_rank_ends_the_job(dataset, tmp_path, fault):
     ranks = Ranks(2, command(dataset, tmp_path / "run", "train.timeout=4"), fault)
     assert ranks.wait(1 - fault.rank) == [1]
     assert "another rank has died, is stuck" in ranks.output and "Traceback" not in ranks.output
+
+
+def test_a_job_asks_for_the_warning_that_its_saves_need(dataset, tmp_path, monkeypatch, capsys):
+    # As if every save took a quarter of an hour.
+    monkeypatch.setattr(Checkpoints, "longest_save", property(lambda self: 900, lambda self, seconds: None), False)
+    finish(dataset, tmp_path / "run", "train.max_steps=20")
+    assert "Stopping needs a warning of 2760 s, as a save takes 900 s." in capsys.readouterr().out
 
 
 def _prepare_slowly(rank):
