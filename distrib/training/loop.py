@@ -75,6 +75,7 @@ class Loop:
         self._saved_step: int | None = None
         self._unread_loss = torch.zeros((), dtype=torch.float64, device=self._world.device)
         self._read_step = 0
+        self._longest_pause = 0.0
 
     def run(self) -> Outcome:
         with preemption.listening() as stop, closing(self._checkpoints):
@@ -152,8 +153,10 @@ class Loop:
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
         self._stop_clock()
+        paused = time.monotonic()
         yield
         self._clock = time.monotonic()
+        self._longest_pause = max(self._longest_pause, self._clock - paused)
 
     def _poll(self, stop: preemption.StopRequest) -> None:
         overdue = time.monotonic() - self._saved_at > self._options.checkpoint.every_seconds
@@ -165,6 +168,7 @@ class Loop:
                 if signal_number or overdue:
                     self._save()
                 self._stop_if_asked(int(signal_number))
+        stop.allow_for(self._checkpoints.longest_save, self._longest_pause)
 
     def _stop_if_asked(self, signal_number: int) -> None:
         if signal_number:
