@@ -1,0 +1,82 @@
+"""`popshift backtest`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from distrib import console, files
+from distrib import options as option_lists
+from distrib.commands.printing import say
+from distrib.commands.score_tables import describe_lift
+from distrib.commands.train_options import train_options
+from distrib.errors import UserError
+from distrib.evaluation.baselines import POPULAR
+from distrib.report.walks import backtest_page
+from distrib.training import backtest as backtesting
+from distrib.training.backtest_options import Backtest, BacktestOptions
+from distrib.training.backtest_results import NDCG
+
+_OWN = {field.name for field in dataclasses.fields(BacktestOptions)}
+_SHARED = ("data", "out", "overwrite")
+_NO_MEANING = ("refit", "split", "ratios", "cuts")
+
+
+def parse(given: Mapping[str, Any]) -> Backtest:
+    """An option under `method.` goes to each method that has it."""
+    for key in given:
+        if key.removeprefix("prepare.") in _NO_MEANING:
+            raise UserError(f"{key}= has no meaning in a backtest; choose its periods with periods=, every= and start=")
+    if "method" in given and "methods" in given:
+        raise UserError("give methods= or method=, not both")
+    options = option_lists.build(BacktestOptions, {key: given[key] for key in given if key in _OWN})
+    rest = {key: value for key, value in given.items() if key not in _OWN or key in _SHARED}
+    common = {key: value for key, value in rest.items() if not key.startswith("method.")}
+    choices = [{"method": name} for name in dict.fromkeys(options.methods)] if "methods" in given else [{}]
+    trainings, unused = [], rest.keys() - common.keys()
+    for choice in choices:
+        known = train_options(common | choice).flat().keys() & rest.keys()
+        trainings.append(train_options(common | choice | {key: rest[key] for key in known}))
+        unused -= known
+    trainings = [training for training in trainings if training.method.name != POPULAR]
+    if not trainings:
+        raise UserError("methods= needs a method to train; popular is always scored beside them")
+    if unused:
+        raise UserError(f"unknown option {min(unused)}: none of these methods has it")
+    return Backtest(options, trainings)
+
+
+def help_text(given: Mapping[str, Any]) -> str:
+    return option_lists.help_text(BacktestOptions)
+
+
+def backtest(options: Backtest) -> dict[str, Any]:
+    verdicts = []
+
+    def write_page(folder: files.Location) -> None:
+        page = backtest_page(folder)
+        files.write_bytes(folder / "report.html", page.html())
+        verdicts.append(page.summary.text)
+
+    out = backtesting.backtest(options, write_page)
+    metrics = files.read_json(out / "metrics.json")
+    say("\n".join([_describe(metrics), *verdicts, f"The backtest is in {out}"]))
+    return metrics
+
+
+def _describe(metrics: Mapping[str, Any]) -> str:
+    def cells(entry: Mapping[str, Any]) -> list[str]:
+        found = [f"{next(iter(entry['scores'].values()))['users']:,}"]
+        for name, scores in entry["scores"].items():
+            spread = entry["spread"].get(name)
+            found.append(
+                f"{scores[NDCG]:.4f}" + ("" if spread is None else f" (sd {spread:.4f})") if NDCG in scores else "-"
+            )
+        return found
+
+    overall, periods = metrics["overall"], metrics["periods"]
+    rows = [[period["start"][:19].replace("T", " "), *cells(period)] for period in periods] + [["All", *cells(overall)]]
+    lines = [console.table(["NDCG@20 from (UTC)", "Users", *overall["scores"]], rows)]
+    for name, lift in overall["lift"].items():
+        ahead = sum((period["lift"][name]["value"] or 0) > 0 for period in periods)
+        lines.append(f"{name}'s lift is {describe_lift(lift)}; it leads in {ahead} of {len(periods)} periods.")
+    return "\n".join(lines)

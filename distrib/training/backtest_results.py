@@ -1,0 +1,123 @@
+"""A backtest's files of scores. Seeds are repeats of one method, so its figures are their mean."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distrib import files
+from distrib.data.dataset import Dataset
+from distrib.evaluation.lift import lift_of, paired_sums
+from distrib.evaluation.metrics import K
+from distrib.evaluation.periods import describe_period
+
+# One ranking on one period: its `metrics`, each user's `ndcg`, and a few users' `lists`.
+Record = dict[str, Any]
+# By name, then by seed, then by period.
+Records = Mapping[str, Sequence[Sequence[Record]]]
+
+NDCG = f"ndcg@{K}"
+_POOLED = (NDCG, f"recall@{K}", f"precision@{K}", f"hit_ratio@{K}", "unrankable_share")
+
+
+def write(
+    folder: files.Location,
+    dataset: Dataset,
+    seeds: Sequence[int],
+    methods: Records,
+    baselines: Mapping[str, Sequence[Record]],
+    users: Sequence[np.ndarray],
+    example_users: Sequence[list[int]],
+) -> None:
+    everyone = {**methods, **{name: [records] for name, records in baselines.items()}}
+    places = np.repeat(np.arange(len(users)), [len(each) for each in users])
+    codes = np.concatenate(users)
+    ndcg = {
+        name: np.mean([np.concatenate([record["ndcg"] for record in seed]) for seed in by_seed], axis=0)
+        for name, by_seed in everyone.items()
+    }
+
+    def lifts(kept: np.ndarray) -> dict[str, Any]:
+        # A user who comes in several periods is one observation.
+        owners = np.unique(codes[kept], return_inverse=True)[1]
+        totals = {name: np.bincount(owners, values[kept]) for name, values in ndcg.items()}
+        return {
+            name: lift_of(paired_sums(totals[name], {rival: totals[rival] for rival in baselines})) for name in methods
+        }
+
+    periods = [
+        describe_period(dataset, split)
+        | {
+            "scores": {name: _mean([seed[place]["metrics"] for seed in by_seed]) for name, by_seed in everyone.items()},
+            "spread": {name: _spread([seed[place]["metrics"].get(NDCG) for seed in methods[name]]) for name in methods},
+            "lift": lifts(places == place),
+            "half_lives": {name: records[place]["half_life"] for name, records in baselines.items()},
+        }
+        for place, split in enumerate(dataset.splits[2:])
+    ]
+    pooled = {name: [_pooled(seed) for seed in by_seed] for name, by_seed in everyone.items()}
+    overall = {
+        "scores": {name: _mean(by_seed) for name, by_seed in pooled.items()},
+        "spread": {name: _spread([seed.get(NDCG) for seed in pooled[name]]) for name in methods},
+        "lift": lifts(places >= 0),
+    }
+    examples = [
+        {"users": shown, "lists": {name: by_seed[0][place]["lists"] for name, by_seed in everyone.items()}}
+        for place, shown in enumerate(example_users)
+    ]
+    files.write_json(folder / "examples.json", examples)
+    table = io.BytesIO()
+    pq.write_table(pa.table({"period": places + 1, "user": codes} | {f"{NDCG}:{n}": v for n, v in ndcg.items()}), table)
+    files.write_bytes(folder / "scores.parquet", table.getvalue())
+    files.write_bytes(folder / "scores.csv", _csv(periods, everyone, dict.fromkeys(methods, seeds)).encode())
+    names = {"methods": list(methods), "baselines": list(baselines), "seeds": list(seeds)}
+    files.write_json(folder / "metrics.json", names | {"overall": overall, "periods": periods})
+
+
+def _mean(seeds: Sequence[Any]) -> Any:
+    """Of objects with the same keys. What no seed changes, such as a count of users, keeps its type."""
+    first = seeds[0]
+    if isinstance(first, dict):
+        return {key: _mean([seed[key] for seed in seeds if key in seed]) for key in first}
+    return first if all(seed == first for seed in seeds) else np.mean(seeds, axis=0).tolist()
+
+
+def _spread(seeds: Sequence[float | None]) -> float | None:
+    """The standard deviation."""
+    return None if len(seeds) < 2 or None in seeds else float(np.std(np.array(seeds), ddof=1))
+
+
+def _pooled(periods: Sequence[Record]) -> dict[str, Any]:
+    """Each period weighs as much as it has users."""
+    scored = [period["metrics"] for period in periods if period["metrics"]["users"]]
+    sizes = [metrics["users"] for metrics in scored]
+    means = {key: float(np.average([metrics[key] for metrics in scored], weights=sizes)) for key in _POOLED if scored}
+    return {"users": sum(sizes)} | means
+
+
+def _csv(periods: Sequence[dict[str, Any]], everyone: Records, seeds: Mapping[str, Sequence[int]]) -> str:
+    rows = []
+    for place, period in enumerate(periods):
+        for name, by_seed in everyone.items():
+            for seed, records in zip(seeds.get(name, [None]), by_seed, strict=True):
+                metrics = records[place]["metrics"]
+                row = {
+                    "period": place + 1,
+                    "start": period["start"],
+                    "end": period["end"],
+                    "method": name,
+                    "seed": seed,
+                }
+                row |= {key: value for key, value in metrics.items() if not isinstance(value, dict)}
+                for part in ("warm", "cold"):
+                    row |= {f"{part}_{key}": metrics.get(part, {}).get(key) for key in ("users", NDCG)}
+                rows.append(row)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
