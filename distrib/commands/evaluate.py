@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from distrib import files
 from distrib.commands.printing import say
-from distrib.commands.score_tables import describe_splits
+from distrib.commands.score_tables import describe_before, describe_lift, describe_splits
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 from distrib.evaluation import external, results
+from distrib.evaluation.baselines import POPULAR
 from distrib.options import option
 from distrib.parallel.world import World, join
 from distrib.runs.run import Run
@@ -18,15 +19,18 @@ from distrib.training import rescoring
 
 @dataclass(kw_only=True)
 class EvaluateOptions(RankingOptions):
-    """Score a run's held-out fit, or another system's lists, on every held-out split, for all users, beside `popular`.
+    """Score a run, or another system's lists, on rows that it has not seen, for all users, beside the baselines.
 
     Examples:
       popshift evaluate run=runs/first k=[20,50] out=metrics.json
+      popshift evaluate run=runs/first data=later.csv
       popshift evaluate data=dataset recommendations=als.parquet
     """
 
     run: str | None = option("The run's folder.", None)
-    data: str | None = option("The dataset to score `recommendations` on.", None)
+    data: str | None = option(
+        "With a run: later rows to score its served model on. With `recommendations`: their dataset.", None
+    )
     recommendations: str | None = option(
         "In place of a run: a Parquet or CSV file, or a folder of them, with user_id, item_id, and rank or score.", None
     )
@@ -44,8 +48,8 @@ def evaluate(options: EvaluateOptions) -> results.Results:
     with join(options.device, kernels=options.kernels) as world:
         if out:
             world.on_first(out.check)
-        if options.run and not (options.data or options.recommendations):
-            scores = _score_run(options.run, options.popularity, ks, world)
+        if options.run and not options.recommendations:
+            scores = _score_run(options.run, options.data, options.popularity, ks, world)
         elif options.data and options.recommendations and not options.run:
             if options.popularity:
                 raise UserError("popularity= moves a run's scores, and cannot move finished lists; leave it out")
@@ -57,10 +61,20 @@ def evaluate(options: EvaluateOptions) -> results.Results:
     return scores
 
 
-def _score_run(path: str, popularity: float, ks: list[int], world: World) -> results.Results:
+def _score_run(path: str, log: str | None, popularity: float, ks: list[int], world: World) -> results.Results:
     run = Run.finished(files.location_of(path))
-    scores = rescoring.score_held_out(run, popularity, ks, world)
-    say("\n\n".join(describe_splits(scores, run.options.method.name, k) for k in ks))
+    if log and (kind := files.kind_of(files.location_of(log))) in ("dataset", "run"):
+        raise UserError(f"{log} is a popshift {kind}; with run=, data= is a log of later rows")
+    if log:
+        scores = rescoring.score_further_log(run, log, popularity, ks, world)
+    else:
+        scores = rescoring.score_held_out(run, popularity, ks, world)
+    if "before" not in scores:
+        say("\n\n".join(describe_splits(scores, run.options.method.name, k) for k in ks))
+        return scores
+    say("\n\n".join(describe_before(scores["before"], k) for k in ks))
+    if scores["before"][POPULAR]["users"]:
+        say(f"The lift is {describe_lift(scores['lift'])}.")
     return scores
 
 

@@ -1,12 +1,28 @@
 """`popshift update`."""
 
 from distrib.commands.printing import say
+from distrib.commands.score_tables import describe_before, describe_lift
+from distrib.errors import LiftTooLow
+from distrib.evaluation.metrics import K
 from distrib.runs.run import Run
 from distrib.training import update as updating
+from distrib.training.nights import is_clearly_below
 from distrib.training.update_options import UpdateOptions
 
 
 def update(options: UpdateOptions) -> Run:
     run = updating.update(options)
+    metrics = run.metrics
+    # An update of format 1 scored nothing.
+    lift = metrics.get("lift")
+    if lift:
+        say(describe_before(metrics["before"], K))
+    if lift and lift["nights"]:
+        nights = "night" if lift["nights"] == 1 else f"{lift['nights']} nights"
+        say(f"Over the last {nights} with scores, the lift is {describe_lift(lift)}.")
     say(f"The run is in {run.path}")
+    if lift and options.min_lift is not None and is_clearly_below(lift, options.min_lift):
+        raise LiftTooLow(
+            f"the lift is {describe_lift(lift)}, clearly below min_lift={options.min_lift:g}; {run.path} was written"
+        )
     return run

@@ -24,9 +24,7 @@ class LoopOptions:
     )
     max_epochs: int = option("The method's limit under early stopping.", 200, minimum=1)
     default_epochs: int = option("The method's length where nothing can stop it early.", 20, minimum=1)
-    max_steps: int | None = option(
-        "Stop after this many steps, in place of the default lengths; the refit too.", None, minimum=1
-    )
+    max_steps: int | None = option("Stop after this many steps, in place of the default lengths.", None, minimum=1)
     patience: int = option("Stop after this many epochs without a better score; 0 keeps the last epoch.", 5, minimum=0)
     batch_size: int | None = option(
         "Rows a step, over all ranks. By default it grows with the log, from 1,024.", None, minimum=1, maximum=1 << 24
@@ -54,7 +52,7 @@ class CheckpointOptions:
 
 @dataclass(kw_only=True)
 class TrainOptions:
-    """Train a model, score it on held-out rows, and refit it on the whole log. The same command again resumes.
+    """Train a model, score it on held-out rows, and then learn those too. The same command again resumes.
 
     Examples:
       popshift train data=ratings.csv out=runs/first
@@ -68,7 +66,7 @@ class TrainOptions:
     parallel: str = option("How tables are placed on ranks.", "auto", choices=("auto", "sharded", "ddp"))
     device: str = option("Where to train.", "auto", choices=("auto", "cpu", "cuda"))
     kernels: str = option("tensor runs, on any device, the code that a GPU runs.", "auto", choices=("auto", "tensor"))
-    refit: bool = option("On an everyday split, end by training on all rows, and serve that model.", True)
+    refit: bool = option("On an everyday split, end by learning the held-out rows, and serve that model.", True)
     overwrite: bool = option("Replace the run in `out`, unless it is this command's own unfinished one.", False)
     method: MethodOptions
     backbone: BackboneOptions = field(default_factory=BackboneOptions)

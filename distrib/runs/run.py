@@ -4,15 +4,17 @@ manifest.json    see manifest.py
 dataset/         its own copy of the dataset
 checkpoints/     to resume or extend it; serving does not need them
 models/          the weights that were scored and those that are served
-metrics.json, tensorboard/
+metrics.json, tensorboard/, and after `update catalog=`, ranked_before.npy
 """
 
 import dataclasses
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +32,8 @@ from distrib.ranking.scorer import Scorer
 from distrib.runs.manifest import FORMAT, Buffers, Manifest, Role, StoredModel
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
+
+RANKED_BEFORE = "ranked_before.npy"
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,12 @@ class Run:
             for scores in (metrics, metrics["popular"], *metrics.get("modes", {}).values()):
                 scores["test"]["stale"] = True
         return metrics
+
+    @property
+    def ranked_before(self) -> np.ndarray | None:
+        """Where an update brought a catalogue: for each item, whether the old model could rank it."""
+        path = self.path / RANKED_BEFORE
+        return np.load(io.BytesIO(path.read_bytes())) if path.exists() else None
 
     def role_for(self, split: str) -> Role:
         """The model that is scored on a held-out split: the latest that has not learnt it."""

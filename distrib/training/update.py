@@ -1,48 +1,79 @@
-"""`popshift update`: a run continued on more log."""
+"""`popshift update`: one more period of the walk."""
 
 import dataclasses
-import math
-from functools import partial
+
+import numpy as np
 
 from distrib import files
 from distrib.console import logger
+from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.history import History
-from distrib.data.stream import Pieces, Stream, open_stream
-from distrib.kernels import randomness
-from distrib.models.model import Model
+from distrib.data.ids import codes_of
+from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.metrics import K
+from distrib.evaluation.truth import Truth
 from distrib.parallel.world import World, join
 from distrib.runs.claim import claimed
+from distrib.runs.manifest import Role
 from distrib.runs.run import Run, Trained, open_run
-from distrib.training import footprint, preemption, settings
-from distrib.training.carry import carry_over
-from distrib.training.learner import Learner
-from distrib.training.loop import Loop, Phase
-from distrib.training.update_claim import UNLEARNT, UpdateJob
+from distrib.training import footprint, nights, preemption
+from distrib.training.update_job import UpdateJob
 from distrib.training.update_options import UpdateOptions
-from distrib.training.update_rows import ReplayStream, unlearnt_files
-
-# New rows come all at once and last, so as many passes as the old ones had would tilt the model towards them.
-_SHARE_OF_EPOCHS = 0.5
+from distrib.training.walk import Walk
 
 
 def update(options: UpdateOptions) -> Run:
-    with preemption.stopping_at_once(), join(options.device) as world:
+    with preemption.stopping_at_once(), join(options.device, kernels=options.kernels) as world:
         parent = Run.finished(files.location_of(options.run))
         with claimed(UpdateJob(parent, options, footprint.fit_check(options.parallel, world)), world) as claim:
             if claim.folder == claim.out:
                 logger.info(f"{claim.out} already holds this update.")
             elif not claim.is_finished:
-                run = open_run(claim.folder, world)
-                logger.info(_describe_rows(run))
-                _train(parent, run, options, world)
-            world.on_first(lambda: [files.remove(claim.folder / scratch) for scratch in (UNLEARNT, "checkpoints")])
+                _complete(parent, open_run(claim.folder, world), options, world)
+            world.on_first(lambda: files.remove(claim.folder / "checkpoints"))
         run = world.on_first(lambda: Run(claim.out))
     return run
 
 
-def _describe_rows(run: Run) -> str:
-    manifest = run.dataset.manifest
-    added, dropped = manifest["update"], dict(manifest["dropped"])
+def resume_walk(walk: Walk, parent: Run, dataset: Dataset, world: World) -> Baselines:
+    """Puts the parent's served model at the start of the new rows in `dataset`, and returns the baselines for them."""
+    walk.start_at(parent.dataset, parent.trained("served"), parent.chosen)
+    history = History(dataset, ["train"])
+    walk.move_to(
+        history, _old_codes(parent.dataset, history) if dataset.manifest["update"]["forgotten_users"] else None
+    )
+    held_out = parent.dataset.splits[1:]
+    return parent.baselines.after(Truth(parent.dataset, held_out[-1]), world) if held_out else parent.baselines
+
+
+def _old_codes(old: Dataset, history: History) -> dict[Side, np.ndarray]:
+    return {side: codes_of(old.ids(side), history.dataset.ids(side)[: len(history.counts(side))]) for side in SIDES}
+
+
+def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> None:
+    dataset, name = run.dataset, run.options.method.name
+    logger.info(_describe_rows(dataset, options))
+    settled = dataclasses.replace(
+        run.options, checkpoint=options.checkpoint, parallel=options.parallel, kernels=options.kernels
+    )
+    walk = Walk(run.path, settled, world)
+    baselines = resume_walk(walk, parent, dataset, world)
+    models: dict[Role, Trained] = {"before": walk.trained}
+    night = nights.score_night(walk.ranker(run.ranked_before), name, baselines, [K], settled.train.scored_users)
+    walk.calibrate(nights.NEW)
+    walk.learn(dataset.splits[1:], f"update_{run.manifest.updates}", options.epochs, options.replay)
+    models["served"] = walk.trained
+    if walk.summary["steps"]:
+        logger.info("Trained {epochs:.3g} epochs of new and replayed rows in {seconds:,.1f} s.".format(**walk.summary))
+    else:
+        logger.info("Nothing was trained; counts and seen items are up to date.")
+    metrics = nights.series(parent.metrics.get("nights", []), night)
+    metrics |= {"train": walk.summary, "update": dataset.manifest["update"]}
+    world.on_first(lambda: run.finish(models, walk.chosen, baselines, metrics), patient=True)
+
+
+def _describe_rows(dataset: Dataset, options: UpdateOptions) -> str:
+    added, dropped = dataset.manifest["update"], dict(dataset.manifest["dropped"])
     lines = [
         f"Added {added['new_rows']:,} rows ({added['new_liked_rows']:,} liked), "
         f"with {added['new_users']:,} new users and {added['new_items']:,} new items.",
@@ -51,48 +82,8 @@ def _describe_rows(run: Run) -> str:
     if replaced := dropped.pop("duplicate", 0):
         lines.append(f"{replaced:,} rows gave way to a later row of the same user and item.")
     lines += [f"Dropped {count:,} rows: {reason}." for reason, count in dropped.items() if count]
+    if options.forget_users:
+        lines.append(f"Forgot {added['forgotten_users']:,} users and their {added['forgotten_rows']:,} rows.")
+    if "unlearnt" in dataset.splits:
+        lines.append("The run had not learnt its held-out rows, so it learns those too.")
     return "\n".join(lines)
-
-
-def _train(parent: Run, run: Run, options: UpdateOptions, world: World) -> None:
-    settled = dataclasses.replace(run.options, checkpoint=options.checkpoint)
-    model = Model(settled.method, settled.backbone, History(run.dataset, ["train"]), settled.seed)
-    placement = footprint.choose_placement(dataclasses.replace(settled, parallel=options.parallel), model, world)
-    stream, epochs = _stream(run, model, options, world)
-    steps = epochs * stream.steps_per_epoch
-    phase = Phase("update", run.path, settled, Learner(model, placement, world), stream, steps)
-    phase.warm_start = partial(carry_over, parent.trained("served"), parent.model("served").specs, None)
-    outcome = Loop(phase).run()
-    seconds, rows = outcome.progress.seconds, stream.rows_before(steps)
-    summary = {
-        "steps": steps,
-        "seconds": seconds,
-        "rows_per_second": rows / seconds if steps else 0.0,
-        "epochs": epochs,
-        "parallel": placement,
-        "ranks": world.size,
-        "device": world.device.type,
-        "curve": outcome.progress.curve,
-    }
-    if steps:
-        logger.info(f"Trained {epochs} epochs of {stream.num_rows:,} new and replayed rows in {seconds:,.1f} s.")
-    else:
-        logger.info("Nothing was trained; counts and seen items are up to date.")
-    metrics = {"train": summary, "update": run.dataset.manifest["update"]}
-    served = Trained(outcome.checkpoint, model.history.splits)
-    world.on_first(lambda: run.finish({"served": served}, parent.chosen, parent.baselines, metrics), patient=True)
-
-
-def _stream(run: Run, model: Model, options: UpdateOptions, world: World) -> tuple[Stream, int]:
-    """The rows to train on, and for how many epochs."""
-    layout, times = settings.layout_of(run.options), model.method.reads_times
-    groups, new = layout.share(world.rank, world.size), unlearnt_files(run.path / UNLEARNT)
-    seed = randomness.key_of(run.options.seed, "update", run.manifest.updates)
-    if not new or not model.specs:
-        return open_stream(model.history, "shuffle", layout, groups, seed, times), 0
-    first_epochs = max(1, math.ceil(run.manifest.first_epochs))
-    whole = run.dataset.path / "shuffled" / "train.parquet"
-    stream = ReplayStream(
-        Pieces(new, times), Pieces([whole], times), options.replay, first_epochs - 1, layout, groups, seed
-    )
-    return stream, math.ceil(first_epochs * _SHARE_OF_EPOCHS) if options.epochs is None else options.epochs

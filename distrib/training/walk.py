@@ -20,7 +20,6 @@ from distrib.evaluation import calibration, selection
 from distrib.evaluation.selection import Validated
 from distrib.kernels import randomness
 from distrib.models.model import Model
-from distrib.models.robust.blend import Blended
 from distrib.models.table import Table
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
@@ -32,11 +31,11 @@ from distrib.training import footprint, settings
 from distrib.training.carry import carry_over, same_rows
 from distrib.training.learner import Learner
 from distrib.training.loop import Loop, Outcome, Phase
+from distrib.training.update_options import REPLAY
 from distrib.training.update_rows import continued_stream
 
 OnEpoch = Callable[[dict[str, Any]], None]
 
-REPLAY = 1.0
 # New rows come all at once and last, so as many passes as the old ones had would tilt the model towards them.
 _SHARE_OF_EPOCHS = 0.5
 
@@ -86,7 +85,7 @@ class Walk:
 
     def calibrate(self, split: str) -> bool:
         """Fits the method's few score weights, if it has any, on a split that it has not learnt. True if they moved."""
-        if not isinstance(self.model.method, Blended):
+        if not list(self.model.method.buffers()):
             return False
         scorer = self.scorer()
         state = method_state(scorer.method)
@@ -104,8 +103,8 @@ class Walk:
         self._scorer = self._scorer or open_scorer(self.model, self.trained, self._world, self.chosen.half_life)
         return self._scorer
 
-    def ranker(self) -> Ranker:
-        return Ranker(self.scorer()).dialed(self.chosen.dial)
+    def ranker(self, allowed: np.ndarray | None = None) -> Ranker:
+        return Ranker(self.scorer(), allowed=allowed).dialed(self.chosen.dial)
 
     def learn(self, splits: Sequence[str], name: str, epochs: float | None = None, replay: float = REPLAY) -> None:
         """Goes on with these splits' rows, among a sample of all so far. `name` is the stage's, and seeds it."""

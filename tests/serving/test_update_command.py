@@ -1,19 +1,23 @@
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from served_lists import by_user, contents, items_had, recommended, write_log
+from served_lists import by_user, contents, items_had, recommended, write_ids, write_log
 from support import TASTES, popshift, stored, train
 
+import distrib
+from distrib import cli
+from distrib.data.history import History
 from distrib.data.stream import Layout
 from distrib.errors import UserError
 from distrib.models.registry import method_names
 from distrib.runs.run import Run
 from distrib.training import update as updating
 from distrib.training.update_options import UpdateOptions
-from distrib.training.update_rows import ReplayStream
+from distrib.training.update_rows import continued_stream
 
 COLUMNS = ["user_id", "item_id", "rating", "timestamp"]
 
@@ -50,6 +54,75 @@ def test_new_users_and_items_are_learnt_and_the_old_run_is_untouched(cosine_run,
     assert run.manifest.updated_from["fingerprint"] == cosine_run.dataset.fingerprint
     assert run.dial == cosine_run.dial == 0.25
     assert contents(cosine_run.path) == files and recommended(cosine_run) == before
+
+
+@pytest.fixture(scope="module")
+def updated(cosine_run, days, tmp_path_factory):
+    return update(cosine_run, days[1], tmp_path_factory.mktemp("updated") / "run")
+
+
+def test_before_is_the_score_of_the_lists_that_were_being_served(updated, cosine_run, days):
+    had, wanted = items_had(days[0]), {}
+    for row in pq.read_table(days[1]).to_pylist():
+        if row["item_id"] not in had[row["user_id"]]:
+            wanted.setdefault(row["user_id"], {})[row["item_id"]] = row["rating"] >= 4
+    wanted = {user: liked for user, own in wanted.items() if (liked := {item for item in own if own[item]})}
+    gains = 1 / np.log2(np.arange(20) + 2)
+    lists = by_user(recommended(cosine_run, users=wanted))
+    ndcg = [gains @ np.isin(lists[user], [*liked]) / gains[: len(liked)].sum() for user, liked in wanted.items()]
+    before = updated.metrics["before"]
+    assert list(before) == ["softmax", "popular"] and before["softmax"]["cold"]["users"] == 1
+    assert (before["softmax"]["users"], before["softmax"]["ndcg@20"]) == (len(ndcg), pytest.approx(np.mean(ndcg)))
+    assert distrib.evaluate(updated.path)["before"] == distrib.evaluate(cosine_run.path, days[1])["before"] == before
+
+
+def test_the_gate_writes_the_run_and_then_exits_with_3(updated, cosine_run, days, tmp_path, capsys):
+    def status(run, log, out, least):
+        try:
+            cli.main(["update", f"run={run}", f"input={log}", f"out={out}", "device=cpu", f"min_lift={least}"])
+        except SystemExit as stop:
+            return stop.code
+        return 0
+
+    low, high = updated.metrics["lift"]["interval"]
+    assert low > 0 and status(cosine_run.path, days[1], tmp_path / "held", high + 0.01) == 3
+    assert "clearly below min_lift" in capsys.readouterr().err
+    assert recommended(tmp_path / "held") == recommended(updated)
+    # Above the lift itself, but within its interval.
+    assert status(cosine_run.path, days[1], tmp_path / "held", high - 0.01) == 0
+    empty = write_log(tmp_path / "empty.csv", [], COLUMNS)
+    assert status(tmp_path / "held", empty, tmp_path / "next", high + 0.01) == 3
+
+
+def test_an_empty_day_leaves_the_model_as_it_was(robust_run, days, tmp_path):
+    empty = update(robust_run, write_log(tmp_path / "empty.csv", [], COLUMNS), tmp_path / "empty", "min_lift=9")
+    assert by_user(recommended(empty)) == by_user(recommended(robust_run))
+    assert empty.metrics["before"]["robust"]["users"] == 0
+    after = update(empty, days[1], tmp_path / "after")
+    assert len(after.metrics["nights"]) == 2 and after.metrics["lift"]["nights"] == 1
+
+
+@pytest.mark.parametrize("method", ["softmax", "robust"])
+def test_no_file_keeps_a_forgotten_user(method, days, tmp_path):
+    logs = [tmp_path / "old.parquet", tmp_path / "new.parquet"]
+    for day, log in zip(days, logs, strict=True):
+        rows = pq.read_table(day).to_pandas().replace({"user_id": {"u7": "leaver"}})
+        rows.loc[(rows.user_id == "leaver") & (rows.rating == 5), "item_id"] = "diary"
+        rows.to_parquet(log)
+    old = train(logs[0], tmp_path / "old", f"method={method}", "method.dim=16", "train.epochs=2")
+    new = update(old, logs[1], tmp_path / "new", f"forget_users={write_ids(tmp_path / 'ids', ['leaver', 'unknown'])}")
+    was, now = (run.dataset.ids("user").to_pylist() for run in (old, new))
+    secrets = [b"leaver", b"diary"]
+    if method == "softmax":
+        vectors = served(old)["user.weights"]
+        secrets.append(vectors[was.index("leaver")].tobytes())
+        others = [was.index(user) for user in now[: len(was) - 1]]
+        np.testing.assert_array_equal(stored(new.weights_path("before"))["user.weights"], vectors[others])
+    for path in filter(Path.is_file, new.path.rglob("*")):
+        content = str(pq.read_table(path).to_pydict()).encode() if path.suffix == ".parquet" else path.read_bytes()
+        assert not any(secret in content for secret in secrets), path
+    assert recommended(new, "k=1", users=["leaver"])[0]["fallback"]
+    assert new.metrics["before"][method]["ndcg@20"] > 1.2 * new.metrics["before"]["popular"]["ndcg@20"]
 
 
 def test_old_ids_keep_their_rows_and_counts_take_the_nearest(days, tmp_path):
@@ -112,6 +185,11 @@ def test_updates_in_a_row_end_with_the_whole_log(cosine_run, days, tmp_path):
     catalogue = set().union(*had.values())
     assert {user: set(items) for user, items in lists.items()} == {user: catalogue - had[user] for user in had}
     assert run.manifest.updates == 3 and run.metrics["train"]["epochs"] == 4
+    nights = run.metrics["nights"]
+    assert (
+        len(nights) == run.metrics["lift"]["nights"] == 3 and nights[0]["start"] < nights[1]["start"] < nights[2]["end"]
+    )
+    assert nights[2]["scores"]["softmax"]["ndcg@20"] == run.metrics["before"]["softmax"]["ndcg@20"]
 
 
 @pytest.mark.parametrize("choice", [*(f"method={name}" for name in method_names()), "backbone=lightgcn"])
@@ -122,26 +200,34 @@ def test_every_method_updates(choice, dataset, days, tmp_path):
 
 
 def test_a_log_without_times_updates(tmp_path):
-    old = train(write_log(tmp_path / "a.csv", [(1, 1), (2, 2)]), tmp_path / "old", "split=none", "train.epochs=1")
-    run = update(old, write_log(tmp_path / "b.csv", [(1, 1), (1, "x"), ("007", 2)]), tmp_path / "new")
+    old = train(
+        write_log(tmp_path / "a.csv", [("a", "x"), ("b", "y")]), tmp_path / "old", "split=none", "train.epochs=1"
+    )
+    run = update(old, write_log(tmp_path / "b.csv", [("a", "x"), ("a", "z"), ("007", "y")]), tmp_path / "new")
     lists = {user: set(items) for user, items in by_user(recommended(run)).items()}
-    assert lists == {"1": {"2"}, "2": {"1", "x"}, "007": {"1", "x"}}
+    assert lists == {"a": {"y"}, "b": {"x", "z"}, "007": {"x", "z"}}
+    assert run.metrics["nights"][0]["start"] is None
 
 
 def test_replay_has_each_new_row_once_an_epoch_beside_a_fresh_sample(dataset):
-    new, whole = (dataset.path / "shuffled" / f"{name}.parquet" for name in ("test", "train"))
-    new_rows, old_rows = (Counter(zip(*pq.read_table(path).to_pydict().values(), strict=True)) for path in (new, whole))
-    stream = ReplayStream([new], whole, 1.5, 7, Layout(256, 128), np.arange(2), 0, True)
+    def liked(splits):
+        batches = dataset.rows(splits, ["user", "item", "time", "liked"])
+        return Counter(row[:3] for batch in batches for row in zip(*batch.values(), strict=True) if row[3])
+
+    new_rows, old_rows = liked(["test"]), liked(dataset.splits)
+    stream = continued_stream(
+        History(dataset, dataset.splits), ["test"], 1.5, 7, Layout(256, 128), np.arange(2), 0, True
+    )
     epochs = [Counter(), Counter()]
     for step, rows in enumerate(stream.steps(0, 2 * stream.steps_per_epoch)):
         assert rows.epoch == 7
         real = rows.weights > 0
         epochs[step // stream.steps_per_epoch].update(
-            zip(rows.users[real], rows.items[real], rows.times[real], strict=True)
+            zip(*(column[real].tolist() for column in (rows.users, rows.items, rows.times)), strict=True)
         )
     for drawn in epochs:
         assert new_rows <= drawn <= new_rows + old_rows and drawn.total() == int(2.5 * new_rows.total())
-    assert (epochs[0] & epochs[1] & old_rows).total() < 0.5 * new_rows.total()
+    assert ((epochs[0] & epochs[1]) - new_rows).total() < 0.5 * new_rows.total()
 
 
 def test_mistakes_are_named_and_change_nothing(cosine_run, days, tmp_path, capsys):
@@ -161,7 +247,5 @@ def test_mistakes_are_named_and_change_nothing(cosine_run, days, tmp_path, capsy
             update(cosine_run, log, out, *arguments)
     update(cosine_run, days[1], done.path)
     assert "already holds this update" in capsys.readouterr().out
-    with pytest.raises(UserError, match="nothing to score"):
-        popshift("evaluate", f"run={done.path}")
     assert contents(cosine_run.path) | contents(tmp_path) == before
     assert update(cosine_run, days[0], done.path, "overwrite=true").metrics["update"]["new_rows"] == 0
