@@ -7,15 +7,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distrib.api import evaluate, export, load, prepare, train, update
+    from distrib.api import backtest, evaluate, export, load, prepare, train, update
     from distrib.data.dataset import Dataset
-    from distrib.errors import UserError
+    from distrib.errors import LiftTooLow, UserError
     from distrib.serving.recommender import Ranking, Recommender
 
-__all__ = ["Dataset", "Ranking", "Recommender", "UserError", "evaluate", "export", "load", "prepare", "train", "update"]
+__all__ = [
+    "Dataset",
+    "LiftTooLow",
+    "Ranking",
+    "Recommender",
+    "UserError",
+    "backtest",
+    "evaluate",
+    "export",
+    "load",
+    "prepare",
+    "train",
+    "update",
+]
 
 _CLASS_HOMES = {
     "Dataset": "distrib.data.dataset",
+    "LiftTooLow": "distrib.errors",
     "UserError": "distrib.errors",
     "Ranking": "distrib.serving.recommender",
     "Recommender": "distrib.serving.recommender",

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
@@ -114,26 +114,68 @@ def update(
     *,
     epochs: int | None = None,
     replay: float | None = None,
+    catalog: Log | None = None,
+    forget_users: Location | None = None,
+    min_lift: float | None = None,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> "Recommender":
-    """Continues a run on more log, as a new run at `out`."""
+    """Scores a run on more log and continues it, as a new run at `out`.
+
+    With `min_lift`, it raises `LiftTooLow` where the command exits with status 3.
+    """
     from distrib.commands import update as command
 
     given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
+    given |= _given(forget_users=forget_users, min_lift=min_lift)
+    with ExitStack() as held:
+        tables = _given(input=log, catalog=catalog)
+        given |= {key: held.enter_context(_located(table)) for key, table in tables.items()}
+        return load(command.update(build(command.UpdateOptions, given)).path)
+
+
+@printing_events()
+def backtest(
+    log: Log,
+    out: Location,
+    *,
+    methods: Sequence[str] | None = None,
+    seeds: int | None = None,
+    periods: int | None = None,
+    every: str | None = None,
+    start: str | None = None,
+    device: Device | None = None,
+    overwrite: bool = False,
+    options: Mapping[str, Any] | None = None,
+    **reading: Unpack[PrepareKeywords],
+) -> dict[str, Any]:
+    """Scores methods on the log's last periods, into the folder `out`, and returns its metrics.json.
+
+    `options` takes any option of `popshift backtest`: {"method.dim": 32}.
+    """
+    from distrib.commands import backtest as command
+
+    given = flatten(options or {}) | flatten(reading) | _given(out=out, device=device, overwrite=overwrite or None)
+    given |= _given(methods=methods, seeds=seeds, periods=periods, every=every, start=start)
     with _located(log) as location:
-        return load(command.update(build(command.UpdateOptions, given | {"input": location})).path)
+        return command.backtest(command.parse(given | {"data": location}))
 
 
 @printing_events()
 def evaluate(
-    run: "Recommender | Location", *, k: int | Sequence[int] = 20, popularity: float = 0.0, device: Device = "auto"
+    run: "Recommender | Location",
+    log: Log | None = None,
+    *,
+    k: int | Sequence[int] = 20,
+    popularity: float = 0.0,
+    device: Device = "auto",
 ) -> dict[str, Any]:
-    """The held-out fit's metrics over all users, laid out as metrics.json is."""
+    """A run's metrics over all users, on its held-out rows or on the later rows in `log`, as in metrics.json."""
     from distrib.commands import evaluate as command
 
     given = _given(run=_folder(run), k=k, popularity=popularity, device=device)
-    return command.evaluate(build(command.EvaluateOptions, given))
+    with nullcontext() if log is None else _located(log) as location:
+        return command.evaluate(build(command.EvaluateOptions, given | _given(data=location)))
 
 
 @printing_events()

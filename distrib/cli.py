@@ -12,17 +12,18 @@ from typing import get_type_hints
 
 from distrib import console, options
 from distrib.commands.printing import printing_events, say
-from distrib.errors import UserError
+from distrib.errors import LiftTooLow, UserError
 
 # distrib/commands/NAME.py has the function NAME, which takes one options dataclass whose docstring is its help.
 COMMANDS = {
     "prepare": "Turn a log into a dataset",
-    "train": "Train a model, score it and refit it on the whole log",
+    "train": "Train a model, score it, and learn the whole log",
+    "backtest": "Score methods and baselines on a log's last periods",
     "tune": "Search a method's options on the validation split",
-    "evaluate": "Score a run on its held-out rows",
+    "evaluate": "Score a run on rows that it has not seen",
     "recommend": "Write each user's top items",
     "export": "Write the vectors and their scoring rule",
-    "update": "Continue a run on more log",
+    "update": "Score a run on more log, and continue it",
     "plan": "Show what training would need on a cluster",
     "report": "Compare runs in one HTML page that says which to ship",
     "splits": "Write a dataset's splits with the log's own ids",
@@ -40,6 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)
     try:
         dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except LiftTooLow as error:
+        if console.is_first_rank():
+            print(f"popshift: {error}", file=sys.stderr)
+        sys.exit(3)
     except (UserError, OSError) as error:
         where = ""
         if not console.is_first_rank():

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class Diverged(UserError):
     """The loss or the weights are no longer finite. Tuning goes on to its next trial."""
+
+
+class LiftTooLow(UserError):
+    """An update was written, and its lift is clearly below `min_lift`. The command exits with status 3."""

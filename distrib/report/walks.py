@@ -33,7 +33,7 @@ Entry = Mapping[str, Any]
 def backtest_page(folder: files.Location) -> Page:
     metrics, dataset = files.read_json(folder / "metrics.json"), Dataset(folder / "dataset")
     names, overall = list(metrics["overall"]["scores"]), metrics["overall"]
-    standings = _standings(folder, names, overall["spread"], metrics["seeds"])
+    standings = _standings(folder, names, overall["spread"], len(metrics["seeds"]))
     models = [name for name in standings.order if name in overall["lift"]]
     numbered = [(number, each) for number, each in enumerate(metrics["periods"]) if each["scores"][models[0]]["users"]]
     record = Record(
