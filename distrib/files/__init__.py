@@ -64,5 +64,3 @@ __all__ = [
     "write_bytes",
     "write_json",
 ]
-
-link_tree = copy_files
