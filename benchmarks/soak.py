@@ -31,14 +31,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks import records
 from distrib import cli
 from distrib.data.history import History
 from distrib.models.model import Staged
 from distrib.parallel.placement import has_torchrec
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
-from distrib.runs import weights
 from distrib.runs.run import Run
+from distrib.runs.share import Share
+from distrib.runs.weights import StoredWeights
 from distrib.training.learner import Learner
 
 JOB = ["device=cpu", "method=invcf", "method.dim=16", "train.epochs=3", "train.batch_size=1024", "train.patience=5"]
@@ -49,7 +51,7 @@ FORK = multiprocessing.get_context("fork")
 MARKS: dict[str, tuple[Any, str, int, float]] = {
     "start-up": (cli, "dispatch", 1, 0.3),
     "step": (Learner, "step", 16, 0.02),
-    "save": (weights, "write_part", 4, 0.005),
+    "save": (Share, "write", 4, 0.005),
     "evaluation": (Ranker, "top", 1, 0.005),
 }
 
@@ -70,7 +72,7 @@ def run_rank(rank: int, environment: dict[str, Any], output: int, job: dict[str,
         rows, real = staged.rows, staged.rows.weights > 0
         if real.any():
             pairs = (rows.users[real] << 32 | rows.items[real]).tolist()
-            line = json.dumps([len(learner.model.history.splits) > 1, int(rows.epoch), rows.key, pairs])
+            line = json.dumps([len(learner.model.history.splits), int(rows.epoch), int(rows.key), pairs])
             with open(f"{job['log']}.{rank}", "a") as log:
                 print(line, file=log)
 
@@ -89,7 +91,7 @@ def run_rank(rank: int, environment: dict[str, Any], output: int, job: dict[str,
     cli.main(job["command"])
 
 
-def attempt(num_ranks: int, job: dict[str, Any]) -> tuple[bool, str]:
+def attempt(num_ranks: int, job: dict[str, Any]) -> tuple[int, str]:
     """Whether it was killed, and what it said."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -111,9 +113,9 @@ def attempt(num_ranks: int, job: dict[str, Any]) -> tuple[bool, str]:
     return killed, said
 
 
-def rows_by_epoch(logs: list[Path]) -> dict[tuple[bool, int], Counter]:
+def rows_by_epoch(logs: list[Path]) -> dict[tuple[int, int], Counter]:
     """The rows behind the final model: each step's, from the last attempt that made the step."""
-    steps: dict[tuple[bool, int, int], list[int]] = {}
+    steps: dict[tuple[int, int, int], list[int]] = {}
     for log in logs:
         made: dict[Any, list[int]] = defaultdict(list)
         for part in log.parent.glob(f"{log.name}.*"):
@@ -121,16 +123,16 @@ def rows_by_epoch(logs: list[Path]) -> dict[tuple[bool, int], Counter]:
                 *step, pairs = json.loads(line)
                 made[tuple(step)] += pairs
         steps |= made
-    epochs: dict[tuple[bool, int], Counter] = defaultdict(Counter)
-    for (is_refit, epoch, _), pairs in steps.items():
-        epochs[is_refit, epoch].update(pairs)
+    epochs: dict[tuple[int, int], Counter] = defaultdict(Counter)
+    for (stage, epoch, _), pairs in steps.items():
+        epochs[stage, epoch].update(pairs)
     return epochs
 
 
 def largest_difference(left: Run, right: Run) -> float:
     world, largest = World(torch.device("cpu")), 0.0
     for role in ("held_out", "served"):
-        ours, theirs = left.weights(role, world), right.weights(role, world)
+        ours, theirs = (StoredWeights(run.weights_path(role), world) for run in (left, right))
         for table, (num_rows, _) in ours.shapes.items():
             rows = np.arange(num_rows)
             largest = max(largest, (ours.read(table, rows) - theirs.read(table, rows)).abs().max().item())
@@ -160,12 +162,14 @@ def soak(folder: Path, kills: int, rank_counts: list[int], against: int, seed: i
 
     expected, run = Run(folder / "undisturbed"), Run(folder / "killed")
     epochs, difference = rows_by_epoch(logs[1:]), largest_difference(run, expected)
-    first_epoch = epochs[False, 0].total() == History(run.dataset, ["train"]).num_rows
+    first_epoch = epochs[1, 0].total() == History(run.dataset, ["train"]).num_rows
     same_rows = first_epoch and epochs == rows_by_epoch(logs[:1])
     print(", ".join([f"{kills} kills", *(f"{count} at {mark}" for mark, count in marks.items())]) + ".")
     print("The last attempt had parallel={parallel} and {ranks} ranks.".format(**run.metrics["train"]))
     print(f"{len(epochs)} epochs, each with the undisturbed job's rows: {same_rows}.")
     print(f"Largest difference in a weight: {difference:.2g}.")
+    figures = {"kills": dict(marks), "epochs": len(epochs), "same_rows": same_rows, "largest_difference": difference}
+    records.save(f"soak_{'_'.join(map(str, rank_counts))}", figures)
     return same_rows and difference <= (0 if set(rank_counts) == {against} else 1e-4)
 
 

@@ -14,7 +14,7 @@ from distrib.files.atomic import (
     write_json,
 )
 from distrib.files.cache import local_file, local_folder, uploading
-from distrib.files.kinds import file_kind, kind_of, own_files, read_json, read_manifest, record_files
+from distrib.files.kinds import copy_own_files, file_kind, kind_of, own_files, read_json, read_manifest, record_files
 from distrib.files.output import Output, copy_output, current, remove_output, staged_folder
 from distrib.files.paths import (
     Location,
@@ -37,6 +37,7 @@ __all__ = [
     "confirm_lease",
     "copy_files",
     "copy_output",
+    "copy_own_files",
     "create_part",
     "current",
     "file_kind",

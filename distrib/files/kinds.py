@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from distrib.errors import UserError
-from distrib.files.atomic import TEMPORARY, write_json
+from distrib.files.atomic import TEMPORARY, copy_files, write_json
 from distrib.files.paths import Location, children, entries, filesystem_of
 
 MANIFEST = "manifest.json"
@@ -75,6 +76,13 @@ def own_files(folder: Location, names: list[str] | None = None) -> list[str]:
     """Those of the folder's entries that its command wrote."""
     pattern = re.compile("|".join(_layout(folder)))
     return [name for name in (entries(folder) if names is None else names) if pattern.fullmatch(name)]
+
+
+def copy_own_files(folder: Path, target: Location) -> None:
+    """Unlike replacing, this goes through links to the output's own folders."""
+    names = [each.name for each in folder.iterdir() if reserves(folder, each.name)]
+    names += [f"{name}/{inner}" for name in names for inner in entries(folder / name)]
+    copy_files(folder, target, own_files(folder, names))
 
 
 def reserves(folder: Location, name: str) -> bool:

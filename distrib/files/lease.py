@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -96,56 +96,65 @@ class Lease:
         self._mutex = threading.Lock()
 
     def acquire(self) -> None:
-        first_seen: dict[str, int] = {}
-        deadline = time.monotonic() + EXPIRY_SECONDS
+        first_seen: dict[str, tuple[int, float]] = {}  # by token: the renewals, and when
         while True:
             self._file(0).open("wb").close()
-            others = [each for each in found_beside(self.out, r"\d+\.lease") if self.token not in each.name]
-            if not others:
+            rivals = {token: found for token, found in self._writers().items() if token != self.token}
+            if not rivals:
                 return self.renew()
             # The storage's own clock, as the nodes' may differ.
-            now = info_of(self._file(0)).mtime_ns
-            self._file(0).unlink()
-            must_wait = False
-            for other in others:
-                token, renewals = other.name.split(".")[-3], int(other.name.split(".")[-2])
-                is_alive = _is_alive_here(token)
-                if (is_alive and renewals) or renewals > first_seen.get(token, renewals):
+            now = info_of(self._file(0)).mtime_ns or 0
+            _remove([self._file(0)])
+            for token, found in rivals.items():
+                renewals, is_alive = max(found), _is_alive_here(token)
+                is_new = token not in first_seen
+                earlier, since = first_seen.setdefault(token, (renewals, time.monotonic()))
+                if (is_alive and renewals) or renewals > earlier:
                     raise UserError(f"another job is writing to {self.out}; wait for it or choose another out=")
-                age = (now - (info_of(other).mtime_ns or now)) / 1e9
-                if is_alive is False or age > EXPIRY_SECONDS or (token in first_seen and time.monotonic() > deadline):
-                    with suppress(FileNotFoundError):
-                        other.unlink()
+                age = (now - (info_of(found[renewals]).mtime_ns or now)) / 1e9
+                if is_alive is False or max(age, time.monotonic() - since) > EXPIRY_SECONDS:
+                    _remove(found.values())
                     continue
-                if renewals and not first_seen:
+                if is_new and renewals:
                     logger.info(f"Waiting up to {EXPIRY_SECONDS:g} s to see whether {self.out} still has a writer.")
-                first_seen[token], must_wait = max(renewals, first_seen.get(token, 0)), True
-            if must_wait:
                 time.sleep(random.uniform(0.05, 0.5))
 
     def renew(self) -> None:
         with self._mutex:
             if not self._ended:
                 self._file(self._renewals + 1).open("wb").close()
-                self._renewals += 1
                 try:
-                    self._file(self._renewals - 1).unlink()
+                    self._file(self._renewals).unlink()
+                    self._renewals += 1
                 except FileNotFoundError:
                     self._ended = True
-                    self._file(self._renewals).unlink()
+                    _remove([self._file(self._renewals + 1)])
             if self._ended:
                 raise UserError(f"another job has taken over {self.out}, so this one stops")
 
     def release(self) -> None:
-        with self._mutex:
+        with self._mutex, suppress(OSError):
             self._ended = True
             if self in _held:
                 _held.remove(self)
-            with suppress(OSError):
-                self._file(self._renewals).unlink()
+            _remove([self._file(self._renewals), self._file(self._renewals + 1)])
+
+    def _writers(self) -> dict[str, dict[int, Location]]:
+        """Each one's files, by token and by renewals. There are two for a moment."""
+        writers: dict[str, dict[int, Location]] = {}
+        for file in found_beside(self.out, r"\d+\.lease"):
+            *_, token, renewals, _ = file.name.split(".")
+            writers.setdefault(token, {})[int(renewals)] = file
+        return writers
 
     def _file(self, renewals: int) -> Location:
         return beside(self.out, f"{self.token}.{renewals}.lease")
+
+
+def _remove(files: Iterable[Location]) -> None:
+    for file in files:
+        with suppress(FileNotFoundError):
+            file.unlink()
 
 
 def _witness(token: str) -> Path:

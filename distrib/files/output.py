@@ -47,8 +47,8 @@ class Output:
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """Yields a local path to write, which becomes the output if the block ends well. Its folder is for scratch."""
-        self.check()
         with self.held(), self.workspace() as workspace:
+            self.check()
             yield (staging := workspace / "new")
             kinds.record_files(staging)
             self.publish(staging)
@@ -85,10 +85,12 @@ class Output:
     def held(self) -> Iterator[None]:
         """Keeps other writers away, and clears up after one that was killed."""
         self._check_place()
+        is_nested = bool(lease.covering(self.location))
         try:
             self._journal.parent.mkdir(parents=True, exist_ok=True)
             with lease.leased(self.location):
-                self._check_renaming()
+                if not is_nested:
+                    self._check_renaming()
                 self._clear_up()
                 try:
                     yield

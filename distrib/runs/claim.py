@@ -17,7 +17,7 @@ from distrib.errors import UserError
 from distrib.files import Location, Output
 from distrib.parallel.world import World
 
-_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "POPSHIFT_RESTART_COUNT")
 _UNFINISHED = "unfinished"
 
 
@@ -60,14 +60,13 @@ class Claim(NamedTuple):
 def claimed(job: Job, world: World) -> Iterator[Claim]:
     """All ranks enter it. No other job writes to the output until the block ends."""
     with ExitStack() as held:
-        claim = world.on_first(lambda: take(job, held), patient=True)
+        claim = world.on_first(lambda: _take(job, held), patient=True)
         yield claim
         world.on_first(held.close, patient=True)
 
 
-def take(job: Job, held: ExitStack) -> Claim:
+def _take(job: Job, held: ExitStack) -> Claim:
     output = job.output()
-    output.is_taken()
     with ExitStack() as opening:
         opening.enter_context(output.held())
         if folder := _own_folder(job, output):

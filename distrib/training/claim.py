@@ -25,7 +25,8 @@ from distrib.training.source import TrainingData
 
 # These leave the result alone, so they may differ when a job resumes. The data is compared by its content.
 FREE = re.compile(
-    r"data|out|experiment|parallel|device|kernels|overwrite|checkpoint\..*|train\.(workers|compile|log_every|timeout|profile)"
+    r"data|prepare\.catalog|out|experiment|parallel|device|kernels|overwrite|checkpoint\..*"
+    r"|train\.(workers|compile|log_every|timeout|profile)"
 )
 _LIMITS = ("train.epochs", "train.max_epochs", "train.default_epochs", "train.max_steps")
 

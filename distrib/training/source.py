@@ -44,16 +44,19 @@ class TrainingData:
         # DuckDB is loaded only where there is a log to read.
         from distrib.data.logs.sources import input_signature
 
-        return input_signature(self._data) if self._data else "synthetic"
+        catalog = self._split.catalog
+        if self._data:
+            return input_signature(self._data, catalog)
+        return "synthetic" + (input_signature(catalog) if catalog else "")
 
     @property
     def inputs(self) -> list[str]:
-        """The log's files. A dataset is left out, since the output's copy of it would be the same."""
-        if self.dataset or not self._data:
+        """The log's and the catalogue's files. A dataset is left out, as the output's copy would be the same."""
+        if self.dataset:
             return []
         from distrib.data.logs.sources import find_sources
 
-        return [*map(str, find_sources(self._data))]
+        return [str(file) for each in (self._data, self._split.catalog) if each for file in find_sources(each)]
 
     def difference(self, signature: str | None, fingerprint: str, output: files.Output) -> str | None:
         """From the data that an earlier job recorded. The output must be held."""
@@ -64,7 +67,7 @@ class TrainingData:
     def write(self, out: Path) -> Dataset:
         """Makes the dataset at `out`, whose folder is free for scratch files."""
         if self.dataset:
-            files.copy_files(self.dataset.path, out, files.own_files(self.dataset.path))
+            files.copy_own_files(self.dataset.path, out)
             return Dataset(out)
         from distrib.data.build.prepare import prepare
         from distrib.data.synth import SynthOptions, synth

@@ -36,7 +36,7 @@ def test_patience_is_remembered(dataset, tmp_path):
 
 
 @pytest.mark.parametrize("order", ["shuffle", "time"])
-def test_no_row_is_repeated_or_skipped(dataset, tmp_path, monkeypatch, order):
+def test_no_row_is_repeated_or_skipped(log, tmp_path, monkeypatch, order):
     trained, step = Counter(), Learner.step
 
     def logging_step(learner, staged):
@@ -45,11 +45,11 @@ def test_no_row_is_repeated_or_skipped(dataset, tmp_path, monkeypatch, order):
         return step(learner, staged)
 
     monkeypatch.setattr(Learner, "step", logging_step)
-    options = [f"train.order={order}", "train.epochs=1", "train.workers=2", "refit=false"]
+    options = [f"train.order={order}", "train.epochs=1", "train.workers=2", "split=none"]
     for limit in (4, 13, 1000):
-        finish(dataset, tmp_path / "run", *options, f"train.max_steps={limit}")
-    rows = pq.read_table(dataset.path / "rows.parquet").to_pylist()
-    assert trained == Counter((row["user"], row["item"]) for row in rows if row["split"] == 0 and row["liked"])
+        run = finish(log, tmp_path / "run", *options, f"train.max_steps={limit}")
+    rows = next(run.dataset.rows(["train"], ["user", "item", "liked"]))
+    assert trained == Counter(zip(*(rows[side][rows["liked"]].tolist() for side in ("user", "item")), strict=True))
 
 
 @pytest.mark.sharded
@@ -125,7 +125,7 @@ def test_overwrite_replaces_a_run_but_not_a_restarted_jobs_own(dataset, undistur
     other = finish(dataset, tmp_path / "run", "seed=1", "train.epochs=1")
     weights = np.array(stored(last_checkpoint(other))["user.weights"])
     assert Ranks(1, job, Fault(STEP, 15, signal.SIGTERM)).wait() == [143]
-    assert not np.array_equal(stored(last_checkpoint(other))["user.weights"], weights)
+    assert np.array_equal(stored(last_checkpoint(other))["user.weights"], weights)
     for restarts, said in [("0", "Resuming the fit from step 20"), ("1", "has already finished"), ("0", "Training")]:
         capsys.readouterr()
         monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)

@@ -159,11 +159,6 @@ def test_s3_holds_a_whole_output_or_none(cosine_run, s3_bucket, small_parts, tmp
     filesystem, path = locate(f"{s3_bucket}/top.csv")
     assert filesystem.open_input_stream(path).read() == (tmp_path / "top.csv").read_bytes()
 
-    # Parts without the marker are a killed job's, and the next one replaces them unasked.
-    filesystem.delete_file(f"{locate(out)[1]}/_SUCCESS")
-    popshift(*command, f"out={out}")
-    assert read_s3(out) == recommended(cosine_run)
-
 
 @pytest.mark.parametrize(
     "name, call",

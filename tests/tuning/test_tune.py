@@ -81,6 +81,14 @@ def test_an_interrupted_study_ends_like_a_whole_one(study, dataset, tmp_path, mo
     assert "Resuming the fit" in capsys.readouterr().out
 
 
+def test_a_requeued_job_keeps_its_finished_study(study, dataset, tmp_path, monkeypatch):
+    out = shutil.copytree(study, tmp_path / "study")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert tune(dataset, out, "trials=1", "overwrite=true") == trials_of(study)
+    monkeypatch.delenv("SLURM_RESTART_COUNT")
+    assert tune(dataset, out, "trials=1", "overwrite=true") == trials_of(study)[:1]
+
+
 def test_two_ranks_run_the_same_study(study, dataset, tmp_path):
     assert on_ranks(2, [command(dataset, tmp_path, "trials=4", "parallel=ddp")]) == [None]
     for found, expected in zip(trials_of(tmp_path), trials_of(study)[:4], strict=True):
