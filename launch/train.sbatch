@@ -167,6 +167,8 @@ while [[ -z $signalled ]]; do
     (($? == STOPPED)) || [[ -n $signalled ]] && break
     ((restarts++ < ${RESTARTS:-2})) && [[ $(job_field %T) == RUNNING ]] || exit 1
     echo "Restart $restarts of ${RESTARTS:-2}."
+    # So that overwrite=true keeps what this job has already finished.
+    export POPSHIFT_RESTART_COUNT=$restarts
 done
 
 # A job that was cancelled, or that Slurm is itself requeueing, is no longer running.
