@@ -3,14 +3,20 @@
 import csv
 import io
 import random
+import tempfile
 from datetime import UTC, datetime
+from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from distrib import options
 from distrib.data.build.prepare import prepare
-from distrib.data.prepare_options import PrepareOptions
+from distrib.data.database import open_database
+from distrib.data.logs.log import LogReader
+from distrib.data.logs.sources import find_sources
+from distrib.data.prepare_options import PrepareOptions, SplitOptions
 from distrib.errors import UserError
 
 HEADER = ["user_id", "item_id", "rating", "timestamp"]
@@ -75,3 +81,26 @@ def rows_of(dataset):
 
 def columns_of(dataset, *names):
     return [tuple(row[name] for name in names) for row in rows_of(dataset)]
+
+
+def read(input, *arguments):
+    """What the reader makes of a log, and its clean rows as a data frame. No dataset is built."""
+    given = options.build(SplitOptions, options.split_arguments(arguments))
+    with tempfile.TemporaryDirectory() as scratch, open_database(Path(scratch), given.timezone) as database:
+        reader = LogReader(database, str(input), given)
+        reader.add_files([find_sources(str(input))])
+        return reader.finish(), database.table("FROM log").to_pandas()
+
+
+def unread(input, *arguments):
+    """The one line with which the reader refuses a log."""
+    with pytest.raises(UserError) as caught:
+        read(input, *arguments)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def parquet(**columns):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), sink)
+    return sink.getvalue().to_pybytes()

@@ -1,16 +1,18 @@
 """Input that is wrong, or could be read in two ways, is named and never guessed at."""
 
 import gzip
+import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from log_files import START, csv_text, from_text, prepared, refusal, sample_rows, write
+from log_files import START, csv_text, from_text, parquet, prepared, refusal, sample_rows, write
 
 from distrib.data.build import events
+from distrib.data.database import open_database
 from distrib.data.limits import MAX_ID_BYTES, MAX_LINE_CHARACTERS
 from distrib.errors import UserError
 
@@ -21,12 +23,6 @@ CLEAN = csv_text(ROWS)
 def with_line(number, text):
     lines = CLEAN.splitlines()
     return "\n".join([*lines[: number - 1], text, *lines[number - 1 :]]) + "\n"
-
-
-def parquet(**columns):
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), sink)
-    return sink.getvalue().to_pybytes()
 
 
 FILES = {
@@ -91,6 +87,8 @@ def test_a_bad_file_is_named(name, tmp_path):
         ("ratios=[8,2]", "three positive numbers"),
         ("cuts=[2030-01-01,2031-01-01]", "leaves valid empty"),
         ("min_count=100", "leaves no rows"),
+        ("min_rating=1e300", "must be at most"),
+        ("quote=ab", "not one punctuation mark"),
         ("min_rating=6", "lower min_rating"),
         ("split=given", "has none for train"),
         ("split=longtail", "at least 50 items"),
@@ -142,6 +140,16 @@ def test_an_endless_line_is_refused_without_unpacking_it(tmp_path):
     started = time.monotonic()
     assert "line 1: longer" in refusal(write(tmp_path / "log.csv.gz", sixty_four_gigabytes), tmp_path / "out")
     assert time.monotonic() - started < 10
+
+
+def test_ctrl_c_inside_a_query_is_an_interrupt(tmp_path):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), open_database(tmp_path) as database:
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+            database.value("SELECT sum(hash(range)) FROM range(2000000000)")
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_nothing_that_exists_is_replaced(tmp_path):

@@ -1,0 +1,54 @@
+import pytest
+from log_files import csv_text, read, unread, write
+
+HEADER = ["user", "item", "event", "quantity"]
+ROWS = [("u", "a", "view", 1), ("u", "b", "buy", 3), ("u", "c", "buy", -2), ("u", "d", "it's spam", 1)]
+ROWS += [("u", "e", "buy", ""), ("u", "f", "", 1), ("u", "g", "view", "many")]
+WEIGHTS = "weights={view:1,buy:5,it's spam:0}"
+
+
+def test_a_row_s_weight_is_its_event_s_times_its_own(tmp_path):
+    arguments = ["columns.weight=quantity", WEIGHTS, "hits=[buy]", "seen=[buy,it's spam]"]
+    log, rows = read(write(tmp_path / "log", csv_text(ROWS, HEADER)), *arguments)
+    assert log.has_weights and log.dropped == {"missing_event": 1, "unreadable_weight": 1}
+    assert rows.sort_values("item_id")[["item_id", "weight", "positive", "hit", "seen"]].values.tolist() == [
+        ["a", 1, True, False, False],
+        ["b", 15, True, True, True],
+        ["c", 0, False, True, True],
+        ["d", 0, False, False, True],
+        ["e", 0, False, True, True],
+    ]
+
+
+def test_without_the_options_every_row_counts_once(tmp_path):
+    log, rows = read(write(tmp_path / "log", csv_text(ROWS, HEADER)))
+    assert not log.has_weights and len(rows) == len(ROWS) and (rows[["weight", "positive", "hit", "seen"]] == 1).all(None)
+
+
+def test_an_event_that_is_filtered_out_needs_no_weight(tmp_path):
+    log = write(tmp_path / "log", csv_text(ROWS, HEADER))
+    assert sorted(read(log, "weights={buy:2}", "where=event = 'buy'")[1].weight) == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "arguments, expected",
+    [
+        (["weights={view:1,buy:5}"], 'an event with no weight: "it\'s spam"'),
+        (["weights={view:1,buy:-5}"], "at least 0"),
+        (["weights={view:1,buy:inf}"], "finite"),
+        (["weights={view:0}"], "no event a weight above 0"),
+        ([WEIGHTS, "hits=[purchase]"], "hits= names 'purchase', and the events of"),
+        ([WEIGHTS, "hits=[it's spam]"], "only events of weight 0"),
+        (["seen=[bought]"], "seen= names 'bought'"),
+        (["columns.event=kind"], "no column 'kind'"),
+        (["columns.weight=event"], "cannot be used: the weight in 'event' is unreadable"),
+        (["columns.weight=quantity"], "the weight inf in 'quantity' is infinite"),
+    ],
+)
+def test_a_bad_weight_or_event_is_named(arguments, expected, tmp_path):
+    log = write(tmp_path / "log", csv_text([*ROWS, ("u", "h", "buy", "inf")], HEADER))
+    assert expected in unread(log, *arguments)
+
+
+def test_weights_need_events(tmp_path):
+    assert "columns.event=NAME" in unread(write(tmp_path / "log", "user,item\n1,2\n"), WEIGHTS)
