@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from log_files import START, csv_text, from_text, parquet, prepared, refusal, sample_rows, write
 
-from distrib.data.build import events
+from distrib.data.build import coding
 from distrib.data.database import open_database
 from distrib.data.limits import MAX_ID_BYTES, MAX_LINE_CHARACTERS
 from distrib.errors import UserError
@@ -127,11 +127,10 @@ def test_likely_accidents_are_kept_and_pointed_out(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "'u1 ' is not the same as 'u1'" in printed
     assert "a spreadsheet has rounded" in printed
-    assert "dated before 1975" in printed
 
 
 def test_too_many_ids_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(events, "MAX_IDS", 10)
+    monkeypatch.setattr(coding, "MAX_IDS", 10)
     assert "15 users; the limit is 10" in refusal(write(tmp_path / "log.csv", CLEAN), tmp_path / "out")
 
 
@@ -171,9 +170,9 @@ import os, sys
 from distrib import cli
 from distrib.commands import download, splits, synth
 from distrib.data import ids, tables
-from distrib.data.build import extend, writer
+from distrib.data.build import assemble, extend
 assert "torch" not in sys.modules
-writer._write_index = lambda *_: os.kill(os.getpid(), 9)
+assemble.Assembly.finish = lambda *_: os.kill(os.getpid(), 9)
 cli.main(sys.argv[1:])
 """
     assert subprocess.run([sys.executable, "-c", script, "prepare", f"input={log}", f"out={out}"]).returncode == -9

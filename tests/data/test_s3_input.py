@@ -1,8 +1,12 @@
 import gzip
+import http.client
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from log_files import HEADER, csv_text, from_text, prepared, refusal, sample_rows
+import pytest
+from log_files import HEADER, csv_text, from_text, prepared, read, refusal, sample_rows, unread
 
 from distrib.data.build.prepare import input_signature
 from distrib.data.locations import locate
@@ -39,3 +43,49 @@ def test_a_missing_key_and_a_wrong_secret_are_named(s3_bucket, tmp_path, monkeyp
     upload(f"{s3_bucket}/log.csv", csv_text(sample_rows()).encode())
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "ACCESS_DENIED" in refusal(f"{s3_bucket}/log.csv", tmp_path / "out")
+
+
+@pytest.fixture
+def gateway(s3_bucket, s3_endpoint):
+    """Stands before the server. `fault` gives the status and code of an error in place of a request's answer."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.requests.append(self.command)
+            if fault := server.fault(self):
+                status, body = fault[0], f"<Error><Code>{fault[1]}</Code></Error>".encode()
+                headers = [("Content-Length", len(body))]
+            else:
+                behind = http.client.HTTPConnection(s3_endpoint.removeprefix("http://"))
+                behind.request(self.command, self.path, headers=dict(self.headers))
+                answer = behind.getresponse()
+                status, body = answer.status, answer.read()
+                headers = [header for header in answer.getheaders() if header[0] != "Transfer-Encoding"]
+                behind.close()
+            self.send_response_only(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests = []
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_busy_server_is_asked_again_in_few_requests_and_a_failure_is_not_the_file_s(s3_bucket, gateway, monkeypatch):
+    rows = [(user, item, "x" * 100) for user in range(200) for item in range(200)]
+    upload(f"{s3_bucket}/log/part-0.csv", csv_text(rows, ["user", "item", "title"]).encode())
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{gateway.server_port}")
+    gateway.fault = lambda _: len(gateway.requests) % 2 and (503, "SlowDown")
+    assert len(read(f"{s3_bucket}/log")[1]) == len(rows)
+    # In pieces of 64 KB, these 4 MB would take 65 requests, each made twice.
+    assert gateway.requests.count("GET") <= 16
+    gateway.fault = lambda request: "Range" in request.headers and (403, "AccessDenied")
+    message = unread(f"{s3_bucket}/log")
+    assert "S3 did not deliver" in message and "damaged" not in message

@@ -22,7 +22,11 @@ def test_a_row_s_weight_is_its_event_s_times_its_own(tmp_path):
 
 def test_without_the_options_every_row_counts_once(tmp_path):
     log, rows = read(write(tmp_path / "log", csv_text(ROWS, HEADER)))
-    assert not log.has_weights and len(rows) == len(ROWS) and (rows[["weight", "positive", "hit", "seen"]] == 1).all(None)
+    assert (
+        not log.has_weights
+        and len(rows) == len(ROWS)
+        and (rows[["weight", "positive", "hit", "seen"]] == 1).all(axis=None)
+    )
 
 
 def test_an_event_that_is_filtered_out_needs_no_weight(tmp_path):

@@ -50,6 +50,7 @@ def build_catalog(
     if earlier:
         _add_earlier(database, earlier, options.catalog)
     all_ids = _add_codes(database, name, item_ids, keeps_type=earlier is not None)
+    _find_unchanged(database, earlier)
     kinds = Relation(database, name, f"SELECT * EXCLUDE ({ID}, {LISTED}) FROM entries").kinds
     del kinds[ITEM_CODE]
     is_known = "true" if known_by is None else f"({CODE} < {num_warm} OR coalesce({LISTED} <= {known_by}, true))"
@@ -81,7 +82,6 @@ def build_catalog(
 
 def _add_earlier(database: Database, earlier: Catalog, name: str | None) -> None:
     """A new row replaces the cells of the item's earlier one, in the columns that it has. No item is listed later."""
-    table = f"read_parquet({database.path(earlier.path / 'table.parquet')}, hive_partitioning = false)"
     id, listed = identifier(earlier.schema["id"]), earlier.listed
     codes = np.flatnonzero(earlier.present)
     dates = np.full(len(codes), ALWAYS) if listed is None else listed[codes]
@@ -89,7 +89,7 @@ def _add_earlier(database: Database, earlier: Catalog, name: str | None) -> None
     database.replace(
         "earlier",
         f"""SELECT {id}::VARCHAR AS {ID}, rows.* EXCLUDE ({id}, {CODE}), dates.time AS {LISTED}
-        FROM {table} AS rows JOIN dates USING ({CODE})""",
+        FROM {_table_of(database, earlier)} AS rows JOIN dates USING ({CODE})""",
     )
     if name is None:
         database.replace("entries", "FROM earlier")
@@ -138,6 +138,22 @@ def _add_codes(database: Database, name: str, item_ids: pa.Array, keeps_type: bo
         logger.info(f"Note: the catalogue has the item {text[:60]!r}, so item ids come back as text")
         item_ids = item_ids.cast(TEXT)
     return pa.concat_arrays([item_ids, pc.cast(new, item_ids.type)])
+
+
+def _find_unchanged(database: Database, earlier: Catalog | None) -> None:
+    """Makes the table `unchanged` of the items that the earlier catalogue describes just so."""
+    query = "SELECT 0 AS code, 0 AS earlier_code WHERE false"
+    if earlier:
+        columns = [identifier(field["columns"][0]) for field in earlier.schema["fields"] if field["kind"] != "vector"]
+        same = "".join(f" AND new.{column}::VARCHAR IS NOT DISTINCT FROM old.{column}::VARCHAR" for column in columns)
+        query = f"""SELECT new.{CODE} AS code, old.{CODE} AS earlier_code FROM entries AS new
+            JOIN {_table_of(database, earlier)} AS old
+            ON new.{ID} = old.{identifier(earlier.schema["id"])}::VARCHAR{same}"""
+    database.replace("unchanged", query)
+
+
+def _table_of(database: Database, catalog: Catalog) -> str:
+    return f"read_parquet({database.path(catalog.path / 'table.parquet')}, hive_partitioning = false)"
 
 
 def _write_arrays(

@@ -35,6 +35,7 @@ def write_features(
     """Returns the number of features. It, the width of an item's bag and each feature's id stay as in `earlier`.
 
     Only the rows that meet `is_known` shape the vocabulary, so that no later item changes an earlier one's features.
+    The items in the table `unchanged` keep the features that they have, and that a model has learned.
     """
     cells = [
         f"""SELECT {CODE} AS code, {is_known} AS is_known, {literal(field.name)} AS field,
@@ -55,7 +56,8 @@ def write_features(
         SELECT {used} - 1 + row_number() OVER (ORDER BY count(*) DESC, field, token) AS id, field, token,
             ln({known} / count(*))
         FROM tokens ANTI JOIN vocabulary USING (field, token) WHERE is_known GROUP BY field, token
-        HAVING count(*) BETWEEN 2 AND {known - 1} QUALIFY id < {earlier.num_features if earlier else MAX_FEATURES}"""
+        HAVING count(*) BETWEEN 2 AND {known - 1} AND bool_or(code NOT IN (SELECT code FROM unchanged))
+        QUALIFY id < {earlier.num_features if earlier else MAX_FEATURES}"""
     )
     database.run(f"COPY (FROM vocabulary ORDER BY id) TO {literal(folder / 'vocabulary.parquet')}")
     database.replace(
@@ -79,9 +81,13 @@ def write_features(
         weights[batch["code"], batch["place"]] = batch["weight"]
     norms = np.sqrt(np.einsum("if,if->i", weights, weights))[:, None]
     np.divide(weights, norms, out=weights, where=norms > 0)
+    if earlier:
+        for batch in database.batches("FROM unchanged"):
+            features[batch["code"]] = earlier.features[batch["earlier_code"]]
+            weights[batch["code"]] = earlier.feature_weights[batch["earlier_code"]]
     features.flush()
     weights.flush()
-    database.run("DROP TABLE tokens; DROP TABLE vocabulary; DROP TABLE bags")
+    database.run("DROP TABLE tokens; DROP TABLE vocabulary; DROP TABLE bags; DROP TABLE unchanged")
     return num_features
 
 

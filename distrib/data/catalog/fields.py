@@ -18,7 +18,6 @@ SAMPLED_CELLS = 2000
 SEPARATORS = ("|", ";", ">", "^", ",")
 # A number is in one of a few wide bins and one of many narrow ones, so that near numbers share the first.
 BINS = (4, 16)
-MIN_VECTOR_SIZE = 2
 # This many columns such as emb_0, emb_1, … are one vector.
 MIN_VECTOR_COLUMNS = 8
 NAME_COLUMNS = [
@@ -117,16 +116,18 @@ def name_column(kinds: dict[str, str], fields: list[Field]) -> str | None:
 
 def _field_of(name: str, sql_type: str, cells: list[str]) -> Field | None:
     words, distinct = names.words_of(name), len(set(cells))
-    if names.mostly(_NUMBERS.fullmatch, cells) and not names.mostly(re.compile(_AMOUNT).fullmatch, cells):
-        sizes = Counter(len(re.findall(_FLOAT, cell)) for cell in cells)
-        size, count = sizes.most_common(1)[0]
+    is_amount = names.mostly(re.compile(_AMOUNT).fullmatch, cells)
+    if re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", sql_type) and any("," in cell for cell in cells):
+        return Field([name], "vector")
+    if not is_amount and names.mostly(_NUMBERS.fullmatch, cells, 0.5):
+        _, count = Counter(len(re.findall(_FLOAT, cell)) for cell in cells).most_common(1)[0]
         is_named = bool({"vector", "vec", "embedding", "embeddings", "emb"} & set(words))
-        if size >= MIN_VECTOR_SIZE and (is_named or (2 * count > len(cells) and any("." in cell for cell in cells))):
+        if is_named or (count >= 0.9 * len(cells) and any("." in cell for cell in cells)):
             return Field([name], "vector")
     if "[" in sql_type or names.mostly(re.compile(r"\[.*\]|\{.*\}", re.DOTALL).fullmatch, cells):
         parts = [part for cell in cells for part in cell.split(",")]
         return Field([name], "list" if _mean_words(parts) <= 4 else "text")
-    if names.mostly(re.compile(_AMOUNT).fullmatch, cells):
+    if is_amount:
         is_code = CODE_WORDS.union({"category", "brand", "type", "group", "class", "zip"}) & set(words[-1:])
         if not is_code and names.mostly(lambda cell: names.is_time(cell) or names.COMPACT_DATE.fullmatch(cell), cells):
             return None

@@ -29,6 +29,7 @@ LISTING_NAMES = [
     re.compile(r"creat|publi|posted|upload|start|introduc|\bfrom\b|since"),
     re.compile(r"releas|premiere"),
 ]
+DATE_WORD = re.compile(r"\b(date|datetime|timestamp|ts|at)\b")
 LATER_DATES = re.compile(r"\b(updat|modif|last|end|expir|until|to\b|delist|unlist|discont|delet|export|sync|as of)")
 
 
@@ -110,21 +111,21 @@ def _typed(relation: Relation, name: str) -> str:
 
 
 def _listing_column(relation: Relation, columns: list[str]) -> str | None:
-    def spaced(name: str) -> str:
-        return " ".join(names.words_of(name))
-
-    database, dated = relation.database, []
-    for name in columns:
-        # Only the new items may have a date.
-        filled = f"SELECT {identifier(name)} FROM ({relation.query}) WHERE {identifier(name)}::VARCHAR <> ''"
-        if not (NESTED.match(relation.kinds[name]) or LATER_DATES.search(spaced(name))) and holds_times(
-            Relation(database, relation.name, filled), name
-        ):
+    spaced = {name: " ".join(names.words_of(name)) for name in columns}
+    dated = []
+    for name, words in spaced.items():
+        if NESTED.match(relation.kinds[name]) or LATER_DATES.search(words):
+            continue
+        # Only the new items may have a date. A column that is named as one must hold dates, or they would be ignored.
+        query = f"SELECT {identifier(name)} FROM ({relation.query}) WHERE {identifier(name)}::VARCHAR <> ''"
+        filled = Relation(relation.database, relation.name, query)
+        is_named = DATE_WORD.search(words) and any(pattern.search(words) for pattern in LISTING_NAMES)
+        if filled.sample and (is_named or holds_times(filled, name)):
             dated.append(name)
-    ranks = [[name for name in dated if pattern.search(spaced(name))] for pattern in LISTING_NAMES]
-    # A number is a date only by its name: barcodes look like epoch times.
-    ranks.append([name for name in dated if re.search(r"\b(date|time|timestamp|day|at|on)\b", spaced(name))])
-    found = next(filter(None, ranks), [])
+    # Barcodes look like epoch times, so a column needs some such name.
+    ranks = [[name for name in dated if pattern.search(spaced[name])] for pattern in [*LISTING_NAMES, DATE_WORD]]
+    ranks.append([name for name in dated if relation.kinds[name].startswith(("DATE", "TIMESTAMP"))])
+    found = ["listed_at"] if "listed_at" in dated else next(filter(None, ranks), [])
     if len(found) > 1:
         raise UserError(
             f"catalog={relation.name}: the listing date could be {' or '.join(map(repr, found))}; "
@@ -150,7 +151,10 @@ def _add_listing_dates(database: Database, options: SplitOptions, column: str | 
     cell = "coalesce(written, whole::VARCHAR)"
     unread = f"SELECT {ID}, {cell} FROM listings WHERE time IS NULL AND lower({cell}) NOT IN ({blanks}) ORDER BY 1"
     for id, text in database.rows(f"{unread} LIMIT 1"):
-        raise UserError(f"{name}: the item {id[:60]!r} has the {column!r} {text[:60]!r}, which is no date up to 2261")
+        raise UserError(
+            f"{name}: the item {id[:60]!r} has the {column!r} {text[:60]!r}, which is no date from 1678 to 2261; "
+            "fix it, or leave it empty"
+        )
     database.replace("entries", f"SELECT entries.*, time AS {LISTED} FROM entries JOIN listings USING ({ID})")
     database.run("DROP TABLE listings")
     return settled.get("time_format", order)

@@ -41,10 +41,13 @@ def carried_options(dataset: Dataset) -> SplitOptions:
     )
 
 
-def read_next(database: Database, dataset: Dataset, location: str | pa.Table) -> Log:
-    """Makes the view `log` of rows to add to the dataset, with ids spelt as it spells them. There may be none."""
+def read_next(database: Database, dataset: Dataset, location: str | pa.Table, catalog: str | None = None) -> Log:
+    """Makes the view `log` of rows to add to the dataset, with ids spelt as it spells them. There may be none.
+
+    The files of `catalog` are not the log's, though they lie in its folder.
+    """
     with _without_options():
-        log = _NextReader(database, dataset, location).read()
+        log = _NextReader(database, dataset, location).read(catalog)
     database.run("ALTER VIEW log RENAME TO as_written")
     rows = "as_written"
     for side in SIDES:
@@ -120,9 +123,9 @@ class _NextReader(LogReader):
         self.reader.named = given_names(self.options.columns) + self.first_names if self.had_header else []
         self.reader.guesses_header = self.had_header
 
-    def read(self) -> Log:
+    def read(self, catalog: str | None = None) -> Log:
         if isinstance(self.location, str):
-            self.add_files([find_sources(self.location, may_be_empty=True)])
+            self.add_files([find_sources(self.location, catalog, may_be_empty=True)])
         elif len(self.location):
             self.database.connection.register("in_memory", self.location)
             self.add(self.name, Relation(self.database, self.name, "FROM in_memory"))
@@ -156,9 +159,9 @@ class _NextReader(LogReader):
 
     def _options_for(self, relation: Relation) -> SplitOptions:
         """Each role keeps its column where the file has that, and is otherwise looked for as in any log."""
-        wanted = dict.fromkeys(ROLES, IGNORED)
+        wanted: dict[str, str | None] = dict.fromkeys(ROLES, IGNORED)
         for role, name in self.first_columns.items():
-            wanted[role] = find_named(relation, name) or find_named(relation, role)  # type: ignore[assignment]
+            wanted[role] = find_named(relation, name) or find_named(relation, role)
         return dataclasses.replace(self.options, columns=Columns(**wanted))
 
     def _unknown(self, side: Side, ids: list[str]) -> list[str]:

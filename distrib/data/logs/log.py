@@ -134,8 +134,8 @@ class LogReader:
         rows = f"(SELECT *, {reason} AS reason FROM {self._with_times(rows)})"
         kept = f"(FROM {rows} WHERE reason IS NULL)"
         database.run(f"CREATE VIEW log AS {self._clean_rows(kept)}")
-        # A day may well be mostly anonymous.
-        harmless = () if self.is_first_log else ("missing_user",)
+        # A day may well be mostly anonymous, and `missing=` says that a log is.
+        harmless = ["missing_user"] * (not self.is_first_log) + ["missing_user", "missing_item"] * bool(options.missing)
         account = drops.take_account(database, rows, self.files, columns, self._place, harmless)
         if self.is_first_log:
             self._check_amount(account)

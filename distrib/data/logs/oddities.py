@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from distrib.data.database import Database, literal
-from distrib.data.dataset import NANOSECONDS, SIDES
+from distrib.data.dataset import SIDES
 from distrib.data.limits import MAX_ID_BYTES
 from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
 
-YEAR = 365 * 86_400 * NANOSECONDS
 _WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "null", "(null)", "none", "nil", "undefined", "unknown", "(not set)")
 # How programs write that there is no id. Each could be an id as well.
 PLACEHOLDERS = sorted({"NaN", "-1", "-", "?"}.union(*({word, word.upper(), word.title()} for word in _WORDS)))
@@ -59,11 +58,3 @@ def of_ids(database: Database) -> Iterator[str]:
             yield f"ids stay as written, so the {side} {padded!r} is not the same as {tidy!r}"
         if rounded:
             yield f"the {side} {rounded!r} looks like a long number that a spreadsheet has rounded"
-
-
-def of_times(database: Database) -> Iterator[str]:
-    early, recent, total = database.row(
-        f"SELECT count(*) FILTER (time < {5 * YEAR}), count(*) FILTER (time > {20 * YEAR}), count(*) FROM events"
-    )
-    if early and recent > 0.9 * total:
-        yield f"{early:,} rows are dated before 1975, far from the rest; since=1975-01-01 would drop them"

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from pyarrow import fs
 
 from distrib import files
+from distrib.console import logger
 from distrib.data import locations
 from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
@@ -192,6 +193,8 @@ def given_splits(sources: list[Source], insisted: bool = False) -> dict[str, lis
             advice = "add split=given, or split=temporal or split=random"
             raise Unclear(f"{shown} could be a given split or the files of one log", advice)
         splits = {}
+    if splits.get("train") and splits["valid"] and (ignored := len(sources) - sum(map(len, splits.values()))):
+        logger.info(f"Note: the folder is a given split, so {ignored:,} other files in it are not read")
     tests = sorted(list(splits)[2:], key=lambda name: -int(name.removeprefix("test").removeprefix("_gamma") or 0))
     return {name: splits.get(name, []) for name in ["train", "valid", *(tests or ["test"])]}
 
