@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distrib.data.limits import MAX_ID_BYTES
+from distrib.data.limits import MAX_ID_BYTES, READ_BYTES
 from distrib.errors import UserError
 from distrib.files import Location
 
@@ -23,7 +23,7 @@ def read_ids(path: Location) -> list[str]:
     """The ids of a UTF-8 file with one a line, as written and in order. Blank lines are skipped."""
     ids = []
     try:
-        with io.TextIOWrapper(path.open("rb"), encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(io.BufferedReader(path.open("rb"), READ_BYTES), encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ID_BYTES + 1), ""), 1):
                 text = line.removesuffix("\n")
                 if len(text.encode()) > MAX_ID_BYTES:

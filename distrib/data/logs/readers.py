@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib.data.database import Database, first_line, identifier, literal
-from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, READ_BYTES
 from distrib.data.logs import columns, layout
 from distrib.data.logs.quoting import NO_QUOTE, Delimited, TextCopy, quote_character
 from distrib.data.logs.relation import Relation
@@ -23,8 +24,6 @@ from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
 
 HEAD_LINES = 1000
-# Each read from S3 is a request.
-READ_BYTES = 1 << 24
 MAX_LINE_BYTES = 4 * MAX_LINE_CHARACTERS
 BLANK_LINE = re.compile(r"\n[ \t]+(?=\n)")
 EMPTY_LINE = re.compile(r"\n(?=\n)")
@@ -82,18 +81,25 @@ class Reader:
         return None
 
     def _is_parquet(self, source: Source) -> bool:
-        return source.size > 0 and (source.path.lower().endswith((".parquet", ".pq")) or source.head(4) == b"PAR1")
+        if source.path.lower().endswith((".parquet", ".pq")):
+            return source.size > 0
+        with source.location.open("rb") as file:
+            return file.read(4) == b"PAR1"
 
-    def _open_text(self, source: Source) -> io.TextIOWrapper:
-        stream = source.filesystem.open_input_stream(source.path, buffer_size=min(READ_BYTES, source.size + 1))
-        return io.TextIOWrapper(stream, encoding=self.encoding)
+    @contextmanager
+    def _open_text(self, source: Source) -> Iterator[io.TextIOWrapper]:
+        compression = COMPRESSIONS.get(Path(source.path).suffix.lower())
+        with source.location.open("rb") as file:
+            stream = pa.input_stream(file, compression=compression, buffer_size=min(READ_BYTES, source.size + 1))
+            with io.TextIOWrapper(stream, encoding=self.encoding) as text:
+                yield text
 
     def _parquet(self, source: Source, local: Path) -> Relation:
         if source.is_local:
             local.symlink_to(source.path)
         else:
-            with source.filesystem.open_input_file(source.path) as stream:
-                stream.download(str(local), READ_BYTES)
+            with source.location.open("rb") as remote, open(local, "wb") as file:
+                shutil.copyfileobj(remote, file, READ_BYTES)
         table = f"read_parquet({self.database.path(local)}, hive_partitioning = false)"
         # Spark's INT96 is an instant, which DuckDB takes for a time on the wall.
         instants = [

@@ -17,7 +17,7 @@ from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
 from distrib.files.kinds import holds
 
-COMPRESSIONS = (".gz", ".zst", ".bz2")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
 NOT_DATA = re.compile(r"(?i)^[._]|\.(crc|md|html)$|_\$folder\$$|^manifest\.json$|^(readme|licen[sc]e)(\.|$)")
 # A table of these formats keeps the files of its deleted rows, and only its own log says which those are.
 TABLE_FORMATS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
@@ -43,9 +43,9 @@ class Source:
     def __str__(self) -> str:
         return _address(self.filesystem, self.path)
 
-    def head(self, size: int) -> bytes:
-        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
-            return stream.read(size)
+    @property
+    def location(self) -> files.Location:
+        return files.location_of(str(self))
 
     @property
     def partition(self) -> dict[str, str | None]:
@@ -161,7 +161,7 @@ def _own_kind(filesystem: fs.FileSystem, folder: str) -> str | None:
 
 def _is_own_file(source: Source) -> bool:
     """Recommendations, scores or a report. A warehouse's parts are none of these, and are not opened."""
-    name, location = source.path.rpartition("/")[2].lower(), files.location_of(str(source))
+    name, location = source.location.name.lower(), source.location
     kinds = ["evaluation"] if name.endswith(".json") else ["recommendations", "report"]
     # A file that cannot be opened is reported when it is read.
     with suppress(OSError):
