@@ -30,15 +30,10 @@ def help_text(given: Mapping[str, Any]) -> str:
 
 
 def plan(options: PlanOptions) -> Plan:
-    workload = workload_of(options)
-    made = plan_for(workload, options.hardware(options.shape.nodes))
-    parts = (
-        _summary(made, workload),
-        _tables(made, workload),
-        _memory(made, workload),
-        _verdict(made, workload, options),
-    )
-    say("\n\n".join(filter(None, parts)))
+    with workload_of(options) as workload:
+        made = plan_for(workload, options.hardware(options.shape.nodes))
+        described = _summary(made, workload), _tables(made, workload), _memory(made, workload)
+        say("\n\n".join(filter(None, [*described, _verdict(made, workload, options)])))
     return made
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,11 +89,13 @@ class Plan:
     footprint: Footprint
 
 
-def workload_of(options: PlanOptions) -> Workload:
+@contextmanager
+def workload_of(options: PlanOptions) -> Iterator[Workload]:
+    """Its model reads a dataset that lasts as long as the block."""
     _check(options)
     with tempfile.TemporaryDirectory() as scratch:
         find = _of_data if options.train.data else _of_counts
-        return find(options, Path(scratch) / "dataset")
+        yield find(options, Path(scratch) / "dataset")
 
 
 def _check(options: PlanOptions) -> None:
@@ -173,6 +177,6 @@ def _scaled(spec: Table, nodes: dict[Side, int], num_rows: int) -> Table:
         return spec
     if spec.categories is None:
         return dataclasses.replace(spec, num_nodes=nodes[spec.side])
-    # Distinct counts add up to the rows at most, which bounds a table with a row for each count.
-    counts = min(nodes[spec.side], math.isqrt(2 * num_rows))
+    # Distinct counts add up to the rows at most, so there are under √(2 × rows). Real logs have far fewer.
+    counts = min(nodes[spec.side], math.isqrt(num_rows))
     return dataclasses.replace(spec, num_nodes=counts, categories=np.arange(counts))
