@@ -85,6 +85,6 @@ def _notes(split: str, scores: Results, rivals: Mapping[str, Results], name: str
         )
     if scores["dropped_repeats"]:
         notes.append(f"{split} leaves out {scores['dropped_repeats']:,} pairs that the user already had.")
-    if share := scores.get("unrankable_share"):
+    if (share := scores.get("unrankable_share", 0)) >= 0.001:
         notes.append(f"{share:.1%} of what users chose in {split} was unknown before it, and counts as missed.")
     return notes

@@ -17,7 +17,7 @@ from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
 from distrib.evaluation import calibration, selection
-from distrib.evaluation.selection import Validated
+from distrib.evaluation.selection import Validation
 from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.models.table import Table
@@ -54,33 +54,22 @@ class Walk:
         self.summary: dict[str, Any] = {}  # of the latest stage
 
     def fit(self, history: History, half_life: float | None, on_epoch: OnEpoch | None = None) -> Outcome:
-        """From nothing, for as long as the validation score rises."""
-        options, world = self._options, self._world
+        """From nothing, for as long as the validation score rises or for the method's own length."""
         self._look_at(history)
-        model = self.model
-        stream, validation = self._whole_stream(), settings.validation_for(history, options)
-        epochs = settings.epoch_limit(options, validation is not None)
-        steps = settings.step_limit(options, epochs, stream.steps_per_epoch) if model.specs else 0
-        phase = self._phase("fit", stream, steps)
-        self._announce(stream)
-        if validation is None and steps:
-            logger.info(
-                f"Fewer than {selection.FEWEST_USERS} validation users have a training row, "
-                f"too few to stop early on, so this runs {steps / stream.steps_per_epoch:.3g} epochs."
-            )
-        tables = phase.learner.tables
-
-        def judge(dial: float) -> Validated:
-            assert validation is not None
-            return validation.judge(Ranker(Scorer(model, tables, world, half_life)), dial)
-
-        phase.judge, phase.on_epoch = judge if validation else None, on_epoch
-        outcome = self._run(phase)
-        dial = outcome.validated.dial if outcome.validated else options.select.dial_for(model.method)
+        options, stream = self._options, self._whole_stream()
+        validation = settings.validation_for(history, options) if self.model.specs else None
+        # Where a method's own length is run, an epoch's score would decide nothing.
+        is_watched = bool(options.train.patience or options.train.epochs or options.select.dial or on_epoch)
+        outcome = self._run(self._first_phase(stream, validation if is_watched else None, half_life, on_epoch))
+        dial = outcome.validated.dial if outcome.validated else options.select.dial_for(self.model.method)
         self.chosen = Chosen(outcome.step / stream.steps_per_epoch, dial, half_life)
-        if "valid" in history.dataset.splits and self.calibrate("valid") and validation:
-            outcome = outcome._replace(validated=validation.judge(Ranker(self.scorer()), dial))
-            self.chosen = dataclasses.replace(self.chosen, dial=outcome.validated.dial if outcome.validated else dial)
+        has_moved = "valid" in history.dataset.splits and self.calibrate("valid")
+        if validation and (has_moved or not is_watched):
+            validated = validation.judge(Ranker(self.scorer()), dial)
+            outcome, self.chosen = (
+                outcome._replace(validated=validated),
+                dataclasses.replace(self.chosen, dial=validated.dial),
+            )
         return outcome
 
     def calibrate(self, split: str) -> bool:
@@ -136,6 +125,24 @@ class Walk:
         old = self.model.specs
         self._look_at(history)
         self._carry("before", old, old_codes)
+
+    def _first_phase(
+        self, stream: Stream, validation: Validation | None, half_life: float | None, on_epoch: OnEpoch | None
+    ) -> Phase:
+        options, model, world = self._options, self.model, self._world
+        epochs = settings.epoch_limit(options, validation is not None)
+        steps = settings.step_limit(options, epochs, stream.steps_per_epoch) if model.specs else 0
+        phase = self._phase("fit", stream, steps)
+        phase.on_epoch, tables = on_epoch, phase.learner.tables
+        self._announce(stream)
+        if validation:
+            phase.judge = lambda dial: validation.judge(Ranker(Scorer(model, tables, world, half_life)), dial)
+        elif steps and options.train.patience:
+            logger.info(
+                f"Fewer than {selection.FEWEST_USERS} validation users have a training row, "
+                f"too few to stop early on, so this runs {steps / stream.steps_per_epoch:.3g} epochs."
+            )
+        return phase
 
     def _look_at(self, history: History) -> None:
         self._scorer, self.model = None, model_of(self._options, history)
