@@ -1,8 +1,10 @@
 """A location is a local `Path`, or an `S3Path` that answers the same few questions through pyarrow."""
 
+import io
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +19,36 @@ from distrib.errors import UserError
 S3_PREFIX = "s3://"
 # The waits double from 50 ms, so a request is given up after about 25 s.
 S3_ATTEMPTS = 10
+
+
+class _S3Reader(io.RawIOBase):
+    """Arrow receives a server's error into the buffer of the read, and does not retry one that is too long for it."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        size = None if size == -1 else size
+        for attempt in range(1, S3_ATTEMPTS):
+            try:
+                return self._file.read(size)
+            except OSError as error:
+                if "flush response stream" not in str(error):
+                    raise
+            time.sleep(0.025 * 2**attempt)
+        return self._file.read(size)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
 
 @dataclass(frozen=True, order=True)
@@ -73,7 +105,7 @@ class S3Path:
 
     def open(self, mode: str) -> Any:
         if mode == "rb":
-            return self.filesystem.open_input_file(self.key)
+            return _S3Reader(self.filesystem.open_input_file(self.key))
         return self.filesystem.open_output_stream(self.key, compression=None)
 
     def read_bytes(self) -> bytes:

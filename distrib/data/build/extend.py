@@ -47,7 +47,7 @@ def extend(
     with files.staged_folder(target, "dataset", False) as folder:
         scratch = folder.parent
         with open_database(scratch / "log", options.timezone) as database:
-            log = read_next(database, dataset, input)
+            log = read_next(database, dataset, input, catalog)
             for note in log.notes:
                 logger.info(f"Note: {note}")
             room.check_for_rows(scratch, log)
