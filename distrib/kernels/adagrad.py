@@ -58,7 +58,7 @@ def apply_distinct(updates: Sequence[Update]) -> None:
         for weights, accumulators, rate, ids, (gradients,) in updates
         for part in team.ranges(len(ids), gradients.numel())
     ]
-    team.run(_apply, tasks)
+    team.run(_apply, tasks, sum(update.gradients[0].numel() for update in updates))
 
 
 @float_kernel

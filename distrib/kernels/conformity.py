@@ -11,7 +11,7 @@ from distrib.kernels.jit import inline_kernel, kernel
 
 _SEARCHES_AT_ONCE = 256
 # What a search costs, in floats of a plain pass.
-_FLOATS_A_SEARCH = 64
+_FLOATS_A_SEARCH = 128
 
 
 class DecayedSums:

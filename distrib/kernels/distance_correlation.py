@@ -1,29 +1,43 @@
-"""Székely's dCor of two samples [P, n, D], whose points have shares [P, n] that add up to 1; 0 where one is constant.
+"""Székely's dCor between two sets of points; 0 where either is constant.
 
 It is in float64, since float32 distances alone would make the result depend on the number of ranks.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import team
+from distrib.kernels import gather, team
 from distrib.kernels.forms import array_of, use_numba, with_gradients
+from distrib.kernels.gather import Picked
 from distrib.kernels.jit import float_kernel
 
 # Below this share of two vectors' squared norms, their squared distance is rounding: they are the same vector.
 _SAME = 1e-12
 
 
-def weighted_sum(left: Tensor, right: Tensor, shares: Tensor, weights: Tensor) -> Tensor:
-    """Σ weights [P] × dCor"""
-    if use_numba(left):
-        return _with_numba(left, right, shares, weights)
-    return (of_samples(left, right, shares).to(weights.dtype) * weights).sum()
+class Samples(NamedTuple):
+    left: Tensor | Picked  # [P, n, D]
+    right: Tensor | Picked  # [P, n, D]
+    counted: Tensor | None = None  # [P, n]: which points count; by default all
 
 
-def of_samples(left: Tensor, right: Tensor, shares: Tensor) -> Tensor:
-    """[P]"""
+def distance_correlation(samples: Sequence[Samples], weights: Tensor) -> Tensor:
+    """Σ weights [P] × dCor, over all the samples, which have one shape."""
+    if use_numba(weights):
+        return _with_numba(samples, weights)
+    lefts, rights = [gather.gathered(each.left) for each in samples], [gather.gathered(each.right) for each in samples]
+    all_points = torch.ones_like(lefts[0][..., 0], dtype=torch.bool)
+    counted = torch.cat([all_points if each.counted is None else each.counted for each in samples]).double()
+    found = _correlations(torch.cat(lefts), torch.cat(rights), counted / counted.sum(1, keepdim=True))
+    return (found.view(len(samples), -1).to(weights.dtype) * weights).sum()
+
+
+def _correlations(left: Tensor, right: Tensor, shares: Tensor) -> Tensor:
+    """[P], where the points have shares [P, n] that add up to 1."""
     points = torch.stack([left, right]).double()
     squares = points.square().sum(3)
     sums = squares.unsqueeze(2) + squares.unsqueeze(3)
@@ -43,19 +57,30 @@ def _root(values: Tensor, defined: Tensor) -> Tensor:
     return values.where(defined, 1).sqrt() * defined
 
 
-def _with_numba(left: Tensor, right: Tensor, shares: Tensor, weights: Tensor) -> Tensor:
-    sides, all_shares, factors = [array_of(left), array_of(right)], array_of(shares), weights.tolist()
-    gradients, correlations = np.empty((2, *left.shape), sides[0].dtype), np.empty(len(left))
+def _with_numba(samples: Sequence[Samples], weights: Tensor) -> Tensor:
+    parts = [gather.picked(side) for each in samples for side in each[:2]]
+    rows, places = [array_of(part.rows) for part in parts], [array_of(part.places) for part in parts]
+    factors, size = weights.tolist(), places[0].shape[1]
+    gradients = np.empty((len(parts), len(factors), size, rows[0].shape[1]), rows[0].dtype)
+    correlations = np.empty((len(samples), len(factors)))
 
-    def correlate(sample: int) -> None:
-        points = torch.from_numpy(np.array([side[sample] for side in sides], np.float64))
+    def correlate(pair: int, sample: int) -> None:
+        sides, counted = slice(2 * pair, 2 * pair + 2), samples[pair].counted
+        shares = np.ones(size) if counted is None else counted.numpy()[sample]
+        vectors = [own.take(at[sample], axis=0) for own, at in zip(rows[sides], places[sides], strict=True)]
+        points = torch.from_numpy(np.array(vectors, np.float64))
         gram = torch.bmm(points, points.mT)
-        scratch = np.empty(gram.shape), np.empty(gram.shape[:2])
-        correlations[sample] = _correlate(gram.numpy(), all_shares[sample], factors[sample], *scratch)
-        gradients[:, sample] = torch.bmm(gram, points).numpy()
+        scratch = np.empty((2, size, size)), np.empty((2, size))
+        correlations[pair, sample] = _correlate(gram.numpy(), shares / shares.sum(), factors[sample], *scratch)
+        gradients[sides, sample] = torch.bmm(gram, points).numpy()
 
-    team.run(correlate, [(sample,) for sample in range(len(left))])
-    return with_gradients(left.new_tensor(correlations @ factors), list(gradients), [left, right])
+    team.run(correlate, list(np.ndindex(correlations.shape)))
+    totals = [np.zeros_like(own) for own in rows]
+    for total, at, own in zip(totals, places, gradients, strict=True):
+        gather.add_rows(total, at, own, 0, size, 0, len(total))
+    return with_gradients(
+        np.asarray((correlations @ factors).sum(), rows[0].dtype), totals, [part.rows for part in parts]
+    )
 
 
 @float_kernel

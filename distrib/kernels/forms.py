@@ -32,16 +32,16 @@ def array_of(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
 
 
-def with_gradients(value: Tensor, gradients: Sequence[np.ndarray], inputs: Sequence[Tensor]) -> Tensor:
+def with_gradients(value: np.ndarray, gradients: Sequence[np.ndarray], inputs: Sequence[Tensor]) -> Tensor:
     """A scalar that a kernel computed together with its gradient by each input."""
     return _Known.apply(value, gradients, *inputs)
 
 
 class _Known(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: Sequence[np.ndarray], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, value: np.ndarray, gradients: Sequence[np.ndarray], *inputs: Tensor) -> Tensor:
         ctx.gradients = gradients
-        return value.clone()
+        return torch.from_numpy(value)
 
     @staticmethod
     def backward(ctx: Any, by_value: Tensor) -> tuple[Tensor | None, ...]:

@@ -21,6 +21,17 @@ class Picked(NamedTuple):
     places: Tensor
 
 
+def gathered(vectors: Tensor | Picked) -> Tensor:
+    return take(*vectors) if isinstance(vectors, Picked) else vectors
+
+
+def picked(vectors: Tensor | Picked) -> Picked:
+    """For vectors [G, n, D]."""
+    if isinstance(vectors, Picked):
+        return vectors
+    return Picked(vectors.flatten(0, 1), torch.arange(vectors.shape[:2].numel()).view(vectors.shape[:2]))
+
+
 def take(rows: Tensor, places: Tensor) -> Tensor:
     """rows[places]"""
     flat = places.reshape(-1)
@@ -47,7 +58,7 @@ def read_rows(tables: Sequence[Tensor], places: Sequence[Tensor]) -> list[Tensor
         for table, own, rows in zip(tables, places, found, strict=True)
         for part in team.ranges(len(own), rows.size)
     ]
-    team.run(copy_rows, tasks)
+    team.run(copy_rows, tasks, sum(rows.size for rows in found))
     return [torch.from_numpy(rows[0]) for rows in found]
 
 

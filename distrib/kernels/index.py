@@ -21,11 +21,11 @@ class Index:
     """A NumPy array that tensors index. It is copied to their device when first asked there."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self._host = torch.from_dlpack(array)
+        self.array, self._host = array, torch.from_dlpack(array)
         self._copies: dict[str, Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self._host)
+        return len(self.array)
 
     def __getitem__(self, places: Tensor) -> Tensor:
         whole = self.on(places.device)

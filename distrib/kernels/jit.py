@@ -60,7 +60,8 @@ class _Announcer(event.Listener):
     has_spoken = False
 
     def on_start(self, started: Any) -> None:
-        if not self.has_spoken and started.data["dispatcher"].py_func.__module__.startswith("distrib."):
+        module = started.data["dispatcher"].py_func.__module__ or ""
+        if not self.has_spoken and module.partition(".")[0] == __name__.partition(".")[0]:
             self.has_spoken = True
             logger.info("Compiling kernels for this processor, which takes a few seconds the first time.")
 

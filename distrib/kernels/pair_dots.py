@@ -44,7 +44,7 @@ class _PairDots(torch.autograd.Function):
             (items, item_places.ravel(), users, user_places, *factors, by_item),
         ]
         tasks = [(*side, *part) for side in sides for part in team.ranges(len(side[0]), ctx.floats, among=2)]
-        team.run(_gradients, tasks)
+        team.run(_gradients, tasks, 2 * ctx.floats)
         return torch.from_numpy(by_user), None, torch.from_numpy(by_item), None
 
 

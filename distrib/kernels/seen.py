@@ -14,7 +14,7 @@ from distrib.kernels.jit import inline_kernel, kernel
 _BUCKETS = 4096
 _ITEM_BITS = 31
 # What a question costs, in floats of a plain pass.
-_FLOATS_A_SEARCH = 64
+_FLOATS_A_SEARCH = 128
 
 
 class Pairs:

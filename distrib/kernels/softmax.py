@@ -4,6 +4,9 @@ A vector may be a concatenation. The dot product of two concatenations is the su
 terms that share parts share their products. softmax_numba.py has the numba form.
 """
 
+# The compiler cannot follow a nested function's annotations if they are evaluated.
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import NamedTuple
 

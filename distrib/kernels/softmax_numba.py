@@ -29,7 +29,10 @@ def weighted_sum(
     shape = tuple(part.places.shape[1] for part in parts), tables[0].shape[1]
     work = _work_for(terms, owners, *shape, min(team.size(), -(-len(weights) // _GROUPS_A_TASK)), threading.get_ident())
     places = np.concatenate([parts[part].places.numpy() for part in work.order], axis=1)
-    rows, totals = [array_of(table) for table in tables], [np.zeros(table.shape, np.float32) for table in tables]
+    rows, totals = (
+        [array_of(table.float()) for table in tables],
+        [np.zeros(table.shape, np.float32) for table in tables],
+    )
     given = [array_of(each) for each in (logits.seen.view(torch.uint8), weights, *logits[2:])]
     losses, *by_offsets = found = [np.zeros_like(each) for each in given[1:]]
 
@@ -51,8 +54,8 @@ def weighted_sum(
             for total, span in zip(totals, work.spans, strict=True)
             for part in team.ranges(len(total), work.gradients.size, among=len(totals))
         ]
-        team.run(gather.add_rows, scatters)
-    value = torch.tensor((losses * given[1]).sum())
+        team.run(gather.add_rows, scatters, work.gradients.size)
+    value = np.asarray((losses * given[1]).sum())
     return with_gradients(value, [*totals, *by_offsets], [*tables, *logits[2:]]), torch.from_numpy(losses)
 
 

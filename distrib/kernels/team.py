@@ -5,6 +5,7 @@ longer to wake. Each task must write memory of its own, in an order that does no
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +15,15 @@ _Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # OpenMP's entry point, which importing PyTorch has loaded. A build without OpenMP has none.
 _start_team = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
 # A thread must have about this many floats to read or write, to repay starting it.
-_FLOATS_A_THREAD = 1 << 16
+_FLOATS_A_THREAD = 1 << 18
 
 
 def size() -> int:
     return torch.get_num_threads() if _start_team else 1
 
 
-def run(work: Callable[..., Any], tasks: Sequence[Sequence[Any]]) -> None:
-    """Calls `work(*task)` for each task."""
+def run(work: Callable[..., Any], tasks: Sequence[Sequence[Any]], floats: float = math.inf) -> None:
+    """Calls `work(*task)` for each task. `floats` is about how many they read or write in all."""
     waiting, errors = iter(tasks), []
 
     def take_tasks(_: Any) -> None:
@@ -32,7 +33,7 @@ def run(work: Callable[..., Any], tasks: Sequence[Sequence[Any]]) -> None:
         except BaseException as error:  # it cannot pass through C
             errors.append(error)
 
-    if _start_team and len(tasks) > 1 and size() > 1:
+    if _start_team and len(tasks) > 1 and floats >= 2 * _FLOATS_A_THREAD and size() > 1:
         _start_team(_Member(take_tasks), None, 0, 0)
     else:
         take_tasks(None)

@@ -43,11 +43,10 @@ class Batch:
 
     def vectors(self, table: str, ids: str) -> Tensor:
         """[*shape of the ids, dim]"""
-        found = self.pick(table, ids)
-        return gather.take(*found) if isinstance(found, Picked) else found
+        return gather.gathered(self.pick(table, ids))
 
     def pick(self, table: str, ids: str) -> Tensor | Picked:
-        """The same vectors for `softmax`, which on the CPU is faster if it gathers them itself."""
+        """The same vectors for `softmax` or dCor, which on the CPU are faster if they gather them themselves."""
         return self.looked_up[table][ids]
 
     def bag(self, table: str, ids: str, weights: Tensor) -> Tensor:

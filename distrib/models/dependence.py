@@ -1,14 +1,15 @@
 """How much two sets of vectors overlap, and the groups of a batch on which that is estimated."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from distrib.data.rows import Rows
-from distrib.kernels import distance_correlation as dcor
+from distrib.kernels.distance_correlation import Samples, distance_correlation
+from distrib.kernels.gather import gathered
 from distrib.models.batch import Draw, Ids
 
 _LEAST_ROWS = 128
@@ -32,30 +33,26 @@ def probe(rows: Rows) -> Draw:
     }
 
 
-def distance_correlation(left: Tensor, right: Tensor, weights: Tensor, counted: Tensor | None = None) -> Tensor:
-    """Σ weights [P] × dCor of two samples [P, n, D], over all their points or the counted ones [P, n]."""
-    shares = left.new_ones(left.shape[:2], dtype=torch.float64) if counted is None else counted.double()
-    return dcor.weighted_sum(left, right, shares / shares.sum(1, keepdim=True), weights)
-
-
-def negative_mmd(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+def negative_mmd(samples: Sequence[Samples], weights: Tensor) -> Tensor:
     """−MMD² under a Gaussian kernel of width 1. Unit vectors keep the distance, which is maximised, bounded."""
-    left, right = normalize(left, dim=2), normalize(right, dim=2)
+    left, right = _unit_vectors(samples)
 
     def likeness(a: Tensor, b: Tensor) -> Tensor:
-        return (a @ b.mT - 1).exp().mean((1, 2))
+        return (a @ b.mT - 1).exp().mean((2, 3))
 
     return (weights * (2 * likeness(left, right) - likeness(left, left) - likeness(right, right))).sum()
 
 
-def negative_l2(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+def negative_l2(samples: Sequence[Samples], weights: Tensor) -> Tensor:
     """Minus the mean squared distance between each row's two unit vectors."""
-    return -(weights * (normalize(left, dim=2) - normalize(right, dim=2)).square().sum(2).mean(1)).sum()
+    left, right = _unit_vectors(samples)
+    return -(weights * (left - right).square().sum(3).mean(2)).sum()
 
 
-# Each is minimised.
-MEASURES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
-    "dcor": distance_correlation,
-    "mmd": negative_mmd,
-    "l2": negative_l2,
-}
+def _unit_vectors(samples: Sequence[Samples]) -> tuple[Tensor, Tensor]:
+    lefts, rights = [gathered(each.left) for each in samples], [gathered(each.right) for each in samples]
+    return normalize(torch.stack(lefts), dim=3), normalize(torch.stack(rights), dim=3)
+
+
+# Each is minimised, and is a sum over the samples with weights [P].
+MEASURES = {"dcor": distance_correlation, "mmd": negative_mmd, "l2": negative_l2}

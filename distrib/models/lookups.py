@@ -5,22 +5,25 @@ The numba forms look up each distinct id once. The tensor forms look up every id
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distrib.kernels import gather
 from distrib.kernels.forms import use_numba
 from distrib.kernels.gather import Picked
+from distrib.kernels.index import Index
 
 # By the name of a set of ids, in its shape. With fixed shapes only that shape counts.
 Places = dict[str, Tensor]
 
 
-def join(ids: Mapping[str, Tensor], fixed: bool) -> tuple[Tensor, Places]:
-    joined = torch.cat([own.reshape(-1) for own in ids.values()]).long()
+def join(ids: Mapping[str, Tensor], fixed: bool, row_of_id: Index | None = None) -> tuple[Tensor, Places]:
     if fixed:
-        return joined, dict(ids)
-    distinct, places = gather.distinct(joined.numpy())
+        joined = torch.cat([own.reshape(-1) for own in ids.values()]).long()
+        return joined if row_of_id is None else row_of_id[joined], dict(ids)
+    flat = np.concatenate([own.numpy() for own in ids.values()], axis=None, dtype=np.int64)
+    distinct, places = gather.distinct(flat if row_of_id is None else row_of_id.array.take(flat))
     return torch.from_numpy(distinct), _split(torch.from_numpy(places), ids)
 
 

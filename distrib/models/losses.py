@@ -1,13 +1,16 @@
 """The two ranking losses."""
 
+# The compiler cannot follow a nested function's annotations if they are evaluated.
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from distrib.kernels import gather, softmax_numba
 from distrib.kernels import softmax as tensor_form
-from distrib.kernels import softmax_numba
 from distrib.kernels.forms import use_numba
 from distrib.kernels.gather import Picked
 from distrib.kernels.softmax import TINY, Logits, Term
@@ -24,7 +27,7 @@ def bpr(scores: Tensor, unseen: Tensor) -> Tensor:
     return (softplus(negatives - positive) * unseen).mean(-1)
 
 
-def softmax(users: Vectors, items: Vectors, negatives: Vectors) -> "SoftmaxLoss":
+def softmax(users: Vectors, items: Vectors, negatives: Vectors) -> SoftmaxLoss:
     """SM on cosines, for users and items [G, g, D] against each group's negatives [G, N, D], but the `seen` ones."""
     return SoftmaxLoss(((1.0, _parts(users), _parts(items), _parts(negatives)),))
 
@@ -35,10 +38,10 @@ class SoftmaxLoss:
 
     terms: tuple[tuple[float, tuple[Part, ...], tuple[Part, ...], tuple[Part, ...]], ...]
 
-    def __add__(self, other: "SoftmaxLoss") -> "SoftmaxLoss":
+    def __add__(self, other: SoftmaxLoss) -> SoftmaxLoss:
         return SoftmaxLoss(self.terms + other.terms)
 
-    def __rmul__(self, factor: float) -> "SoftmaxLoss":
+    def __rmul__(self, factor: float) -> SoftmaxLoss:
         return SoftmaxLoss(tuple((factor * term[0], *term[1:]) for term in self.terms if factor))
 
     def mean(
@@ -81,19 +84,13 @@ class SoftmaxLoss:
             Term(term[0], *[tuple([number(part) for part in own]) for own in term[1:]]) for term in self.terms
         )
         if use_numba(weights):
-            return softmax_numba.weighted_sum([_picked(part) for part in parts], terms, logits, weights)
+            return softmax_numba.weighted_sum([gather.picked(part) for part in parts], terms, logits, weights)
         losses = tensor_form.losses(parts, terms, logits)
         return (losses * weights).sum(), losses
 
 
 def _parts(vectors: Vectors) -> tuple[Part, ...]:
     return (vectors,) if isinstance(vectors, (Tensor, Picked)) else vectors
-
-
-def _picked(part: Part) -> Picked:
-    if isinstance(part, Picked):
-        return part
-    return Picked(part.flatten(0, 1).float(), torch.arange(part.shape[:2].numel()).view(part.shape[:2]))
 
 
 def _logits(

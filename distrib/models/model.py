@@ -1,5 +1,8 @@
 """A method on a backbone: from a step's rows to the table rows it needs, and from those to its loss."""
 
+# The compiler cannot follow a nested function's annotations if they are evaluated.
+from __future__ import annotations
+
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,6 +18,7 @@ from distrib.data.history import History
 from distrib.data.rows import Rows
 from distrib.errors import UserError
 from distrib.kernels import gather, randomness
+from distrib.kernels.index import Index
 from distrib.models import lookups
 from distrib.models.backbones import BACKBONES
 from distrib.models.backbones.backbone import BackboneOptions, VectorSource
@@ -80,27 +84,27 @@ class Model:
         staged = Staged(rows, drawn, {}, {}, {}, None)
         joined: dict[tuple[str, ...], tuple[Tensor, Places]] = {}
 
-        def join(specs: list[Table], to_rows: bool = False) -> tuple[Tensor, Places]:
-            own = {name: value.codes for name, value in ids.items() if any(_reads(spec, value) for spec in specs)}
-            if not own:
+        def join(names: tuple[str, ...], row_of_node: Index | None = None) -> tuple[Tensor, Places]:
+            if not names:
                 return rows.users.new_zeros(0), {}
-            if to_rows:
-                return lookups.join({name: specs[0].rows_of_tensor(codes) for name, codes in own.items()}, fixed)
-            if tuple(own) not in joined:
-                joined[tuple(own)] = lookups.join(own, fixed)
-            return joined[tuple(own)]
+            if row_of_node is not None:
+                return lookups.join({name: drawn[name] for name in names}, fixed, row_of_node)
+            if names not in joined:
+                joined[names] = lookups.join({name: drawn[name] for name in names}, fixed)
+            return joined[names]
 
         if self._encoders:
-            roots = {side: join([pair[side] for pair in self._encoders.values()]) for side in SIDES}
+            roots = {side: join(_read_by([pair[side] for pair in self._encoders.values()], ids)) for side in SIDES}
             reached, staged.edges = self.backbone.reach({side: roots[side][0] for side in SIDES}, rows, fixed)
         for spec in self.specs:
             if spec.side is None or spec.encoder not in self._encoders:
-                staged.lookups[spec.name], staged.places[spec.name] = join([spec], spec.categories is not None)
-                continue
-            own, staged.places[spec.name] = spec.rows_of_tensor(reached[spec.side]), roots[spec.side][1]
-            if spec.categories is not None and not fixed:
-                own, staged.shared_rows[spec.name] = map(torch.from_numpy, gather.distinct(own.numpy()))
-            staged.lookups[spec.name] = own
+                own, places = join(_read_by([spec], ids), spec.row_of_node)
+            else:
+                own, places = reached[spec.side], roots[spec.side][1]
+                if spec.row_of_node is not None:
+                    own, shared = lookups.join({spec.name: own}, fixed, spec.row_of_node)
+                    staged.shared_rows.update({} if fixed else shared)
+            staged.lookups[spec.name], staged.places[spec.name] = own, places
         return staged
 
     def loss(self, staged: Staged, looked_up: Mapping[str, Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
@@ -126,10 +130,10 @@ class Model:
         return dict(self.method.refine(sources))
 
 
-def _reads(spec: Table, ids: Ids) -> bool:
-    return (
-        spec.name in ids.tables if ids.tables else spec.side is not None and spec.side == ids.side and not spec.by_name
-    )
+def _read_by(specs: list[Table], ids: Mapping[str, Ids]) -> tuple[str, ...]:
+    """The names of the ids that any of these tables looks up."""
+    names, sides = {spec.name for spec in specs}, [spec.side for spec in specs if spec.side and not spec.by_name]
+    return tuple([name for name, own in ids.items() if (names & set(own.tables) if own.tables else own.side in sides)])
 
 
 def _read_nodes(read: Callable[[str, np.ndarray], Tensor], spec: Table, nodes: np.ndarray) -> Tensor:

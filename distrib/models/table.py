@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
 from distrib.data.dataset import Side
 from distrib.kernels import randomness
@@ -42,19 +41,14 @@ class Table:
         return self.num_nodes if self.labels is None else len(self.labels)
 
     def rows_of(self, nodes: np.ndarray) -> np.ndarray:
-        return nodes if self.categories is None else self._row_of_node[nodes]
-
-    def rows_of_tensor(self, nodes: Tensor) -> Tensor:
-        return nodes if self.categories is None else self._row_index[nodes]
+        return nodes if self.row_of_node is None else self.row_of_node.array[nodes]
 
     @cached_property
-    def _row_of_node(self) -> np.ndarray:
-        assert self.labels is not None and self.categories is not None
-        return self.labels.searchsorted(self.categories)
-
-    @cached_property
-    def _row_index(self) -> Index:
-        return Index(self._row_of_node)
+    def row_of_node(self) -> Index | None:
+        """None where each node has a row of its own."""
+        return (
+            None if self.labels is None or self.categories is None else Index(self.labels.searchsorted(self.categories))
+        )
 
     def initial_rows(self, seed: int, start: int, stop: int) -> np.ndarray:
         """Uniform values, fixed by (seed, table, row)."""

@@ -6,8 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import cuda
 
 from distrib.training.packing import map_tensors, tensors_of
+
+
+def is_possible(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class Captured:
@@ -16,19 +21,19 @@ class Captured:
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         """The function has already run, so nothing in it is left to upload or compile. It runs twice more."""
         arguments = map_tensors(torch.clone, examples)
-        self._inputs, self._graph, side = tensors_of(arguments), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
+        self._inputs, self._graph, side = tensors_of(arguments), cuda.CUDAGraph(), cuda.Stream()
+        side.wait_stream(cuda.current_stream())
         try:
-            with torch.cuda.stream(side):
+            with cuda.stream(side):
                 function(*arguments)
                 # A failed capture leaves the allocator in doubt, so its usual cause is looked for first.
                 with _forbidding_waits():
                     function(*arguments)
                 # NCCL's watchdog and a checkpoint's writer may call CUDA meanwhile.
-                with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                with cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
                     self._results = function(*arguments)
         finally:
-            torch.cuda.current_stream().wait_stream(side)
+            cuda.current_stream().wait_stream(side)
 
     def __call__(self, *arguments: Any) -> Any:
         for own, given in zip(self._inputs, tensors_of(arguments), strict=True):
@@ -43,10 +48,10 @@ class Captured:
 
 @contextmanager
 def _forbidding_waits() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
+    before = cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+        cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(before)
+        cuda.set_sync_debug_mode(before)

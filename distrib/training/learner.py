@@ -20,6 +20,8 @@ from distrib.training.packing import map_tensors
 from distrib.training.step import Step
 from distrib.training.tensor_step import TensorStep
 
+_ROWS_STAGED_AT_ONCE = 16384
+
 
 class Learner:
     def __init__(self, model: Model, placement: str, world: World) -> None:
@@ -67,6 +69,8 @@ class Learner:
             if use_numba(self.world.device):
                 self.warm_up(stream.idle(start))
                 source = loader.prefetch(stream.steps(start, stop), self.stage, workers, self.world.device)
+                if not workers and not self.model.backbone.propagates:
+                    source = loader.in_runs(source, max(1, _ROWS_STAGED_AT_ONCE // num_rows))
             else:
                 with self._keeping_dense_state():
                     self._tensor_step = TensorStep(self.plain_step, next(stream.steps(start, start + 1)))

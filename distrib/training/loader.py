@@ -58,6 +58,12 @@ def prefetch(
         reader.shutdown(cancel_futures=True)
 
 
+def in_runs(source: Iterator[Prepared], length: int) -> Generator[Prepared, None, None]:
+    """Takes several at a time. A step empties the processor's caches, and small work then takes twice as long."""
+    while run := list(islice(source, length)):
+        yield from run
+
+
 def _start_thread(device: torch.device) -> None:
     torch.set_num_threads(1)
     if device.type == "cuda":

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from distrib.models.model import Model, Staged
 from distrib.parallel.dense import DenseParameters
 from distrib.parallel.tables import Tables
+from distrib.training.profiling import span
 
 
 class Gradients(NamedTuple):
@@ -27,11 +27,11 @@ class Step:
         self.differentiate: Callable[[Staged, Mapping[str, Tensor]], Gradients] = self.gradients
 
     def __call__(self, staged: Staged) -> Tensor:
-        with record_function("lookup"):
+        with span("lookup"):
             looked_up = self.tables.lookup(staged.lookups)
-        with record_function("loss"):
+        with span("loss"):
             gradients = self.differentiate(staged, looked_up)
-        with record_function("apply_gradients"):
+        with span("apply_gradients"):
             self.tables.apply_gradients(gradients.tables)
             self.dense.apply_gradients(gradients.dense)
         return gradients.loss

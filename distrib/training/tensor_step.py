@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from distrib.errors import UserError
 from distrib.kernels import forms, randomness
 from distrib.kernels.index import IndexTooLarge
 from distrib.models.model import Staged
-from distrib.training import loader
+from distrib.training import capture, loader
 from distrib.training.capture import Captured
 from distrib.training.packing import Packing, map_tensors
 from distrib.training.step import Step
@@ -38,8 +39,8 @@ class TensorStep:
         self._run: Callable[[Any], Tensor] = self._plain
         rows = dataclasses.replace(rows, weights=torch.zeros_like(rows.weights))
         self._packing: Packing = self._choose_packing(rows)
-        self._idle = self._packing.pack(self._packing.template, 1, pinned=False)[0].to(self._world.device)
-        step.tables.fix_shapes(self.stage(self._idle).lookups)
+        self.idle = self._packing.pack(self._packing.template, 1, pinned=False)[0].to(self._world.device)
+        step.tables.fix_shapes(self.stage(self.idle).lookups)
         self._rehearse()
 
     def __call__(self, batch: Tensor | Staged) -> Tensor:
@@ -51,7 +52,7 @@ class TensorStep:
 
     def speed_up(self, compiles: bool | None, num_steps: int) -> None:
         """With `compiles` left open, it compiles on a GPU if that many steps will repay it."""
-        on_gpu = self._world.device.type == "cuda"
+        on_gpu = capture.is_possible(self._world.device)
         if on_gpu and not compiles:
             self._capture()
         if compiles is None and on_gpu:
@@ -61,6 +62,11 @@ class TensorStep:
             self._compile()
             if on_gpu:
                 self._capture()
+
+    def compile_with(self, compile: Callable[[Callable], Callable]) -> None:
+        """The draw, the loss and the update are compiled apart."""
+        self._stage, self._step.loss = compile(self._model.stage), compile(self._model.loss)
+        self._step.tables.compile_with(compile)
 
     def batches(self, stream: Stream, start: int, stop: int, workers: int) -> Generator[Tensor | Staged, None, None]:
         device = self._world.device
@@ -76,13 +82,13 @@ class TensorStep:
 
     def close(self) -> None:
         self._release()
-        self._use(lambda function: function)
+        self.compile_with(lambda function: function)
 
     def _plain(self, packed: Tensor) -> Tensor:
         return self._step(self.stage(packed))
 
     def _rehearse(self) -> None:
-        self._run(self._idle)
+        self._run(self.idle)
 
     def _choose_packing(self, rows: Rows) -> Packing:
         """The device is sent a step's rows, or else all that the host has drawn for them."""
@@ -93,7 +99,7 @@ class TensorStep:
         except IndexTooLarge as error:
             logger.info(f"Drawing on the host, which is slower: {error}.")
             return Packing(self._draw(rows))
-        return Packing(dataclasses.replace(on_device, key=None))
+        return Packing(dataclasses.replace(rows, keys={each: rows.key_for(each) for each in on_device.keys}, key=None))
 
     def _pack(self, chunk: Chunk) -> Tensor:
         template = self._packing.template
@@ -120,32 +126,33 @@ class TensorStep:
         logger.info("Compiling the step, which takes up to a minute the first time.")
         # What was compiled for an earlier model counts toward the compiler's limit of versions for a function.
         torch.compiler.reset()
-        self._use(lambda function: torch.compile(function, dynamic=False))
+        self.compile_with(lambda function: torch.compile(function, dynamic=False))
         # Several ranks first try the compiler alone: in a step, one that has it would wait for one that has not.
-        for work in (lambda: torch.compile(torch.neg)(self._idle.float()), self._rehearse)[self._world.size == 1 :]:
-            if not self._succeeds("compiled", work):
-                self._use(lambda function: function)
-                return
+        trials = [self._try_compiler, self._rehearse] if self._world.size > 1 else [self._rehearse]
+        with warnings.catch_warnings():
+            # It advises lower precision, which changes the model.
+            warnings.filterwarnings("ignore", "TensorFloat32")
+            if not all(self._succeeds("compiled", trial) for trial in trials):
+                self.compile_with(lambda function: function)
 
-    def _use(self, wrap: Callable[[Callable], Callable]) -> None:
-        self._stage, self._step.loss = wrap(self._model.stage), wrap(self._model.loss)
-        self._step.tables.compile_with(wrap)
+    def _try_compiler(self) -> None:
+        torch.compile(lambda values: values + 1)(self.idle)
 
     def _capture(self) -> None:
         step = self._step
 
-        def capture() -> None:
+        def record() -> None:
             if step.tables.is_capturable:
-                self._run = self._captured = Captured(self._plain, self._idle)
+                self._run = self._captured = Captured(self._plain, self.idle)
                 return
-            staged = self.stage(self._idle)
+            staged = self.stage(self.idle)
             rows = {
                 name: torch.ones(len(ids), step.tables.specs[name].dim, device=ids.device)
                 for name, ids in staged.lookups.items()
             }
             step.differentiate = self._captured = Captured(step.gradients, staged, rows)
 
-        if not self._succeeds("captured", capture):
+        if not self._succeeds("captured", record):
             self._release()
 
     def _release(self) -> None:
@@ -166,8 +173,8 @@ class TensorStep:
 
     def _seconds_a_step(self) -> float:
         """On the slowest rank."""
-        self._run(self._idle).item()
+        self._run(self.idle).item()
         start = time.perf_counter()
-        losses = [self._run(self._idle) for _ in range(_TIMED_STEPS)]
+        losses = [self._run(self.idle) for _ in range(_TIMED_STEPS)]
         losses[-1].item()
         return float(self._world.max(np.array([time.perf_counter() - start]))[0]) / _TIMED_STEPS

@@ -13,7 +13,7 @@ from support import small_log
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.kernels import forms
 from distrib.kernels.adagrad import EPSILON
-from distrib.models import dependence
+from distrib.kernels.distance_correlation import Samples, distance_correlation
 from distrib.parallel.world import join
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
@@ -189,5 +189,5 @@ def test_distance_correlation_is_the_dcor_packages(dependence_share):
     assert textbook.distance_correlation(left, right).item() == pytest.approx(expected, rel=1e-9)
     for kernels in ("auto", "tensor"):
         with forms.chosen(kernels):
-            found = dependence.distance_correlation(left[None], right[None], left.new_ones(1))
+            found = distance_correlation([Samples(left[None], right[None])], left.new_ones(1))
         assert found.item() == pytest.approx(expected, rel=1e-9)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from distrib.data.dataset import SIDES
 from distrib.data.rows import Rows
+from distrib.kernels.distance_correlation import Samples, distance_correlation
 from distrib.kernels.index import Index
 from distrib.models import dependence, negatives
 from distrib.models.batch import Batch, Draw
@@ -58,12 +59,9 @@ class DICE(PairwiseMethod):
         halves = bpr(s_int, above) + bpr(-s_con, above) + bpr(s_con, below)
         alpha = options.alpha * options.decay**batch.epoch
         loss = batch.mean(bpr(s_int + s_con, unseen) + alpha * halves + l2_int + l2_con)
-        for side in SIDES if options.beta and len(batch["probe_weights"]) else ():
-            ids = batch[f"probed_{side}"]
-            is_first = ~(ids.unsqueeze(2) == ids.unsqueeze(1)).tril(-1).any(2)
-            interest, conformity = (batch.vectors(half + side, f"probed_{side}") for half in _HALVES)
-            weights = options.beta * batch["probe_weights"]
-            loss = loss + dependence.distance_correlation(interest, conformity, weights, is_first)
+        if options.beta and len(batch["probe_weights"]):
+            samples = [_distinct_halves(batch, side) for side in SIDES]
+            loss = loss + distance_correlation(samples, options.beta * batch["probe_weights"])
         return loss
 
     def user_vectors(self, read: Read, users: np.ndarray, mode: str) -> Tensor:
@@ -91,3 +89,9 @@ class DICE(PairwiseMethod):
         """The items from rarest to commonest, and their counts."""
         ascending = self.history.item_counts.argsort(kind="stable")
         return Index(ascending), Index(self.history.item_counts[ascending])
+
+
+def _distinct_halves(batch: Batch, side: str) -> Samples:
+    ids = f"probed_{side}"
+    is_repeat = (batch[ids].unsqueeze(2) == batch[ids].unsqueeze(1)).tril(-1).any(2)
+    return Samples(batch.pick(_HALVES[0] + side, ids), batch.pick(_HALVES[1] + side, ids), ~is_repeat)

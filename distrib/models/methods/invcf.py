@@ -18,6 +18,7 @@ from torch import Tensor
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import HEAD, MID, TAIL
 from distrib.data.rows import Rows
+from distrib.kernels.distance_correlation import Samples
 from distrib.kernels.index import Index
 from distrib.models import dependence
 from distrib.models.batch import Batch, Draw, Ids
@@ -64,12 +65,11 @@ class InvCF(CosineMethod):
             + options.lambda1 * softmax(u, (i_r, other_i_p), j)
         ).mean(batch, options.temperature)
         if options.lambda2 and len(batch["probe_weights"]):
-            preference, popularity = (
-                torch.cat([batch.vectors(encoder + side, f"probed_{side}") for side in SIDES])  # [2P, g, D]
-                for encoder in ("", "popularity_")
-            )
-            weights = options.lambda2 * batch["probe_weights"].repeat(2)
-            loss = loss + dependence.MEASURES[options.discrepancy](preference, popularity, weights)
+            samples = [
+                Samples(batch.pick(side, f"probed_{side}"), batch.pick(f"popularity_{side}", f"probed_{side}"))
+                for side in SIDES
+            ]
+            loss = loss + dependence.MEASURES[options.discrepancy](samples, options.lambda2 * batch["probe_weights"])
         return loss
 
     def item_traits(self, read: Read, items: np.ndarray) -> dict[str, Tensor]:

@@ -1,0 +1,180 @@
+"""Each numba form against the tensor form that defines it."""
+
+import importlib
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from distrib.data.history import History
+from distrib.data.rows import Layout, Rows
+from distrib.kernels import adagrad, forms, gather, jit, pair_dots, team, threads
+from distrib.kernels.conformity import DecayedSums
+from distrib.kernels.distance_correlation import Samples, distance_correlation
+from distrib.kernels.gather import Picked
+from distrib.models.batch import Batch
+from distrib.models.losses import softmax
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    torch.manual_seed(0)
+    # Even this little work is then shared between threads.
+    monkeypatch.setattr(team, "_FLOATS_A_THREAD", 1)
+
+
+def assert_forms_agree(compute, *leaves, exactly=False):
+    """In values and in gradients by the leaves. The numba form gives the same bits on one thread and on two."""
+    results = []
+    for kernels, count in (("tensor", 1), ("auto", 1), ("auto", 2)):
+        own = [leaf.clone().requires_grad_() for leaf in leaves]
+        with forms.chosen(kernels), threads.torch_threads(count):
+            value = compute(*own)
+            pull = torch.linspace(1, 3, value.numel()).view(value.shape)
+            results.append([value.detach(), *(torch.autograd.grad((value * pull).sum(), own) if own else ())])
+    for expected, found, on_two in zip(*results, strict=True):
+        limit = 0 if exactly else 1e-4 * expected.abs().max().item() + 1e-9
+        torch.testing.assert_close(found, expected, rtol=0, atol=limit)
+        assert torch.equal(found, on_two)
+
+
+def read(rows, places):
+    return Picked(rows, places) if forms.use_numba(rows) else rows[places]
+
+
+def test_random_numbers():
+    ids = np.zeros((3, 7), np.int64)
+    row_keys = np.random.default_rng(0).integers(2**63, size=ids.shape)
+    rows = Rows.of(ids, ids, None, ids, np.arange(4, 7), Layout(49, 7), 2, 2**63 - 1, row_keys)
+    for draw in (
+        lambda: rows.uniform("a", 7, 5),
+        lambda: rows.integers("b", 2**31, 9),
+        lambda: rows.uniform_per_row("c", 3),
+    ):
+        assert_forms_agree(draw, exactly=True)
+        assert len(draw().unique()) == draw().numel()
+
+
+@pytest.mark.parametrize("count", [2, 150])
+def test_seen_mask(dataset, count):
+    history = History(dataset, ["train", "valid"])
+    users, items = torch.randint(history.num_users, (9, 50)), torch.randint(history.num_items, (9, 50, count))
+    assert_forms_agree(lambda: history.pairs.own(users, items), exactly=True)
+    assert_forms_agree(lambda: history.pairs.shared(users, items[:, 0]), exactly=True)
+    assert history.pairs.own(users, items).any()
+
+
+@pytest.mark.parametrize(("unit", "rate"), [(1, 0.05), (2**56, 2.0**-63)])
+def test_decayed_sums(unit, rate):
+    """With ties, items that have no click, and times that are more than 2^63 apart."""
+    random, offsets = np.random.default_rng(0), np.array([0, 0, 1, 300, 300, 340, 340])
+    clicks = np.concatenate([np.sort(random.integers(-100, 100, size)) for size in np.diff(offsets)]) * unit
+    weights = random.random(340, np.float32)
+    sums = DecayedSums(offsets, clicks, weights, rate, np.empty(340, np.float32))
+    items, times = torch.arange(6).repeat(220, 1), torch.arange(-110, 110) * unit
+    assert_forms_agree(lambda: sums.at(items, times))
+    ages = times[-1].item() - clicks[300:].astype(float)
+    assert sums.at(items, times)[-1, 4] == pytest.approx(weights[300:] @ np.exp(-rate * ages), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("groups", "size", "count", "dim", "temperature", "offset_rows"),
+    [(1, 1, 1, 2, 0.2, 1), (9, 37, 70, 19, 0.2, 37), (9, 37, 70, 19, 0.005, 1)],
+)
+def test_softmax(groups, size, count, dim, temperature, offset_rows):
+    users, items, others = torch.randint(30, (3, groups, size))
+    negatives, seen = torch.randint(30, (groups, count)), torch.rand(groups, size, count) < 0.2
+    seen[0, -1] = size > 1
+    offsets = torch.randn(groups, offset_rows, count)
+    offsets[1:2, 0] = -torch.inf
+    batch = Batch(torch.rand(groups, size), Layout(groups * size, size), 0, None, {"seen": seen}, {})
+
+    def loss(a, b, computed, item_offsets, negative_offsets):
+        u, i, j = read(a, users), read(b, items), read(b, negatives)
+        terms = softmax(u, i, j) + 0.7 * softmax((u, computed), (read(a, others), i), (read(a, negatives), j))
+        mean = terms.mean(batch, temperature, item_offsets=item_offsets, negative_offsets=negative_offsets)
+        return torch.cat([mean[None], terms.of_rows(batch, temperature).flatten()])
+
+    assert_forms_agree(
+        loss, *torch.randn(2, 30, dim), torch.randn(groups, size, dim), torch.randn(groups, size), offsets
+    )
+
+
+def test_softmax_whose_negatives_are_its_items():
+    users, items = torch.randint(30, (2, 5, 11))
+    batch = Batch(torch.rand(5, 11), Layout(55, 11), 0, None, {}, {})
+
+    def loss(table):
+        own = read(table, items)
+        return softmax(read(table, users), own, own).mean(batch, 0.3)
+
+    assert_forms_agree(loss, torch.randn(30, 6))
+
+
+def test_takes_bags_and_pair_dots():
+    users, items = torch.randint(20, (4, 9)), torch.randint(30, (4, 9, 3))
+
+    def dots(left, right):
+        if forms.use_numba(left):
+            return torch.stack(pair_dots.of_places(left, users, right, items))
+        return torch.stack(pair_dots.of_vectors(left[users], right[items]))
+
+    assert_forms_agree(dots, torch.randn(20, 7), torch.randn(30, 7))
+    assert_forms_agree(lambda rows: gather.take(rows, items), torch.randn(30, 7))
+    weights = torch.randn(4, 9, 3).relu()
+    assert_forms_agree(lambda rows, shares: gather.bag(read(rows, items), shares), torch.randn(30, 7), weights)
+
+
+def test_distance_correlation():
+    """With repeated points, a constant sample, and points that do not count."""
+    places, counted = torch.randint(30, (2, 3, 40)), torch.rand(3, 40) < 0.7
+    places[0, 2] = 0
+
+    def correlation(left, right, computed):
+        samples = [
+            Samples(read(left, places[0]), read(right, places[1])),
+            Samples(read(left, places[1]), computed, counted),
+        ]
+        return distance_correlation(samples, torch.tensor([0.2, 0.3, 0.5]))
+
+    assert_forms_agree(correlation, *torch.randn(2, 30, 5), torch.randn(3, 40, 5))
+
+
+def test_adagrad_sums_repeats_before_it_steps():
+    ids, gradients, start = torch.randint(12, (50,)), torch.randn(50, 5), torch.randn(20, 5)
+    update = adagrad.Update(start.clone(), torch.ones(20), 0.1, ids, gradients.split(30))
+    [(rows, accumulators)] = adagrad.new_rows([update], [adagrad.slots_of(ids, torch.empty(20, dtype=torch.int32))])
+    totals = torch.zeros(20, 5).index_add(0, ids, gradients)
+    adagrad.apply_distinct([update._replace(ids=torch.arange(20), gradients=[totals])])
+    torch.testing.assert_close(rows, update.weights[ids])
+    torch.testing.assert_close(accumulators, 1 + totals[ids].square().mean(1))
+    torch.testing.assert_close(accumulators, update.accumulators[ids])
+
+
+def test_an_error_in_a_task_reaches_the_caller():
+    with threads.torch_threads(2), pytest.raises(ZeroDivisionError):
+        team.run(lambda divisor: 1 / divisor, [(1,), (0,), (2,)])
+
+
+def test_a_cached_kernel_does_not_outlive_a_change_in_what_it_inlines(tmp_path, monkeypatch):
+    folder = tmp_path / "upgraded"
+    folder.mkdir()
+    shutil.copy(jit.__file__, folder)
+    (folder / "outer.py").write_text(
+        "from upgraded.jit import kernel\nfrom upgraded.inner import piece\n@kernel\ndef whole(): return piece()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def install_and_run(answer):
+        (folder / "inner.py").write_text(
+            f"from upgraded.jit import inline_kernel\n@inline_kernel\ndef piece(): return {answer}\n"
+        )
+        for name in ("jit", "inner", "outer"):
+            sys.modules.pop(f"upgraded.{name}", None)
+        whole = importlib.import_module("upgraded.outer").whole
+        return whole(), whole.stats.cache_hits.total()
+
+    assert [install_and_run(answer) for answer in (1, 1, 2)] == [(1, 0), (1, 1), (2, 0)]
