@@ -17,7 +17,7 @@ from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.rows import Rows
 from distrib.errors import UserError
-from distrib.kernels import gather, randomness
+from distrib.kernels import forms, gather, randomness
 from distrib.kernels.index import Index
 from distrib.models import lookups
 from distrib.models.backbones import BACKBONES
@@ -59,13 +59,15 @@ class Model:
 
     def check_draw(self, rows: Rows) -> None:
         """A draw that was written for NumPy arrays fails on tensors, or returns arrays."""
+        if self.method.draw.__module__.startswith("distrib."):
+            return
         try:
-            draw = self.method.draw(rows)
-        except (TypeError, AttributeError) as error:
-            if type(self.method).__module__.startswith("distrib."):
-                raise
-            frame = next(frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "draw")
-            problem = f"fails at line {frame.lineno} of {frame.filename} ({str(error).splitlines()[0]})"
+            with forms.chosen("auto"):
+                draw = self.method.draw(rows)
+        except (TypeError, AttributeError, IndexError) as error:
+            frame = traceback.extract_tb(error.__traceback__)[1]
+            cause = str(error).partition("\n")[0]
+            problem = f"fails at line {frame.lineno} of {frame.filename} ({cause})"
         else:
             values = {name: value.codes if isinstance(value, Ids) else value for name, value in draw.items()}
             if not (arrays := [name for name, value in values.items() if not isinstance(value, Tensor)]):

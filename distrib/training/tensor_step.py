@@ -4,6 +4,8 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,8 +27,8 @@ from distrib.training.step import Step
 # Compiling took up to 21 s on an H100 with a cold cache, and then saved two thirds of a captured step.
 _SECONDS_THAT_REPAY_COMPILING = 30
 _TIMED_STEPS = 10
-# Packing rows is a copy, and each worker holds a few chunks.
-_MOST_PACKERS = 2
+# Each reader holds two epochs of such a log in pinned memory.
+_MOST_ROWS_READ_WHOLE, _MOST_READERS = 4_000_000, 4
 
 
 class TensorStep:
@@ -71,14 +73,23 @@ class TensorStep:
     def batches(self, stream: Stream, start: int, stop: int, workers: int) -> Generator[Tensor | Staged, None, None]:
         device = self._world.device
         if isinstance(self._packing.template, Staged):
-            blocks = loader.prefetch(stream.steps(start, stop), self._draw_and_pack, workers, device)
+            ahead = loader.prefetch(
+                stream.steps(start, stop), lambda rows: [self._draw_and_pack(rows)], workers, device
+            )
+        elif stream.num_rows <= _MOST_ROWS_READ_WHOLE:
+            # One thread shuffles fewer rows a second than a GPU trains, so each takes an epoch.
+            length = stream.steps_per_epoch
+            spans = pairwise(chain([start], range(start // length * length + length, stop, length), [stop]))
+            ahead = loader.prefetch(
+                spans, lambda span: list(map(self._pack, stream.chunks(*span))), min(workers, _MOST_READERS), device
+            )
         else:
-            blocks = loader.prefetch(stream.chunks(start, stop), self._pack, min(workers, _MOST_PACKERS), device)
-        try:
-            steps: Iterator = loader.uploaded(blocks, device)
+            ahead = loader.prefetch(
+                stream.chunks(start, stop), lambda chunk: [self._pack(chunk)], min(workers, 1), device
+            )
+        with closing(ahead):
+            steps: Iterator = loader.uploaded(chain.from_iterable(ahead), device)
             yield from steps if self._step.tables.is_capturable else map(self.stage, steps)
-        finally:
-            blocks.close()
 
     def close(self) -> None:
         self._release()
@@ -96,8 +107,8 @@ class TensorStep:
         on_device = map_tensors(lambda tensor: tensor.to(self._world.device), dataclasses.replace(rows, keys={}))
         try:
             self._model.stage(on_device, True)
-        except IndexTooLarge as error:
-            logger.info(f"Drawing on the host, which is slower: {error}.")
+        except (IndexTooLarge, RuntimeError, TypeError) as error:  # or a user's draw reads something on the host
+            logger.info(f"Drawing on the host, which is slower ({_first_line(error)}).")
             return Packing(self._draw(rows))
         return Packing(dataclasses.replace(rows, keys={each: rows.key_for(each) for each in on_device.keys}, key=None))
 
@@ -166,7 +177,7 @@ class TensorStep:
         try:
             work()
         except Exception as error:  # a compiler, a driver or a user's method can fail in any way
-            failure = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            failure = _first_line(error)
         if failure := next(filter(None, self._world.gather(failure)), None):
             logger.info(f"The step could not be {what} ({failure}), so it runs without, more slowly.")
         return failure is None
@@ -178,3 +189,7 @@ class TensorStep:
         losses = [self._run(self.idle) for _ in range(_TIMED_STEPS)]
         losses[-1].item()
         return float(self._world.max(np.array([time.perf_counter() - start]))[0]) / _TIMED_STEPS
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

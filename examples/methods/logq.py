@@ -8,10 +8,13 @@ proportion off each logit undoes it:
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from distrib.data.stream import Rows
+from distrib.kernels.index import Index
 from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import softmax
@@ -28,8 +31,12 @@ class LogQOptions(EmbeddingOptions):
 class LogQ(CosineMethod):
     Options = LogQOptions
 
+    @cached_property
+    def log_counts(self) -> Index:
+        return Index(np.log(self.history.item_counts, dtype=np.float32))
+
     def draw(self, rows: Rows) -> Draw:
-        return negatives.shared(rows, self.history, rows.items) | {"log_count": self.item_counts[rows.items].log()}
+        return negatives.shared(rows, self.history, rows.items) | {"log_count": self.log_counts[rows.items]}
 
     def loss(self, batch: Batch) -> Tensor:
         users, items = batch.vectors("user", "user"), batch.vectors("item", "item")  # [G, g, D]

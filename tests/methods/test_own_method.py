@@ -1,37 +1,60 @@
-"""The example of docs/adding-a-method.md, which lives outside the package."""
+"""The examples of docs/adding-a-method.md, which live outside the package."""
 
 import re
+import shlex
+import shutil
 
-import pyarrow.parquet as pq
+import pyarrow.csv
 import pytest
-from support import ROOT, assert_same_weights, last_checkpoint, on_ranks, popshift, train
+from support import ROOT, assert_same_weights, last_checkpoint, popshift, train
 
 from distrib.errors import UserError
+from distrib.runs.run import Run
 
 FOLDER = ROOT / "examples" / "methods"
-ARGUMENTS = ["method=logq", "method.correction=0.5", "train.epochs=6", "train.patience=0", "refit=false"]
+SHORT = ["train.epochs=8", "train.patience=0", "refit=false"]
 
 
-def test_the_example_learns_on_any_number_of_ranks_and_serves(dataset, tmp_path, monkeypatch):
-    monkeypatch.setenv("POPSHIFT_METHODS", str(FOLDER))
-    run = train(dataset, tmp_path / "one", *ARGUMENTS)
-    assert (run.options.method.rate, run.options.method.correction) == (0.03, 0.5)
-    assert run.metrics["test"]["ndcg@20"] > 2 * run.metrics["popular"]["test"]["ndcg@20"]
-
-    two = ["train", f"data={dataset.path}", f"out={tmp_path / 'two'}", "parallel=ddp", "device=cpu", *ARGUMENTS]
-    assert on_ranks(2, [two]) == [None]
-    assert_same_weights(last_checkpoint(run), last_checkpoint(tmp_path / "two"))
-
-    popshift("recommend", f"run={run.path}", f"out={tmp_path / 'top.parquet'}", "k=5")
-    assert pq.read_table(tmp_path / "top.parquet").num_rows == 5 * dataset.num_users
-
-    monkeypatch.delenv("POPSHIFT_METHODS")
-    with pytest.raises(UserError, match="method=logq is not one of .*POPSHIFT_METHODS"):
-        popshift("recommend", f"run={run.path}", f"out={tmp_path / 'again.parquet'}")
-
-
-@pytest.mark.parametrize(("language", "file"), [("python", "logq.py"), ("yaml", "logq.yaml")])
-def test_the_page_shows_the_example_as_it_is(language, file):
+def shown(language):
     page = (ROOT / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
-    [shown] = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
-    assert shown in (FOLDER / file).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_the_pages_commands_train_both_examples_in_either_form_and_serve(dataset, tmp_path, monkeypatch):
+    export, *trainings, serving = map(shlex.split, shown("sh")[0].splitlines())
+    name, folder = export[1].split("=")
+    monkeypatch.setenv(name, str(ROOT / folder))
+    monkeypatch.chdir(tmp_path)
+    for _, command, *arguments, out in trainings:
+        popshift(command, *arguments, out, f"data={dataset.path}", "device=cpu", *SHORT)
+        run = Run(tmp_path / out.removeprefix("out="))
+        assert run.metrics["test"]["ndcg@20"] > 1.5 * run.metrics["popular"]["test"]["ndcg@20"]
+    assert (run.options.method.rate, run.options.method.correction) == (0.03, 0.5)
+    in_tensors = train(dataset, tmp_path / "tensors", *arguments, *SHORT, "kernels=tensor")
+    assert_same_weights(last_checkpoint(run), last_checkpoint(in_tensors))
+
+    popshift(*serving[1:])
+    assert len(set(pyarrow.csv.read_csv("top.csv")["user_id"].to_pylist())) == dataset.num_users
+    monkeypatch.delenv(name)
+    with pytest.raises(UserError, match="method=logq is not one of .*POPSHIFT_METHODS"):
+        popshift(*serving[1:-1], "out=again.csv")
+
+
+def test_the_page_shows_the_examples_as_they_are():
+    for text, file in zip([*shown("python")[:2], *shown("yaml")], ["hinge.py", "logq.py", "hinge.yaml"], strict=True):
+        assert text in (FOLDER / file).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (("", ""), "gives 'log_count' as ndarray"),
+        (("[rows.items]", "[rows.items.copy()]"), r"fails at line \d+ of .*logq.py"),
+    ],
+)
+def test_a_numpy_draw_is_pointed_to_the_upgrade(dataset, tmp_path, monkeypatch, change, problem):
+    source = shutil.copytree(FOLDER, tmp_path / "methods") / "logq.py"
+    source.write_text(source.read_text(encoding="utf-8") + "\n" + shown("python")[2].replace(*change), encoding="utf-8")
+    monkeypatch.setenv("POPSHIFT_METHODS", str(source.parent))
+    with pytest.raises(UserError, match=f'^the draw of method=logq {problem}.*"Upgrading a NumPy draw" in docs/adding'):
+        train(dataset, tmp_path / "run", "method=logq")

@@ -49,6 +49,8 @@ VARIANTS = [
     ("pda", "gamma=0"),
     ("sam_reg", "negatives=1"),
 ]
+# The default has no paper, and tests of its own.
+PUBLISHED = [name for name in TRAINED if name != "robust"]
 NUM_USERS = 61
 BOTH_FORMS = [("ddp", "auto"), ("ddp", "tensor")]
 
@@ -134,7 +136,7 @@ def world():
 
 
 @pytest.mark.parametrize("backbone", BACKBONE_CASES)
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", PUBLISHED)
 def test_loss_gradients_and_scores(tiny, world, method, backbone):
     # With every neighbour drawn, the scalable form is exact.
     whole = [f"backbone.neighbours=[{NUM_USERS},{NUM_USERS}]"] if "scalable" in backbone else []
@@ -144,7 +146,7 @@ def test_loss_gradients_and_scores(tiny, world, method, backbone):
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", PUBLISHED)
 def test_sharded_tables(tiny, world, method):
     """A placement sees only ids and gradients, so one backbone tells. The contract has the others."""
     subject = Subject(tiny, world, method)
@@ -159,14 +161,14 @@ def test_variants(tiny, world, method, setting):
     subject.check_step(subject.stream.steps_per_epoch + 1)
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", PUBLISHED)
 def test_a_row_of_weight_three_counts_as_three_rows(tiny, world, method):
     # dCor is over a group's points, whatever their weights.
     subject = Subject(tiny, world, method, *{"invcf": ["method.lambda2=0"], "dice": ["method.beta=0"]}.get(method, []))
     subject.check_step(1, repeats=torch.tensor([3, 0, 1, 0] * 12).view(3, 16))
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", PUBLISHED)
 def test_padding_adds_nothing(tiny, world, method):
     # An epoch's last batch has a whole group, a short one and an empty one.
     batch_size = next(size for size in range(33, 49) if 18 < tiny[1].n.total() % size < 32)
