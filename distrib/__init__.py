@@ -4,6 +4,7 @@ The names load on first use, so that importing the package, as every command doe
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ __all__ = [
     "train",
     "update",
 ]
+
+# PyTorch's threads spin for about 10 ms when they wait, which makes a step 20 times slower if a core is busy with
+# something else. OpenMP reads this when PyTorch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 _CLASS_HOMES = {
     "Dataset": "distrib.data.dataset",

@@ -1,5 +1,6 @@
 """The Parquet files of a dataset. `prepare` writes one part, and each update adds one and links the others."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +24,8 @@ class ParquetFile:
     """Reads one row group at a time; pyarrow's dataset scanner would read ahead without bound."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        # A GPU's loader reads several epochs at once.
+        self._path, self._reading = path, threading.Lock()
         try:
             self._file = pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
         except (pa.ArrowInvalid, FileNotFoundError) as error:
@@ -35,7 +37,8 @@ class ParquetFile:
 
     def read(self, group: int, names: Sequence[str]) -> Batch:
         try:
-            table = self._file.read_row_group(group, names, use_threads=False)
+            with self._reading:
+                table = self._file.read_row_group(group, names, use_threads=False)
         except (pa.ArrowInvalid, OSError) as error:
             raise UserError(f"cannot read {self._path}: {error}") from error
         batch = {name: table.column(name).to_numpy() for name in names}

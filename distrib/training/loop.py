@@ -128,7 +128,7 @@ class Loop:
         ):
             self._clock = self._saved_at = time.monotonic()
             while not self._is_done:
-                with torch.profiler.record_function("load"):
+                with profiling.span("load"):
                     staged = next(batches)
                 self._unread_loss += self._learner.step(staged)
                 progress.step += 1
