@@ -13,7 +13,7 @@ from distrib.options import option
 class SplitFilesOptions:
     """Write each split of a dataset as a Parquet file with the log's own ids.
 
-    The columns are user_id, item_id and liked, and timestamp and rating if the log has them.
+    The columns are user_id, item_id and liked, and timestamp, rating, weight, hit and seen if the log has them.
 
     Example:
       popshift splits data=dataset out=splits

@@ -26,7 +26,7 @@ from distrib.data.prepare_options import SplitOptions
 
 
 class Assembly:
-    """`ids` are those that have a row, in their final order. An update also sets `parts`, `rows` and indexes."""
+    """`ids` are those that have a row, in their final order. An update also sets `parts`, `rows` and `likes`."""
 
     def __init__(self, folder: Path, contents: Contents, ids: dict[Side, pa.Array], parent: str = "") -> None:
         self._folder, self._contents, self._ids = folder, contents, ids
@@ -36,6 +36,7 @@ class Assembly:
         self._digest = hashlib.sha256(repr(settled).encode())
         self.parts: list[Part] = []
         self.rows: dict[str, int] = {}
+        self.likes: dict[str, int] = {}
 
     @property
     def sizes(self) -> dict[Side, int]:
@@ -68,6 +69,7 @@ class Assembly:
             write_indexes(writer, [folder / "index" / split for split in splits], contents, self.sizes)
         self.parts.append(part)
         self.rows |= dict(zip(splits, writer.rows.tolist(), strict=True))
+        self.likes |= dict(zip(splits, writer.likes.tolist(), strict=True))
 
     def finish(self) -> dict[str, Any]:
         """The manifest's entries that follow from the rows."""
@@ -82,7 +84,9 @@ class Assembly:
             "logged_items": self._logged_items,
             "rows": {split: self.rows[split] for split in contents.splits},
             **settle.manifest_entries(contents),
-            "splits": {split: index.tally(train) for split, index in indexes.items()},
+            "splits": {
+                split: {"liked_rows": self.likes[split]} | index.tally(train) for split, index in indexes.items()
+            },
             "repeated_pairs": {
                 split: indexes[split].pairs_in(
                     [indexes[name] for name in known_before(contents.rule, contents.splits, split)]
@@ -125,7 +129,6 @@ class _Index:
         for items in np.array_split(self._items, len(self._items) // (1 << 20) + 1):
             present["item"][items] = True
         return {
-            "liked_rows": int(counts["user"].sum(dtype=np.int64)),
             **{f"{side}s": int(present[side].sum()) for side in SIDES},
             **{f"cold_{side}s": int((present[side] & (warm[side] == 0)).sum()) for side in SIDES},
         }

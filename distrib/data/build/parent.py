@@ -85,6 +85,7 @@ class Parent:
             indexes = [dataset.indexes[split] for split in splits]
             merge_indexes(indexes, codes, folder / "index" / name, contents, assembly.sizes)
             assembly.rows[name] = sum(dataset.manifest["rows"][split] for split in splits)
+            assembly.likes[name] = sum(dataset.manifest["splits"][split]["liked_rows"] for split in splits)
         assembly.write_part(["new"], new)
 
     def _linked(self, part: Part, folder: Path, name: str, codes: Codes) -> Part:

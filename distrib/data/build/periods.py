@@ -17,7 +17,7 @@ _UNIT_NAMES = {"week": "w", "day": "d", "hour": "h", "minute": "min", "second": 
 _DAY = _UNITS["d"] * NANOSECONDS
 _ROUND_LENGTHS = "1s 10s 1min 5min 15min 30min 1h 2h 3h 6h 12h 1d 2d 3d 1w 2w 4w 13w 26w 52w"
 # By default the periods hold at most this share of the rows, and each is worth at least this many if it can be.
-_MOST_SHARE, _ENOUGH_ROWS = 0.3, 2000
+_MOST_SHARE, _ENOUGH_ROWS = 0.4, 2000
 _PERIODS_IN_AN_AGE = 4
 
 

@@ -16,11 +16,23 @@ FORMAT = 1
 
 def write_splits(dataset: Dataset, out: files.Location, overwrite: bool) -> None:
     ids = {side: dataset.ids(side) for side in SIDES}
-    names = ["user", "item", "split", "liked", *["time"] * dataset.has_times, *["rating"] * dataset.has_ratings]
+    names = [
+        "user",
+        "item",
+        "split",
+        "liked",
+        "hit",
+        "seen",
+        *["time"] * dataset.has_times,
+        *["rating"] * dataset.has_ratings,
+    ]
     names += ["weight"] * dataset.has_weights
+    options = dataset.manifest["options"]
 
     def with_own_ids(rows: Batch) -> pa.Table:
-        columns = {f"{side}_id": ids[side].take(rows[side]) for side in SIDES} | {"liked": rows["liked"]}
+        columns = {f"{side}_id": ids[side].take(rows[side]) for side in SIDES}
+        columns["liked"] = rows["liked"] | rows["hit"]
+        columns |= {name: rows[name] for name, option in (("hit", "hits"), ("seen", "seen")) if options.get(option)}
         if dataset.has_times:
             columns["timestamp"] = pa.array(rows["time"], pa.timestamp("ns", "UTC"))
         columns |= {name: pa.array(rows[name], from_pandas=True) for name in ("rating", "weight") if name in rows}

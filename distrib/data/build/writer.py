@@ -86,7 +86,7 @@ class PartWriter:
 
     def __init__(self, folder: Path, part: Part, contents: Contents, sizes: dict[Side, int], scratch: Path) -> None:
         self._folder, self._part, self._contents, self._scratch = folder, part, contents, scratch
-        self.rows, self._liked_rows = np.zeros((2, len(part.splits)), np.int64)
+        self.rows, self.likes, self._liked_rows = np.zeros((3, len(part.splits)), np.int64)
         self._id_rows = {side: np.zeros(sizes[side], np.int64) for side in SIDES}
         self._time_unit = unit_of(np.array([span for span in part.time_spans if span], np.int64))
 
@@ -103,6 +103,8 @@ class PartWriter:
                 for place in range(len(self.rows)):
                     in_split = rows["split"] == place
                     self.rows[place] += np.count_nonzero(in_split)
+                    # A busy user's surplus is not learned from, but it is liked all the same.
+                    self.likes[place] += np.count_nonzero(in_split & (rows["liked"] | rows["hit"]))
                     self._liked_rows[place] += np.count_nonzero(in_split & rows["liked"])
                 for side in SIDES:
                     np.add.at(self._id_rows[side], rows[side], 1)
