@@ -1,6 +1,6 @@
 """How far one added row, or one added user, moves everybody else's lists on a real log.
 
-Each case is added to the log's past, for `train`, or to its last day, for `update`. The lists are then compared with the
+Each case is added to the log's past, for `train`, or to its last day, for `update`. The lists are compared with the
 clean log's, and scored on the future.
 
 Example:
@@ -88,7 +88,7 @@ def measure(given: OneUserOptions, name: str, method: str, command: str) -> dict
 
     def lists_with(*added: pd.DataFrame) -> pd.DataFrame:
         out = folder / "lists.parquet"
-        trained = run(command, pd.concat([rows, *added]), "run")
+        trained = run(command, pd.concat([rows, *added]), command)
         cli.dispatch(["recommend", f"run={trained}", f"users={users}", f"out={out}", "device=cpu", "overwrite=true"])
         lists = pd.read_parquet(out)
         return lists.assign(user_id=lists.user_id.str[1:], item_id=lists.item_id.str[1:])
