@@ -20,7 +20,7 @@ from distrib.ranking import topk
 from distrib.ranking.scorer import Scorer, places_of
 
 _PLACES_AT_ONCE = 1 << 20
-_MOST_USERS_AT_ONCE = 8192
+_MOST_USERS_AT_ONCE = 32768
 # On a CPU, few enough that their histories' vectors and pair terms are small.
 _USERS_FOR_A_THREAD = 1024
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import scan, threads
+from distrib.kernels import scan, team
 from distrib.models.scoring import Link, PairTerms
 
 # Finalists beyond k, so that float32 seldom leaves a list in doubt.
 MARGIN = 12
-TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
+TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 28}
 _FEWEST_USERS_IN_TILE, _GROUP = 256, 32
 _SCANNED_USERS, _SCANNED_USER_TILES = 1024, 1 << 21
 
@@ -141,18 +141,17 @@ class ItemIndex:
 
     def _scan(self, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
         columns, scores = np.empty((len(users), k), np.int64), np.empty((len(users), k))
-        packed, cores = self._packed, torch.get_num_threads() if len(users) > 64 else 1
+        packed, cores = self._packed, team.size() if len(users) > 16 else 1
         step = max(
             1, min(_SCANNED_USERS, _SCANNED_USER_TILES * scan.TILE // len(self.vectors), -(-len(users) // cores))
         )
 
-        def scan_from(start: int) -> None:
-            rows = slice(start, start + step)
+        def scan_rows(rows: slice) -> None:
             own = np.ascontiguousarray(users[rows])
             joined = _joined([each.of_rows(rows) for each in terms], len(own))
             scan.scan(own, *packed, joined, (columns[rows], scores[rows]))
 
-        threads.run_each(scan_from, range(0, len(users), step), cores)
+        team.run(scan_rows, [[slice(start, start + step)] for start in range(0, len(users), step)])
         return torch.from_numpy(columns), torch.from_numpy(scores)
 
 
