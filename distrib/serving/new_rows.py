@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from distrib.data.batches import order_by, take
+from distrib.data.build.pairs import is_dislike, merge_pairs
 from distrib.data.dataset import scaled_weights
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
@@ -19,19 +21,18 @@ class NewRows(NamedTuple):
     @classmethod
     def of_log(cls, history: History, log: pa.Table, owners: np.ndarray, items: np.ndarray, count: int) -> "NewRows":
         """Each row of `log` has its user's place among the `count` served, and its item's code, or −1."""
-        liked, seen, weights = (log[name].to_numpy() for name in ("liked", "seen", "weight"))
-        times = log["time"].to_numpy() if "time" in log.column_names else None
-        rows = np.flatnonzero((owners >= 0) & (items >= 0))
-        rows = rows[np.lexsort((rows if times is None else times[rows], owners[rows]))]
-        latest = rows
-        if not history.dataset.repeats:
-            _, from_end = np.unique(((owners << 32) | items)[rows[::-1]], return_index=True)
-            latest = rows[np.sort(len(rows) - 1 - from_end)]
-        liked, seen, users = latest[liked[latest]], rows[seen[rows]], np.arange(count + 1)
-        times = None if times is None else times[liked]
+        dataset, names = history.dataset, set(log.column_names) - {"user_id", "item_id"}
+        rows = {name: log[name].to_numpy() for name in names} | {"user": owners, "item": items}
+        rows = take(rows | {"line": np.arange(len(log))}, (owners >= 0) & (items >= 0))
+        in_order = ["time", "line"] if "time" in rows else ["line"]
+        if not dataset.repeats:
+            rows = take(rows, order_by(*(rows[name] for name in ("user", "item", *in_order))))
+            rows = merge_pairs(rows, is_dislike(rows, dataset.min_rating if "rating" in rows else None))
+        rows = take(rows, order_by(*(rows[name] for name in ("user", *in_order))))
+        liked, seen, users = take(rows, rows["liked"]), take(rows, rows["seen"]), np.arange(count + 1)
         return cls(
-            _histories(history, owners[liked].searchsorted(users), items[liked], times, weights[liked]),
-            UserHistories(owners[seen].searchsorted(users), items[seen]),
+            _histories(history, liked["user"].searchsorted(users), liked["item"], liked.get("time"), liked["weight"]),
+            UserHistories(seen["user"].searchsorted(users), seen["item"]),
         )
 
     def take(self, users: np.ndarray) -> "NewRows":
