@@ -13,7 +13,7 @@ from distrib.models.scoring import Link, PairTerms
 
 # Finalists beyond k, so that float32 seldom leaves a list in doubt.
 MARGIN = 12
-TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 28}
+TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
 _FEWEST_USERS_IN_TILE, _GROUP = 256, 32
 _SCANNED_USERS, _SCANNED_USER_TILES = 1024, 1 << 21
 
