@@ -198,7 +198,8 @@ def test_every_command_reads_and_writes_s3_as_it_does_a_disk(home, log, s3_bucke
         assert files.own_files(bucket / OUTS[name]) == entries(bucket / OUTS[name]), name
     files.write_bytes(bucket / "run" / "notes.txt", b"mine")
     replaced = distrib.train(str(bucket / "dataset"), str(bucket / "run"), method="popular", overwrite=True)
-    assert replaced.recommend("u1") and (bucket / "run" / "notes.txt").read_bytes() == b"mine"
+    assert distrib.evaluate(replaced)["test"]["users"] and distrib.load(replaced.path).recommend("u1")
+    assert (bucket / "run" / "notes.txt").read_bytes() == b"mine"
     for name in OUTS:
         with pytest.raises(UserError, match="give a local path or an s3:// address"):
             popshift(*command(name, home), f"out=gs://bucket/{OUTS[name]}")
