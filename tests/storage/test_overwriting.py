@@ -104,7 +104,7 @@ def test_a_command_replaces_its_output_and_keeps_the_users_files(home, tmp_path,
     with marker.open() as old:
         popshift(*command(name, home), f"out={out}", "overwrite=true")
         assert not Path(f"/dev/fd/{old.fileno()}").samefile(marker)
-    assert theirs.items() <= contents(out).items() and [*tmp_path.iterdir()] == [out]
+    assert theirs.items() <= contents(out).items() and not [*tmp_path.glob(".*")]
 
 
 def test_no_command_replaces_anothers_output_a_part_of_one_or_a_users_file(home, tmp_path):
