@@ -122,7 +122,7 @@ def test_no_command_replaces_anothers_output_a_part_of_one_or_a_users_file(home,
         same = {home / out for other, out in OUTS.items() if other.partition(".")[0] == program}
         targets = [*tmp_path.glob(f"*{suffix or '.csv'}"), *(home / each for each in parts if each.endswith(suffix))]
         for target in [home / "log.parquet", *(each for each in targets if each.resolve() not in same)]:
-            with pytest.raises(UserError, match="choose another out=|must end in"):
+            with pytest.raises(UserError, match="choose another out=|must end in|never changes"):
                 popshift(*command(name, home), f"out={target}", "overwrite=true")
     with pytest.raises(UserError, match="would replace the input"):
         popshift("prepare", f"input={home}/dataset/users.parquet", f"out={home}/dataset", "overwrite=true")
