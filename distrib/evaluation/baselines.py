@@ -18,11 +18,14 @@ POPULAR, BUY_AGAIN = "popular", "buy_again"
 # As shares of the history's span, where no period can choose them.
 _DEFAULT_HALF_LIVES = {POPULAR: 2.0**-5, BUY_AGAIN: 2.0**-2}
 _MOST_USERS = {POPULAR: 10_000, BUY_AGAIN: 2_000}
+# A later period with fewer users leaves the half-lives as they were.
+_FEWEST_USERS = 50
 # The shortest half-life that is tried is 2^−9 of the history, or 2^−6 of the period if that is less.
 _HALVINGS, _HALVINGS_OF_PERIOD, _MOST_HALVINGS = 9, 6, 20
-_NEARBY = (0.25, 0.5, 1, 2, 4)
 # Roughly, the standard deviation of a user's NDCG between two half-lives, over the root of the mean NDCG.
 _SPREAD_OF_DIFFERENCES = 0.25
+# In standard errors, so that a period with few users leaves a half-life near where it was.
+_COST_OF_A_HALVING = 0.5
 
 HalfLives = dict[str, float | None]  # seconds, by baseline; None is the plain count
 
@@ -51,7 +54,7 @@ class Baselines:
         if "valid" not in history.dataset.splits or not history.span_seconds:
             return default
         truth = Truth(history.dataset, "valid")
-        return default._chosen(history, truth, world, nearby=False) if len(truth.users()) else default
+        return default._chosen(history, truth, world, is_first=True) if len(truth.users()) else default
 
     @classmethod
     def before(cls, dataset: Dataset, split: str, world: World) -> "Baselines":
@@ -64,9 +67,9 @@ class Baselines:
     def after(self, truth: Truth, world: World) -> "Baselines":
         """For the period that follows this one."""
         dataset = truth.dataset
-        if not (dataset.is_walked and dataset.has_times) or not len(truth.users()):
+        if not (dataset.is_walked and dataset.has_times and len(truth.users()) >= _FEWEST_USERS):
             return self
-        return self._chosen(History(dataset, truth.learnt), truth, world, nearby=True)
+        return self._chosen(History(dataset, truth.learnt), truth, world, is_first=False)
 
     def rankers(self, history: History, world: World) -> dict[str, ListSource]:
         popular = FixedRanker.popular(history, world, self.half_lives[POPULAR])
@@ -75,35 +78,42 @@ class Baselines:
             for name, half_life in self.half_lives.items()
         }
 
-    def _chosen(self, history: History, truth: Truth, world: World, nearby: bool) -> "Baselines":
+    def _chosen(self, history: History, truth: Truth, world: World, is_first: bool) -> "Baselines":
         chosen: HalfLives = {}
         for name, current in self.half_lives.items():
-            candidates = [current * step for step in _NEARBY] if nearby and current else _ladder(history, truth)
-            users = truth.users(_MOST_USERS[name])
+            earlier = None if is_first else current
+            candidates, users = _ladder(history, truth, earlier), truth.users(_MOST_USERS[name])
             rankers = (Baselines(chosen | {name: each}).rankers(history, world)[name] for each in candidates)
             scores = np.concatenate([shifted_ndcg(ranker, truth, users, [0.0]) for ranker in rankers])
-            is_smooth = truth.dataset.is_walked and None not in candidates
-            chosen[name] = _centre(candidates, scores, len(users)) if is_smooth else candidates[int(scores.argmax())]
+            if None in candidates:
+                chosen[name] = candidates[int(scores.argmax())]
+            else:
+                chosen[name] = _centre(np.log2(np.array(candidates)), scores, len(users), earlier)
         return Baselines(chosen)
 
 
-def _ladder(history: History, truth: Truth) -> Sequence[float | None]:
+def _ladder(history: History, truth: Truth, earlier: float | None) -> Sequence[float | None]:
+    """The half-lives to try. Where there is an earlier one, only every other, counted from it."""
     span, dataset = history.span_seconds, truth.dataset
     if not (span and dataset.is_walked):
         return [None, *(span * 2.0**-power for power in range(1, _HALVINGS + 1) if span)]
     first, last = dataset.time_spans[truth.split]
-    halvings = math.log2(span * NANOSECONDS / max(last - first, 1)) + _HALVINGS_OF_PERIOD
-    return [span * 2.0**-power for power in range(-1, round(min(max(_HALVINGS, halvings), _MOST_HALVINGS)) + 1)]
+    wanted = math.log2(span * NANOSECONDS / max(last - first, 1)) + _HALVINGS_OF_PERIOD
+    halvings = round(min(max(_HALVINGS, wanted), _MOST_HALVINGS))
+    if not earlier:
+        return [span * 2.0**-power for power in range(-1, halvings + 1)]
+    place = round(math.log2(span / earlier))
+    return [earlier * 2.0 ** (place - power) for power in range(-1, halvings + 1) if (place - power) % 2 == 0]
 
 
-def _centre(half_lives: Sequence[float | None], scores: np.ndarray, num_users: int) -> float:
-    """The geometric mean of those that score about as well as the best.
+def _centre(logs: np.ndarray, scores: np.ndarray, num_users: int, earlier: float | None) -> float:
+    """The geometric mean of the half-lives that score about as well as the best, drawn towards the earlier one.
 
     Scores often have a plateau, where one user more could move the best from one end to the other.
     """
     noise = _SPREAD_OF_DIFFERENCES * math.sqrt(max(scores.max(), 1 / num_users) / num_users)
-    centre = np.average(np.log(np.array(half_lives)), weights=np.exp((scores - scores.max()) / noise))
-    return float(f"{math.exp(centre):.4g}")
+    evidence = scores / noise - (_COST_OF_A_HALVING * np.abs(logs - math.log2(earlier)) if earlier else 0)
+    return float(f"{2 ** np.average(logs, weights=np.exp(evidence - evidence.max())):.4g}")
 
 
 class BuyAgain:

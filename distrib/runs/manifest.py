@@ -31,10 +31,12 @@ class Manifest:
     method_code: str | None = None  # the digest of a custom method's code
     # Once it has finished:
     models: dict[Role, StoredModel] = field(default_factory=dict)
-    half_life: float | None = None
+    half_life: float | None = None  # of the served model's recent counts
+    scored_half_life: float | None = None  # of the other models'
     dial: float = 0.0
     first_epochs: float | None = None  # that the fit chose
-    baselines: dict[str, float | None] = field(default_factory=dict)  # their half-lives, for the last split
+    baselines: dict[str, float | None] = field(default_factory=dict)  # their half-lives on the last split
+    next_baselines: dict[str, float | None] = field(default_factory=dict)  # and on the rows after it
     # Of an update:
     updated_from: dict[str, Any] | None = None
     updates: int = 0
@@ -43,6 +45,7 @@ class Manifest:
     def read(cls, folder: files.Location) -> "Manifest":
         stored = files.read_manifest(folder, "run", FORMAT)
         del stored["popshift"]
+        stored.setdefault("scored_half_life", stored.get("half_life"))
         try:
             models = {role: StoredModel(**model) for role, model in stored.pop("models", {}).items()}
             return cls(**stored, models=models)

@@ -22,7 +22,7 @@ from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
-from distrib.evaluation.baselines import POPULAR, Baselines
+from distrib.evaluation.baselines import POPULAR, Baselines, HalfLives
 from distrib.evaluation.truth import learnt_before
 from distrib.files import Location
 from distrib.models.model import Model
@@ -61,11 +61,17 @@ class Trained:
 
 @dataclass(frozen=True)
 class Chosen:
-    """What the fit chose on the validation split. The rest of the walk keeps it."""
+    """What the fit chose on the validation split, and the half-lives as the walk has moved them since."""
 
     epochs: float
     dial: float
-    half_life: float | None
+    half_life: float | None  # of the model's recent counts
+    baselines: HalfLives
+
+    def followed_by(self, baselines: Baselines) -> "Chosen":
+        """The model's half-life goes with `popular`'s, unless a dial was chosen for it."""
+        half_life = self.half_life if self.dial else baselines.half_lives[POPULAR]
+        return Chosen(self.epochs, self.dial, half_life, baselines.half_lives)
 
 
 class Run:
@@ -99,10 +105,9 @@ class Run:
 
     @property
     def chosen(self) -> Chosen:
-        epochs = self.manifest.first_epochs
-        return Chosen(
-            self.metrics["train"]["chosen_epoch"] if epochs is None else epochs, self.dial, self.manifest.half_life
-        )
+        manifest = self.manifest
+        epochs = self.metrics["train"]["chosen_epoch"] if manifest.first_epochs is None else manifest.first_epochs
+        return Chosen(epochs, self.dial, manifest.half_life, manifest.next_baselines or self.baselines.half_lives)
 
     @property
     def baselines(self) -> Baselines:
@@ -146,16 +151,18 @@ class Run:
         return self.trained(role).checkpoint
 
     def scorer(self, role: Role, world: World) -> Scorer:
-        return open_scorer(self.model(role), self.trained(role), world, self.manifest.half_life)
+        half_life = self.manifest.half_life if role == "served" else self.manifest.scored_half_life
+        return open_scorer(self.model(role), self.trained(role), world, half_life)
 
     def update_manifest(self, **changes: Any) -> None:
         self.manifest = dataclasses.replace(self.manifest, **changes)
         self.manifest.write(self.path)
 
-    def finish(
-        self, models: Mapping[Role, Trained], chosen: Chosen, baselines: Baselines, metrics: dict[str, Any]
-    ) -> None:
-        """Keeps those checkpoints as the run's models. Until the manifest is replaced, any earlier ones still serve."""
+    def finish(self, models: Mapping[Role, Trained], scored: Chosen, chosen: Chosen, metrics: dict[str, Any]) -> None:
+        """Keeps those checkpoints as the run's models. Until the manifest is replaced, any earlier ones still serve.
+
+        `scored` is what held when the last split was scored, and `chosen` what holds for the served model.
+        """
         folder, checkpoints = self.path / "models", {model.checkpoint for model in models.values()}
         for checkpoint in checkpoints:
             files.copy_output(checkpoint, folder / checkpoint.name)
@@ -167,7 +174,9 @@ class Run:
             half_life=chosen.half_life,
             dial=chosen.dial,
             first_epochs=chosen.epochs,
-            baselines=baselines.half_lives,
+            scored_half_life=scored.half_life,
+            baselines=scored.baselines,
+            next_baselines=chosen.baselines,
         )
         for stale in set(folder.iterdir()) - {folder / checkpoint.name for checkpoint in checkpoints}:
             files.remove_output(stale, "checkpoint")

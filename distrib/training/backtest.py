@@ -11,7 +11,7 @@ from distrib import files
 from distrib.console import logger
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.evaluation.baselines import POPULAR, Baselines
+from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.metrics import K
 from distrib.evaluation.scoring import ListSource, score_users
 from distrib.evaluation.truth import Truth
@@ -49,14 +49,14 @@ def _score_all(folder: files.Location, plan: Backtest, world: World) -> None:
     dataset, limit = opened[0], plan.trainings[0].train.scored_users
     derived, history = world.on_first(lambda: BacktestManifest.read(folder).derived), History(dataset, ["train"])
     truths = [Truth(dataset, split) for split in dataset.splits[2:]]
-    baselines = Baselines.validated(history, world)
+    baselines = [Baselines.validated(history, world)]
+    for truth in truths[:-1]:
+        baselines.append(baselines[-1].after(truth, world))
     methods: dict[str, list[list[Record]]] = {}
     for training, seed in itertools.product(plan.trainings, plan.seeds):
         name = training.method.name
         options = TrainOptions.from_flat(training.flat() | derived[name] | {"seed": seed})
-        records = _walk(
-            folder / "walks" / f"{name}-{seed}", options, history, baselines.half_lives[POPULAR], truths, world
-        )
+        records = _walk(folder / "walks" / f"{name}-{seed}", options, history, baselines, truths, world)
         methods.setdefault(name, []).append(records)
     rivals = _score_baselines(baselines, truths, limit, world)
     users, examples = [truth.users(limit) for truth in truths], [_example_users(truth).tolist() for truth in truths]
@@ -75,7 +75,7 @@ def _walk(
     folder: files.Location,
     options: TrainOptions,
     history: History,
-    half_life: float | None,
+    baselines: Sequence[Baselines],
     truths: Sequence[Truth],
     world: World,
 ) -> list[Record]:
@@ -89,11 +89,11 @@ def _walk(
         walk.start_at(history.dataset, trained, Chosen(**records[-1]["chosen"]))
         logger.info(f"Resuming {options.method.name} with seed {options.seed} after period {len(records)}.")
     else:
-        walk.fit(history, half_life)
+        walk.fit(history, baselines[0])
     for truth, path in zip(truths[len(records) :], paths[len(records) :], strict=True):
         latest = truth.learnt[-1]
         if records:
-            walk.calibrate(latest)
+            walk.adjust(latest, baselines[len(records)])
         walk.learn([latest], latest)
         record = _record(walk.ranker(), truth, options.train.scored_users)
         record |= {"model": dataclasses.asdict(walk.trained.stored), "chosen": dataclasses.asdict(walk.chosen)}
@@ -109,13 +109,12 @@ def _keep(record: Record, path: files.Location, trained: Trained) -> None:
 
 
 def _score_baselines(
-    baselines: Baselines, truths: Sequence[Truth], limit: int, world: World
+    baselines: Sequence[Baselines], truths: Sequence[Truth], limit: int, world: World
 ) -> dict[str, list[Record]]:
-    records: dict[str, list[Record]] = {name: [] for name in baselines.half_lives}
-    for place, truth in enumerate(truths):
-        baselines = baselines.after(truths[place - 1], world) if place else baselines
-        for name, ranker in baselines.rankers(History(truth.dataset, truth.learnt), world).items():
-            records[name].append(_record(ranker, truth, limit) | {"half_life": baselines.half_lives[name]})
+    records: dict[str, list[Record]] = {name: [] for name in baselines[0].half_lives}
+    for truth, own in zip(truths, baselines, strict=True):
+        for name, ranker in own.rankers(History(truth.dataset, truth.learnt), world).items():
+            records[name].append(_record(ranker, truth, limit) | {"half_life": own.half_lives[name]})
     return records
 
 

@@ -42,9 +42,9 @@ def score_further_log(run: Run, log: str, popularity: float, ks: Sequence[int], 
         folder, learnt = Path(scratch) / "dataset", run.trained("served").splits
         world.on_all(lambda: extend(run.dataset, learnt, log, folder) and None, patient=True)
         walk = Walk(Path(scratch), run.options, world)
-        baselines = resume_walk(walk, run, Dataset(folder), world)
+        resume_walk(walk, run, Dataset(folder))
         ranker = Ranker(walk.scorer()).dialed(run.dial + popularity)
-        return _as_before(nights.score_night(ranker, run.options.method.name, baselines, ks, None))
+        return _as_before(nights.score_night(ranker, run.options.method.name, walk.baselines, ks, None))
 
 
 def _as_before(night: nights.Night) -> Results:

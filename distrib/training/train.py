@@ -5,7 +5,7 @@ from typing import Any
 from distrib.console import logger
 from distrib.data.history import History
 from distrib.evaluation import results, traits
-from distrib.evaluation.baselines import POPULAR, Baselines
+from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.metrics import K
 from distrib.parallel.world import World, join
 from distrib.runs.claim import claimed
@@ -34,23 +34,24 @@ def fit_only(options: TrainOptions, world: World, on_epoch: OnEpoch | None = Non
     """For tuning: no test split is scored, the walk goes no further, and the run stays open."""
     with claimed(TrainJob(options), world) as claim:
         run = open_run(claim.folder, world)
-        return _fit(run, Walk(run.path, run.options, world), world, on_epoch)[0]
+        return _fit(run, Walk(run.path, run.options, world), world, on_epoch)
 
 
-def _fit(run: Run, walk: Walk, world: World, on_epoch: OnEpoch | None) -> tuple[Outcome, Baselines]:
+def _fit(run: Run, walk: Walk, world: World, on_epoch: OnEpoch | None) -> Outcome:
     history = History(run.dataset, ["train"])
-    baselines = Baselines.validated(history, world)
-    return walk.fit(history, baselines.half_lives[POPULAR], on_epoch), baselines
+    return walk.fit(history, Baselines.validated(history, world), on_epoch)
 
 
 def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
     options, dataset = run.options, run.dataset
     walk = Walk(run.path, options, world)
-    fit, baselines = _fit(run, walk, world, on_epoch)
-    summary, unlearnt = _summary(fit, walk), dataset.splits[1:]
+    fit = _fit(run, walk, world, on_epoch)
+    summary, scored, unlearnt = _summary(fit, walk), walk.chosen, dataset.splits[1:]
 
     def score(splits: tuple[str, ...]) -> results.Results:
-        return results.score_model(walk.scorer(), walk.chosen.dial, baselines, splits, [K], options.train.scored_users)
+        return results.score_model(
+            walk.scorer(), walk.chosen.dial, walk.baselines, splits, [K], options.train.scored_users
+        )
 
     def learn(splits: tuple[str, ...]) -> None:
         logger.info(f"Learning the {' and '.join(splits)} rows too.")
@@ -65,10 +66,10 @@ def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
         metrics = results.merged(metrics, score(unlearnt))
     if options.refit and dataset.is_everyday and unlearnt:
         if dataset.is_walked:
-            walk.calibrate(unlearnt[0])
+            walk.adjust(unlearnt[0])
         learn(unlearnt)
     models["served"] = walk.trained
-    world.on_first(lambda: run.finish(models, walk.chosen, baselines, metrics | {"train": summary}), patient=True)
+    world.on_first(lambda: run.finish(models, scored, walk.chosen, metrics | {"train": summary}), patient=True)
 
 
 def _summary(fit: Outcome, walk: Walk) -> dict[str, Any]:

@@ -9,9 +9,7 @@ from distrib.console import logger
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.history import History
 from distrib.data.ids import codes_of
-from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.metrics import K
-from distrib.evaluation.truth import Truth
 from distrib.parallel.world import World, join
 from distrib.runs.claim import claimed
 from distrib.runs.manifest import Role
@@ -35,15 +33,13 @@ def update(options: UpdateOptions) -> Run:
     return run
 
 
-def resume_walk(walk: Walk, parent: Run, dataset: Dataset, world: World) -> Baselines:
-    """Puts the parent's served model at the start of the new rows in `dataset`, and returns the baselines for them."""
+def resume_walk(walk: Walk, parent: Run, dataset: Dataset) -> None:
+    """Puts the parent's served model at the start of the new rows in `dataset`."""
     walk.start_at(parent.dataset, parent.trained("served"), parent.chosen)
     history = History(dataset, ["train"])
     walk.move_to(
         history, _old_codes(parent.dataset, history) if dataset.manifest["update"]["forgotten_users"] else None
     )
-    held_out = parent.dataset.splits[1:]
-    return parent.baselines.after(Truth(parent.dataset, held_out[-1]), world) if held_out else parent.baselines
 
 
 def _old_codes(old: Dataset, history: History) -> dict[Side, np.ndarray]:
@@ -57,10 +53,11 @@ def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> No
         run.options, checkpoint=options.checkpoint, parallel=options.parallel, kernels=options.kernels
     )
     walk = Walk(run.path, settled, world)
-    baselines = resume_walk(walk, parent, dataset, world)
+    resume_walk(walk, parent, dataset)
     models: dict[Role, Trained] = {"before": walk.trained}
-    night = nights.score_night(walk.ranker(run.ranked_before), name, baselines, [K], settled.train.scored_users)
-    walk.calibrate(nights.NEW)
+    night = nights.score_night(walk.ranker(run.ranked_before), name, walk.baselines, [K], settled.train.scored_users)
+    scored = walk.chosen
+    walk.adjust(nights.NEW)
     walk.learn(dataset.splits[1:], f"update_{run.manifest.updates}", options.epochs, options.replay)
     models["served"] = walk.trained
     if walk.summary["steps"]:
@@ -69,7 +66,7 @@ def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> No
         logger.info("Nothing was trained; counts and seen items are up to date.")
     metrics = nights.series(parent.metrics.get("nights", []), night)
     metrics |= {"train": walk.summary, "update": dataset.manifest["update"]}
-    world.on_first(lambda: run.finish(models, walk.chosen, baselines, metrics), patient=True)
+    world.on_first(lambda: run.finish(models, scored, walk.chosen, metrics), patient=True)
 
 
 def _describe_rows(dataset: Dataset, options: UpdateOptions) -> str:

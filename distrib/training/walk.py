@@ -17,7 +17,9 @@ from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.data.stream import Stream, open_stream
 from distrib.evaluation import calibration, selection
+from distrib.evaluation.baselines import POPULAR, Baselines
 from distrib.evaluation.selection import Validation
+from distrib.evaluation.truth import Truth
 from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.models.table import Table
@@ -53,17 +55,17 @@ class Walk:
         self._scorer: Scorer | None = None
         self.summary: dict[str, Any] = {}  # of the latest stage
 
-    def fit(self, history: History, half_life: float | None, on_epoch: OnEpoch | None = None) -> Outcome:
+    def fit(self, history: History, baselines: Baselines, on_epoch: OnEpoch | None = None) -> Outcome:
         """From nothing, for as long as the validation score rises or for the method's own length."""
         self._look_at(history)
-        options, stream = self._options, self._whole_stream()
+        options, stream, half_life = self._options, self._whole_stream(), baselines.half_lives[POPULAR]
         validation = settings.validation_for(history, options) if self.model.specs else None
         # Where a method's own length is run, an epoch's score would decide nothing.
         is_watched = bool(options.train.patience or options.train.epochs or options.select.dial or on_epoch)
         outcome = self._run(self._first_phase(stream, validation if is_watched else None, half_life, on_epoch))
         dial = outcome.validated.dial if outcome.validated else options.select.dial_for(self.model.method)
-        self.chosen = Chosen(outcome.step / stream.steps_per_epoch, dial, half_life)
-        has_moved = "valid" in history.dataset.splits and self.calibrate("valid")
+        self.chosen = Chosen(outcome.step / stream.steps_per_epoch, dial, half_life, baselines.half_lives)
+        has_moved = "valid" in history.dataset.splits and self._calibrate("valid")
         if validation and (has_moved or not is_watched):
             validated = validation.judge(Ranker(self.scorer()), dial)
             outcome, self.chosen = (
@@ -72,7 +74,17 @@ class Walk:
             )
         return outcome
 
-    def calibrate(self, split: str) -> bool:
+    @property
+    def baselines(self) -> Baselines:
+        return Baselines(self.chosen.baselines)
+
+    def adjust(self, split: str, baselines: Baselines | None = None) -> None:
+        """Between scoring a period and learning it: chooses on it what holds for the next. `baselines` may be known."""
+        self._calibrate(split)
+        baselines = baselines or self.baselines.after(Truth(self.model.history.dataset, split), self._world)
+        self.chosen, self._scorer = self.chosen.followed_by(baselines), None
+
+    def _calibrate(self, split: str) -> bool:
         """Fits the method's few score weights, if it has any, on a split that it has not learnt. True if they moved."""
         if not list(self.model.method.buffers()):
             return False

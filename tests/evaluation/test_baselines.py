@@ -18,6 +18,7 @@ from distrib.evaluation import intervals
 from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.lift import lift_of, paired_sums, pooled
 from distrib.parallel.world import World
+from distrib.runs.run import Run
 
 CPU = World(torch.device("cpu"))
 HOUR = 3600
@@ -53,6 +54,21 @@ def test_on_news_popular_is_the_last_hours_list_at_the_start_of_the_test(tmp_pat
     valid, test = (run.metrics["popular"][split] for split in ("valid", "test"))
     assert test["ndcg@20"] == pytest.approx(valid["ndcg@20"], rel=0.2) and test["ndcg@20"] > 0.15
     assert test["unrankable_share"] == pytest.approx(0.6, abs=0.1)
+
+
+def test_the_half_life_follows_the_log_from_night_to_night(tmp_path):
+    """Lasting favourites, and from hour 100 on a new hit each five hours."""
+    random = np.random.default_rng(0)
+    hours = np.sort(random.uniform(0, 120, 6000))
+    items = np.where((hours > 100) & (random.random(6000) < 0.6), 1000 + hours // 5, random.geometric(0.05, 6000))
+    rows = pd.DataFrame(
+        {"user_id": range(6000), "item_id": items.astype(int), "timestamp": (hours * HOUR).astype(int) + 10**9}
+    )
+    calm = distrib.train(rows[hours < 103], tmp_path / "calm", method="popular", options={"ratios": [6, 2, 2]})
+    lively = distrib.update(calm, rows[(hours >= 103) & (hours < 105)], tmp_path / "lively")
+    scored, served = Run(calm.path).manifest.scored_half_life, Run(lively.path).manifest.half_life
+    assert served < scored / 2
+    assert lively.recommend("stranger", 1).items == [1020]
 
 
 def test_a_runs_own_lists_meet_the_same_fresh_baselines(dataset, tmp_path):

@@ -46,7 +46,7 @@ def plain_metrics(run, dial, k):
             held_out[row["user"]][row["item"]] = row
         if row["split"] < 2 and row["liked"]:
             counts[row["item"]] += 1
-            recent[row["item"]] += 0.5 ** ((end - row["time"]) / 1e9 / (run.manifest.half_life or math.inf))
+            recent[row["item"]] += 0.5 ** ((end - row["time"]) / 1e9 / (run.manifest.scored_half_life or math.inf))
     head = set(sorted(counts, key=lambda item: (-counts[item], item))[: math.ceil(len(counts) / 3)])
     values, exposure = defaultdict(list), Counter()
     for user, own in held_out.items():
