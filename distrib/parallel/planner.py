@@ -67,6 +67,6 @@ def _allowed(spec: Table, hardware: Hardware) -> ParameterConstraints:
 def _gpu_room(specs: Sequence[Table], hardware: Hardware) -> int:
     """For weights. The optimizer's state always stays on the GPU, and ranking copies the rank's items' vectors."""
     rows = {spec: rows_per_rank(spec.num_rows, hardware.num_ranks) for spec in specs}
-    ranking = max((count * spec.dim for spec, count in rows.items() if spec.side == "item"), default=0)
+    ranking = max((rows[spec] * spec.dim for spec in specs if spec.side == "item" and not spec.frozen), default=0)
     room = USABLE_SHARE * hardware.gpu_bytes - 4 * (sum(rows.values()) + ranking)
     return int(max(room, (1 - USABLE_SHARE) * hardware.gpu_bytes))

@@ -50,6 +50,7 @@ class ShardedTables(Tables):
             for name in collection.names
         }
         self.shards = {name: shards[name] for name in self.specs}
+        self._exchanged: list[Collection] | None = None
         self._streams = torch.get_device_module(world.device)
         self._side = self._streams.Stream()
         self._announced: _Exchange | None = None
@@ -59,6 +60,8 @@ class ShardedTables(Tables):
         self._announced = _Exchange(ids, self._streams.current_stream().record_event())
 
     def lookup(self, ids: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self._exchanged is None:
+            self._exchanged = [each for each in self._collections if self._is_read(each, ids)]
         self._streams.current_stream().wait_stream(self._side)
         exchange = self._arrived
         if exchange is None or exchange.ids is not ids:
@@ -68,14 +71,15 @@ class ShardedTables(Tables):
         # Kept until the next lookup, so that the side stream cannot reuse memory that this step still reads.
         self._current, self._arrived = exchange, None
         pending = []
-        for collection, part in zip(self._collections, exchange.parts, strict=True):
+        for collection, part in zip(self._exchanged, exchange.parts, strict=True):
             with torch.set_grad_enabled(not self.specs[collection.names[0]].frozen):
                 pending.append(collection.fetch(*part))
         found = self._hot.lookup(ids) if self._hot.shards else {}
         with torch.enable_grad():
             self._fetched = {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
         found |= {name: vectors.detach()[:, : self.specs[name].dim] for name, vectors in self._fetched.items()}
-        return {name: found[name].contiguous() for name in self.specs}
+        assert all(name in found or not len(ids[name]) for name in self.specs)
+        return {name: found.get(name, shard.weights[:0]).contiguous() for name, shard in self.shards.items()}
 
     def apply_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         ahead, self._announced = self._announced, None
@@ -84,7 +88,8 @@ class ShardedTables(Tables):
                 self._side.wait_event(ahead.drawn)
                 self._send(ahead)
         trained = {name: vectors for name, vectors in self._fetched.items() if not self.specs[name].frozen}
-        torch.autograd.backward([*trained.values()], [_padded(gradients[name], trained[name]) for name in trained])
+        if trained:
+            torch.autograd.backward([*trained.values()], [_padded(gradients[name], trained[name]) for name in trained])
         self._hot.apply_gradients(gradients)
         if ahead is not None:
             with self._streams.stream(self._side):
@@ -112,8 +117,12 @@ class ShardedTables(Tables):
             return super().owned_range(table)
         return num_rows * (self.world.rank > sharding.rank), num_rows * (self.world.rank >= sharding.rank)
 
+    def _is_read(self, collection: Collection, ids: Mapping[str, Tensor]) -> bool:
+        """A frozen table that the first step leaves alone on every rank is there for ranking."""
+        return any(self.world.gather(any(len(ids[name]) or not self.specs[name].frozen for name in collection.names)))
+
     def _send(self, exchange: _Exchange) -> None:
-        counted = [collection.send(exchange.ids) for collection in self._collections]
+        counted = [collection.send(exchange.ids) for collection in self._exchanged or []]
         exchange.parts = [(context, counts.wait()) for context, counts in counted]
 
     def _receive(self, exchange: _Exchange) -> None:

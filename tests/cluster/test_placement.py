@@ -75,6 +75,7 @@ SPECS = [
     Table("item", "item", 31, 8, 0.1, init_std=0.1),
     Table("bias", "item", 31, 1, 0.3, init_std=0.1),
     Table("fixed", "item", 31, 6, 0.0, init_std=0.1, frozen=True),
+    Table("unread", "item", 31, 12, 0.0, init_std=0.1, frozen=True),
     Table("hot", "item", 31, 8, 0.1, init_std=0.1, categories=np.arange(31) % 3),
 ]
 
@@ -98,7 +99,7 @@ def _steps_equal_ddps_and_read_nothing_back(rank):
 
     random = torch.Generator().manual_seed(rank)
     # The second rank asks for no user.
-    counts = {spec.name: 0 if rank and spec.name == "user" else 3 for spec in SPECS}
+    counts = {spec.name: 0 if rank and spec.name == "user" else 3 for spec in SPECS} | {"unread": 0}
     steps = [
         {spec.name: torch.randperm(spec.num_rows, generator=random)[: counts[spec.name]] for spec in SPECS}
         for _ in range(4)
@@ -125,7 +126,7 @@ def _steps_equal_ddps_and_read_nothing_back(rank):
                 assert bool(reads) == (ids is steps[0]), reads
                 for each, vectors in ((tables, found), (oracle, oracle.lookup(ids))):
                     each.apply_gradients(
-                        {name: rows.detach().cos() for name, rows in vectors.items() if name != "fixed"}
+                        {name: rows.detach().cos() for name, rows in vectors.items() if not tables.specs[name].frozen}
                     )
             for spec in SPECS:
                 rows, (start, stop) = np.arange(spec.num_rows), tables.owned_range(spec.name)

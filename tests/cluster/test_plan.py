@@ -31,9 +31,9 @@ def test_the_tables_are_those_that_train_makes(dataset, tmp_path, method):
 
 @pytest.mark.parametrize("method", method_names())
 def test_every_method_can_be_planned_from_counts(method):
-    width = [] if method == "popular" else ["method.dim=64"]
-    tables = plan("users=2000000000", "items=1000000", f"method={method}", *width).footprint.tables
-    assert tables == 0 if method == "popular" else 500e9 < tables < 1100e9
+    tables = plan("users=2000000000", "items=2000000000", f"method={method}").footprint.tables
+    # At least one table of 64 floats a row, and under a thousand floats for a user and an item.
+    assert tables == 0 if method == "popular" else 500e9 < tables < 8000e9
 
 
 @pytest.mark.sharded
