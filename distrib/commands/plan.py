@@ -8,7 +8,7 @@ from typing import Any
 from distrib import console, options
 from distrib.commands.printing import say
 from distrib.commands.train_options import train_options
-from distrib.parallel.placement import has_torchrec
+from distrib.parallel.placement import try_torchrec
 from distrib.training import preemption, settings
 from distrib.training.footprint import Workload, size_text
 from distrib.training.plan import Plan, PlanOptions, Shape, fewest_nodes, plan_for, workload_of
@@ -42,12 +42,17 @@ def _summary(made: Plan, workload: Workload) -> str:
     idle = num_ranks - layout.num_groups
     feeding = f"; train.batch_size={layout.batch_size} would leave {idle:,} without rows" if idle > 0 else ""
     reason = f": {made.reason}" if made.reason and num_ranks > 1 else ""
-    missing = " It needs TorchRec, which is not installed here, so this is not its planner's placement."
+    missing = ""
+    if made.placement == "sharded" and (problem := try_torchrec(None)):
+        missing = (
+            f"\n{problem}, so the tables below are split evenly. With the `cpu` extra (docs/install.md) TorchRec's "
+            "planner places them, in host memory if need be."
+        )
     return (
         f"{train.method.name} on {train.backbone.name}: {workload.nodes['user']:,} users, "
         f"{workload.nodes['item']:,} items, {workload.num_rows:,} rows.\n"
         f"Placement: parallel={made.placement}, {num_ranks:,} rank{'s' * (num_ranks > 1)} on "
-        f"{made.hardware.device}{reason}.{missing * (made.placement == 'sharded' and not has_torchrec())}\n"
+        f"{made.hardware.device}{reason}.{missing}\n"
         f"Batch: train.batch_size={made.batch_size} gives each rank {made.batch_size // num_ranks:,} rows a "
         f"step{feeding}."
     )

@@ -1,5 +1,6 @@
 """The two placements of tables: what each puts on a rank, which is faster, and whether `sharded` works here."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -92,21 +93,27 @@ def has_torchrec() -> bool:
 
 def why_not_sharded(world: World) -> str | None:
     """None if it works on every rank. All ranks call it together."""
-    return next(filter(None, world.gather(_try_sharded(world.device))), None)
+    return next(filter(None, world.gather(try_torchrec(world.device))), None)
 
 
 @cache
-def _try_sharded(device: torch.device) -> str | None:
-    """No version or name tells whether this build of FBGEMM has kernels for this device."""
+def try_torchrec(device: torch.device | None) -> str | None:
+    """What stops it from loading and, given a device, from training there. No version or name tells that."""
     if not has_torchrec():
         return "TorchRec and FBGEMM are not installed"
+    # FBGEMM logs what it is about to raise.
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
         from distrib.parallel.fused import try_kernels
 
-        try_kernels(device)
+        if device is not None:
+            try_kernels(device)
     except Exception as error:  # a mismatched binary fails in any way
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        return f"TorchRec and FBGEMM do not work on this {'GPU' if device.type == 'cuda' else 'machine'} ({cause})"
+        cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0][:200]
+        return f"TorchRec and FBGEMM do not work on this machine ({cause})"
+    finally:
+        logging.disable(disabled)
     return None
 
 

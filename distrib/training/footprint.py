@@ -132,7 +132,7 @@ def choose_placement(options: TrainOptions, model: Model, world: World) -> str:
     placement, reason = best_placement(workload, hardware)
     if placement == "sharded" and (problem := why_not_sharded(world)):
         if shortage := _shortage(workload, "ddp", hardware):
-            raise UserError(f"{shortage}. Here {problem}; see docs/install.md")
+            raise UserError(f"{shortage}. {problem}; see docs/install.md")
         placement, reason = "ddp", problem
     if model.specs and (world.size > 1 or placement == "sharded"):
         logger.info(f"parallel=auto takes {placement}: {reason}.")
@@ -154,9 +154,7 @@ def fit_check(wanted: str, world: World) -> Callable[[TrainOptions, Dataset], No
 
 def _require(wanted: str, world: World) -> None:
     if wanted == "sharded" and (problem := why_not_sharded(world)):
-        raise UserError(
-            f"parallel=sharded needs TorchRec and FBGEMM: {problem}; see docs/install.md, or use parallel=ddp"
-        )
+        raise UserError(f"parallel=sharded needs TorchRec, and {problem}; see docs/install.md, or use parallel=ddp")
 
 
 def _shortage(workload: Workload, placement: str, hardware: Hardware) -> str | None:

@@ -18,7 +18,7 @@ from distrib.errors import UserError
 from distrib.models.backbones.lightgcn import default_form
 from distrib.models.table import Table
 from distrib.options import option
-from distrib.parallel.placement import USABLE_SHARE, Hardware, Sharding, even_shardings, has_torchrec
+from distrib.parallel.placement import USABLE_SHARE, Hardware, Sharding, even_shardings, try_torchrec
 from distrib.runs.options import TrainOptions
 from distrib.training import footprint, settings
 from distrib.training.footprint import Footprint, Workload
@@ -112,7 +112,7 @@ def plan_for(workload: Workload, hardware: Hardware) -> Plan:
     options, num_ranks = workload.options, hardware.num_ranks
     placement, reason = _placement(workload, hardware)
     shardings = even_shardings(workload.specs, placement)
-    if placement == "sharded" and has_torchrec():
+    if placement == "sharded" and not try_torchrec(None):
         from distrib.parallel.planner import plan_shardings
 
         shardings = plan_shardings(workload.specs, hardware)

@@ -63,8 +63,8 @@ def test_auto_takes_the_faster_placement_that_works(dataset, undisturbed, tmp_pa
     ids=["absent", "does not load", "no kernel", "does not update"],
 )
 def test_an_explicit_sharded_never_falls_back(dataset, tmp_path, request, fault, cause):
-    placement._try_sharded.cache_clear()
-    request.addfinalizer(placement._try_sharded.cache_clear)
+    placement.try_torchrec.cache_clear()
+    request.addfinalizer(placement.try_torchrec.cache_clear)
     with fault, pytest.raises(UserError, match=f"parallel=sharded needs TorchRec.*{cause}"):
         finish(dataset, tmp_path / "run", "parallel=sharded")
     assert not list(tmp_path.iterdir())

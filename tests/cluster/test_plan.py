@@ -2,6 +2,7 @@
 
 import re
 import resource
+import sys
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from distrib.commands import plan as planning
 from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.models.registry import method_names
+from distrib.parallel.placement import try_torchrec
 from distrib.training.train import train
 
 
@@ -78,6 +80,14 @@ def test_tables_larger_than_the_gpus_go_to_the_host_if_it_has_room(capsys):
     assert re.search(r"It fits .* if each node has 16\d.\d+ GB of host memory", capsys.readouterr().out)
     plan(*job, "parallel=ddp")
     assert "more nodes would not help" in capsys.readouterr().out
+
+
+def test_a_login_node_whose_fbgemm_needs_a_driver_still_plans(capsys, monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "distrib.parallel.fused", None)
+    try_torchrec.cache_clear()
+    request.addfinalizer(try_torchrec.cache_clear)
+    made = plan("users=8000000", "items=8000", "method=bpr", "gpus_per_node=8", "parallel=sharded")
+    assert made.footprint.tables == 1_001_000 * 65 * 4 and "split evenly" in capsys.readouterr().out
 
 
 def test_it_names_the_fewest_nodes_that_fit(capsys):
