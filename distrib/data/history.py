@@ -11,7 +11,8 @@ from distrib.data.dataset import NANOSECONDS, Dataset, Side
 from distrib.data.parts import TYPES
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.kernels import seen
+from distrib.kernels import seen, shuffle
+from distrib.kernels.index import Index
 
 HEAD, MID, TAIL = range(3)
 
@@ -114,6 +115,12 @@ class History:
             offsets, own = index.seen_lists if flagged else (index.user_offsets, index.items)
             seen.mark_own(offsets, own, users.ravel(), asked, marks)
         return marks.reshape(items.shape)
+
+    @cached_property
+    def item_slots(self) -> Index | None:
+        """To draw warm items from, so that one item more changes few draws. None where there are no keys."""
+        keys = self.keys("item")
+        return None if keys is None else Index(shuffle.slots_of(keys[: self.num_items]))
 
     @cached_property
     def pairs(self) -> seen.Pairs:

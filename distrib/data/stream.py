@@ -100,7 +100,10 @@ class Stream(ABC):
         return self._chunk(step, block | {"weight": weights})
 
     def _chunk(self, step: int, block: Batch) -> Chunk:
-        keys = [randomness.key_of(self._seed, "step", each) for each in range(step, step + size(block))]
+        # Counting steps from each epoch's start keeps later epochs' draws when the log grows by a step.
+        epoch, position = divmod(step, self.steps_per_epoch)
+        seed, first = (self._epoch_key(epoch), position) if self._with_keys else (self._seed, step)
+        keys = [randomness.key_of(seed, "step", each) for each in range(first, first + size(block))]
         columns = block["user"], block["item"], block.get("time"), block["weight"], block.get("key")
         return Chunk(*columns, self._epoch_of(step), keys)
 

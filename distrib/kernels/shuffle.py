@@ -1,4 +1,4 @@
-"""A shuffle in which a row's place follows from its own hash, so that one row more leaves the others' order alone."""
+"""Random orders and choices that follow from each thing's own hash, so that one more leaves the others alone."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from distrib.kernels.jit import kernel
 from distrib.kernels.randomness import scramble
 
 _BIN_BITS = 14
+_FEWEST_SLOTS, _SLOTS_FOR_A_KEY = 1 << 18, 8
 
 
 def row_keys(key: int, pairs: np.ndarray) -> np.ndarray:
@@ -20,6 +21,33 @@ def order_of(keys: np.ndarray) -> np.ndarray:
     order = np.empty(len(keys), np.int64)
     _count_and_place(keys, np.zeros((1 << _BIN_BITS) + 1, np.int32), order)
     return order
+
+
+def slots_of(keys: np.ndarray) -> np.ndarray:
+    """A table to draw from: each place of `keys` about equally often. One key more changes few of its slots.
+
+    This is Maglev hashing: the keys take turns, each claiming the next free slot of its own random sequence.
+    """
+    slots = np.full(max(_FEWEST_SLOTS, 1 << (_SLOTS_FOR_A_KEY * len(keys)).bit_length()), -1, np.int32)
+    _claim(keys, np.zeros(len(keys), np.int64), slots)
+    return slots
+
+
+@kernel
+def _claim(keys: np.ndarray, tries: np.ndarray, slots: np.ndarray) -> None:
+    # The last free slots would take most of the tries, so they copy a neighbour.
+    turns, place, slot = len(slots) - len(slots) // 32, 0, 0
+    while turns:
+        slot = np.int64(scramble(keys[place], tries[place])) & (len(slots) - 1)
+        tries[place] += 1
+        if slots[slot] < 0:
+            slots[slot] = place
+            turns, place = turns - 1, (place + 1) % len(keys)
+    latest = slots[slot]
+    for slot in range(len(slots)):
+        if slots[slot] < 0:
+            slots[slot] = latest
+        latest = slots[slot]
 
 
 @kernel

@@ -11,7 +11,7 @@ from distrib.data.build.spans import FEWEST_USERS
 
 _BUSY_SHARE, _TIMES_BUSY = 0.01, 3
 _LEAST_ROWS, _LEAST_REPEATS = 128, 16
-_TIMES_NEXT, _LEAST_FLOOD = 5, 500
+_TIMES_NEXT, _LEAST_USER_FLOOD, _LEAST_PAIR_FLOOD = 3, 500, 100
 _TIMES_MEAN_WEIGHT = 10
 _WINDOWS_IN_SPAN = 8
 
@@ -37,14 +37,17 @@ class Usage:
             self._found.append(np.stack([kept, np.maximum.reduceat(lengths, users), _breadth(lengths, users)]))
 
     def limits(self, earlier: Limits | None = None) -> Limits | None:
-        """A split with few users cannot tell what is usual, and takes the `earlier` limits."""
+        """A split with few users takes the `earlier` limits. What was no flood then is none in a shorter split."""
         rows, repeats, breadths = np.concatenate(self._found, axis=1)
         if len(rows) < FEWEST_USERS:
             return earlier
         return Limits(
             max(_LEAST_ROWS, _power_of_two(_TIMES_BUSY * _busy(rows))),
             max(_LEAST_REPEATS, _power_of_two(_TIMES_BUSY * _busy(repeats))),
-            *(max(_LEAST_FLOOD, _TIMES_NEXT * int(np.partition(each, -2)[-2])) for each in (breadths, repeats)),
+            max(
+                earlier.user_flood if earlier else _LEAST_USER_FLOOD, _TIMES_NEXT * int(np.partition(breadths, -2)[-2])
+            ),
+            max(earlier.pair_flood if earlier else _LEAST_PAIR_FLOOD, _TIMES_NEXT * int(np.partition(repeats, -2)[-2])),
         )
 
 
