@@ -44,6 +44,7 @@ WHOLE = {
     "windows path": titled({3: '"C:\\music\\"', 1250: '"a ""b"", c"'}, ","),
     "lines in a cell": titled({1250: '"Good, long\nand, well\nmade"'}, ","),
     "nul": titled({0: "cut\0"}),
+    "padded": "user  | item|title\n" + "".join(f"{row[0]:<6}| {row[1]}|x\n" for row in ROWS),
     "aligned": "user   item   title\n" + "".join(f" {row[0]:<6}{row[1]:<7}x  \n" for row in ROWS),
 }
 

@@ -56,3 +56,22 @@ def test_a_bad_weight_or_event_is_named(arguments, expected, tmp_path):
 
 def test_weights_need_events(tmp_path):
     assert "columns.event=NAME" in unread(write(tmp_path / "log", "user,item\n1,2\n"), WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1,200", "2.5", "-3"],
+        ["1.200", "2,5", "(3)"],
+        ["1\u00a0200,00 €", "2,50 €", "−3,00 €"],
+        ["$1,200.00", "2.50", "3-"],
+    ],
+)
+def test_amounts_are_read_as_ledgers_write_them(cells, tmp_path):
+    log = write(tmp_path / "log", csv_text([("u", *cell) for cell in enumerate(cells)], ["user", "item", "paid"]))
+    assert list(read(log, "columns.weight=paid")[1].sort_values("item_id").weight) == [1200, 2.5, 0]
+
+
+def test_a_condition_reads_thousands_too(tmp_path):
+    log = write(tmp_path / "log", 'user,item,price\nu,a,"1,200"\nu,b,20\nu,c,NA\n')
+    assert list(read(log, "where=price > 100")[1].item_id) == ["a"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from distrib.data.database import Database, identifier, literal
 from distrib.data.logs import names
+from distrib.data.logs.numbers import AMOUNT, decimal_mark, number_from
 from distrib.data.logs.relation import NUMERIC
 from distrib.data.logs.time_column import CODE_WORDS
 
@@ -32,14 +33,13 @@ OUTCOMES = re.compile(
 )
 _FLOAT = r"[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?"
 _NUMBERS = re.compile(rf"[\[(]?\s*{_FLOAT}\.?(?:[\s,;|]+{_FLOAT}\.?)+\s*[\])]?")
-_AMOUNT = r"[$€£¥₹]? ?-?[0-9][0-9,.]*([eE][-+]?[0-9]+)? ?[$€£¥₹%]?"
 
 
 @dataclass
 class Field:
     columns: list[str]  # several only for a vector
     kind: Kind
-    separator: str = ""  # of a list that is written as text
+    separator: str = ""  # of a list that is written as text, or of a number's decimals
     edges: list[list[float]] = field(default_factory=list)  # of a number's bins
 
     @property
@@ -51,7 +51,7 @@ class Field:
         column = identifier(self.name)
         text = f"lower(trim({column}::VARCHAR))"
         if self.kind == "number":
-            number = _number(self.name, sql_type)
+            number = self.number(sql_type)
             bins = [
                 f"'{size}:' || len(list_filter({edges}::DOUBLE[], lambda edge: edge <= {number}))"
                 for size, edges in zip(BINS, self.edges, strict=True)
@@ -69,6 +69,10 @@ class Field:
                 parts = f"regexp_split_to_array({text}, {splits})"
             return f"list_transform({parts}, lambda part: lower(trim(part, ' ''\"')))"
         return f"[regexp_replace({text}, '^(-?[0-9]+)[.]0$', '\\1')]"
+
+    def number(self, sql_type: str) -> str:
+        column = identifier(self.name)
+        return f"{column}::DOUBLE" if NUMERIC.match(sql_type) else number_from(f"{column}::VARCHAR", self.separator)
 
     def vector(self, sql_type: str) -> str:
         """SQL for a cell's numbers as FLOAT[], with NULL for any that is none."""
@@ -99,7 +103,8 @@ def find_fields(database: Database, rows: str, kinds: dict[str, str], order: str
         ]
         if cells and (found := _field_of(name, kind, cells)):
             if found.kind == "number":
-                found.edges = _edges(database, rows, _number(name, kind))
+                found.separator = "." if NUMERIC.match(kind) else decimal_mark(database, rows, cell)
+                found.edges = _edges(database, rows, found.number(kind))
             fields.append(found)
     return fields
 
@@ -116,7 +121,7 @@ def name_column(kinds: dict[str, str], fields: list[Field]) -> str | None:
 
 def _field_of(name: str, sql_type: str, cells: list[str]) -> Field | None:
     words, distinct = names.words_of(name), len(set(cells))
-    is_amount = names.mostly(re.compile(_AMOUNT).fullmatch, cells)
+    is_amount = names.mostly(re.compile(AMOUNT).fullmatch, cells)
     if re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", sql_type) and any("," in cell for cell in cells):
         return Field([name], "vector")
     if not is_amount and names.mostly(_NUMBERS.fullmatch, cells, 0.5):
@@ -154,14 +159,6 @@ def _stem(name: str) -> str | None:
 
 def _mean_words(cells: list[str]) -> float:
     return sum(len(cell.split()) for cell in cells) / len(cells)
-
-
-def _number(name: str, sql_type: str) -> str:
-    if NUMERIC.match(sql_type):
-        return f"{identifier(name)}::DOUBLE"
-    digits = f"regexp_replace({identifier(name)}::VARCHAR, '[$€£¥₹% ]', '', 'g')"
-    # A comma before three digits groups thousands; any other is a decimal mark.
-    return f"TRY_CAST(replace(regexp_replace({digits}, ',([0-9]{{3}})\\b', '\\1', 'g'), ',', '.') AS DOUBLE)"
 
 
 def _edges(database: Database, rows: str, number: str) -> list[list[float]]:

@@ -139,7 +139,8 @@ def _add_listing_dates(database: Database, options: SplitOptions, column: str | 
     if column is None:
         database.run(f"ALTER TABLE entries ADD COLUMN {LISTED} BIGINT")
         return order
-    name, settled = f"catalog={options.catalog}", {"time_unit": "s"}
+    name = f"catalog={options.catalog}"
+    settled: dict[str, str] = {}
     order = order or (options.time_format if options.time_format in times.ORDERS else None)
     staged = times.staged_columns(Relation(database, name, "FROM entries"), column, None)
     rows = f"(SELECT {ID}, true AS chosen, {', '.join(f'{sql} AS {key}' for key, sql in staged.items())} FROM entries)"

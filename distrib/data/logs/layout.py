@@ -29,6 +29,7 @@ class TextLayout:
     names: list[str]
     has_header: bool
     skip_lines: int
+    padded: list[bool]  # for each column, whether the spaces around its cells only lay the table out
 
 
 def find_layout(head: str, name: str, named: list[str], quote: str, guesses_header: bool) -> TextLayout:
@@ -50,11 +51,19 @@ def find_layout(head: str, name: str, named: list[str], quote: str, guesses_head
     line, first = records[place]
     if len(first) > MAX_COLUMNS:
         raise UserError(f"{name} has {len(first):,} columns; the limit is {MAX_COLUMNS:,}")
-    if len(separator) == 1 and all(cell.startswith(" ") for _, cells in records[place:] for cell in cells[1:]):
+    table = "\n".join(head.split("\n")[line:])
+    is_spaced_out = table.count(separator) == table.count(f"{separator} ") or all(
+        cell.startswith(" ") for _, cells in records[place:] for cell in cells[1:]
+    )
+    if len(separator) == 1 and is_spaced_out:
         separator += " "
-    if not has_header:
-        return TextLayout(separator, [f"column{number + 1}" for number in range(len(first))], False, line)
-    return TextLayout(separator, _distinct(first), True, line)
+    columns_cells = zip(*(cells for _, cells in records[place:] if len(cells) == len(first)), strict=True)
+    padded = [
+        all(cell.startswith(" ") for cell in cells) or (has_header and cells[0].endswith(" "))
+        for cells in columns_cells
+    ]
+    names = _distinct(first) if has_header else [f"column{number + 1}" for number in range(len(first))]
+    return TextLayout(separator, names, has_header, line, padded)
 
 
 def is_spaced(head: str) -> bool:

@@ -105,9 +105,9 @@ class LogReader:
         self._check_joins(relation.name, columns)
         staged = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
         staged |= times.staged_columns(relation, columns.get("time"), self.options.time_format)
-        staged["rating"], staged["rating_text"] = _number(relation, columns.get("rating"), "FLOAT")
+        staged["rating"], staged["rating_text"] = _rating(relation, columns.get("rating"))
         if "weight" in columns:
-            staged["amount"], staged["weight_text"] = _number(relation, columns["weight"], "DOUBLE")
+            staged["amount"], staged["weight_text"] = weights.staged_amount(relation, columns["weight"])
         if "event" in columns:
             staged["event"] = f"trim({relation.text(columns['event'])})"
         staged |= {"part": f"{part}::TINYINT", "file": str(file)}
@@ -258,20 +258,21 @@ def is_one_name(one: str, other: str) -> bool:
     return len(spellings) == 1 or any(map(UNNAMED.fullmatch, spellings))
 
 
-def _number(relation: Relation, name: str | None, kind: str) -> tuple[str, str]:
-    """SQL for a column's numbers, and for its text where that is none. Only a weight may be infinite, to be refused."""
+def _rating(relation: Relation, name: str | None) -> tuple[str, str]:
+    """SQL for a column's ratings, and for its text where that is none."""
     if name is None:
-        return f"NULL::{kind}", "NULL::VARCHAR"
-    column = identifier(name)
+        return "NULL::FLOAT", "NULL::VARCHAR"
+    number = column = identifier(name)
     text = f"trim({column}::VARCHAR)"
-    number = column
     if not NUMERIC.match(relation.kinds[name]):
         yes, no = (", ".join(map(literal, words)) for words in (names.YES, names.NO))
         number = f"""coalesce(TRY_CAST({column}::VARCHAR AS DOUBLE), TRY_CAST(replace({text}, ',', '.') AS DOUBLE),
             CASE WHEN lower({text}) IN ({yes}) THEN 1 WHEN lower({text}) IN ({no}) THEN 0 END)"""
-    number = f"TRY_CAST({number} AS {kind})"
-    is_usable = f"isfinite({number})" if kind == "FLOAT" else f"NOT isnan({number})"
-    return f"CASE WHEN {is_usable} THEN {number} + 0 END", f"CASE WHEN {is_usable} THEN NULL ELSE {text} END"
+    number = f"TRY_CAST({number} AS FLOAT)"
+    return (
+        f"CASE WHEN isfinite({number}) THEN {number} + 0 END",
+        f"CASE WHEN isfinite({number}) THEN NULL ELSE {text} END",
+    )
 
 
 def with_partition(relation: Relation, source: Source) -> Relation:

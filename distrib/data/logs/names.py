@@ -41,7 +41,7 @@ LABELS = [
 ]
 YES, NO = ("1", "1.0", "true", "t", "yes", "y"), ("0", "0.0", "-1", "-1.0", "false", "f", "no", "n")
 # In lower case, how a time, a rating or a weight is left out.
-BLANKS = ("", "na", "n/a", "nan", "null", "none", "nat", "<na>", "\\n")
+BLANKS = ("", "na", "n/a", "nan", "null", "none", "nat", "<na>", "#n/a", "-", "?", "\\n")
 
 NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 DATE = re.compile(

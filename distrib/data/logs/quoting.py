@@ -41,8 +41,12 @@ class Delimited:
     copy: TextCopy
 
     def query(self, quote: str) -> str:
-        filled = f"coalesce({', '.join(map(identifier, self.layout.names))}) IS NOT NULL"
-        return f"FROM {self._table(quote)} WHERE {filled}"
+        names = list(map(identifier, self.layout.names))
+        cells = [
+            f"trim({name}) AS {name}" if padded else name
+            for name, padded in zip(names, self.layout.padded, strict=True)
+        ]
+        return f"SELECT {', '.join(cells)} FROM {self._table(quote)} WHERE coalesce({', '.join(names)}) IS NOT NULL"
 
     def find_quote(self) -> str:
         """`"`, or nothing where quotes are part of the text."""

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from distrib.data.database import Database, literal
+from distrib.data.database import Database, identifier, literal
+from distrib.data.logs.numbers import decimal_mark, number_from
+from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import LARGEST_VALUE, SplitOptions
 from distrib.errors import UserError
@@ -23,6 +25,14 @@ def check_options(options: SplitOptions) -> None:
         raise UserError("weights= gives no event a weight above 0")
     if options.hits and not any(options.weights.get(event, 1) for event in options.hits):
         raise UserError("hits= names only events of weight 0, which are never hits; give one a weight")
+
+
+def staged_amount(relation: Relation, name: str) -> tuple[str, str]:
+    """SQL for a column's numbers, and for its text where that is none. An infinite one stays, to be refused."""
+    number, text = f"{identifier(name)}::DOUBLE", f"trim({identifier(name)}::VARCHAR)"
+    if not NUMERIC.match(relation.kinds[name]) and relation.kinds[name] != "BOOLEAN":
+        number = number_from(text, decimal_mark(relation.database, f"({relation.query})", text))
+    return f"nullif({number}, 'NaN'::DOUBLE)", f"CASE WHEN {number} IS NULL THEN {text} END"
 
 
 def weight_of(options: SplitOptions, has_amounts: bool) -> str:

@@ -2,12 +2,14 @@
 
 import duckdb
 
-from distrib.data.database import first_line, identifier
+from distrib.data.database import first_line, identifier, literal
+from distrib.data.logs.names import BLANKS
+from distrib.data.logs.numbers import decimal_mark, number_from
 from distrib.data.logs.relation import Relation
 from distrib.errors import UserError
 
 WHOLE = "0|-?[1-9][0-9]{0,17}"
-FRACTIONAL = "-?(0|[1-9][0-9]{0,14})([.,][0-9]+)?"
+FRACTIONAL = "-?(0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}([,.\u00a0\u202f][0-9]{3}){1,2})([.,][0-9]+)?"
 
 
 def filter_condition(where: str | None, key: str) -> str | None:
@@ -27,17 +29,19 @@ def typed_columns(relation: Relation, condition: str) -> str:
 
 
 def typed(relation: Relation, name: str) -> str:
-    """SQL for a column of `source`. Text is a number only if all of it is; 007 is not."""
+    """SQL for a column of `source`. Text is a number only if all of it is, blanks aside; 007 is not."""
     column = f"source.{identifier(name)}"
     if relation.kinds[name] == "BLOB":
         return f"TRY(decode({column}))"
     if relation.kinds[name] != "VARCHAR":
         return column
-    filled = f"nullif(nullif({column}, ''), '\\N')"
+    filled = f"CASE WHEN lower({column}) NOT IN ({', '.join(map(literal, BLANKS))}) THEN {column} END"
     tests = [f"bool_and(regexp_full_match({filled}, '{form}'))" for form in (WHOLE, FRACTIONAL)]
     is_whole, is_fractional = relation.database.row(f"SELECT {', '.join(tests)} FROM ({relation.query}) AS source")
-    if is_whole is None:
+    if is_whole is None and not relation.database.value(f"SELECT max({column}) FROM ({relation.query}) AS source"):
         return "NULL"
-    if is_whole or is_fractional:
-        return f"replace({filled}, ',', '.')::{'BIGINT' if is_whole else 'DOUBLE'}"
+    if is_whole:
+        return f"{filled}::BIGINT"
+    if is_fractional:
+        return number_from(filled, decimal_mark(relation.database, f"({relation.query}) AS source", filled))
     return f"nullif({column}, '\\N')"
