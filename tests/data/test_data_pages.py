@@ -44,8 +44,8 @@ def test_the_catalogue(rows):
     for name, part in [("orders", rows[1800:]), ("products", products[215:])]:
         part.to_csv(f"more-{name}.csv", index=False)
     run_examples("catalog.md")
-    # The log ends at i198, so i214 has never been sold.
     wanted = products[:215].query("category == 'Toys' and price < 20").item_id
-    assert set(pd.read_csv("toys.csv").item_id) <= set(wanted) and "i214" in set(pd.read_csv("toys.csv").item_id)
-    popshift("recommend", "run=tuesday", "out=new.csv", "items_where=item_id = 'i229'")
-    assert set(pd.read_csv("new.csv").item_id) == {"i229"}
+    assert set() < set(pd.read_csv("toys.csv").item_id) <= set(wanted)
+    # The log ends at i198.
+    popshift("recommend", "run=tuesday", "out=new.csv", "items_where=item_id IN ('i214', 'i229')")
+    assert set(pd.read_csv("new.csv").item_id) == {"i214", "i229"}
