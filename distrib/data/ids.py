@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from distrib.data.limits import MAX_ID_BYTES, READ_BYTES
 from distrib.errors import UserError
 from distrib.files import Location
 
-Ids = Iterable[str | int] | np.ndarray | pa.Array | pa.ChunkedArray
+Ids: TypeAlias = Iterable[str | int] | np.ndarray | pa.Array | pa.ChunkedArray
 TEXT = pa.large_string()
 # What an editor, a CSV writer, pandas and our own guard against formulas put around an id, and what is left of it.
 _WRAPPINGS = [(r"^\s+|\s+$", ""), (r'(?s)^"(.*)"$', r"\1"), (r"^(-?[0-9]+)\.0+$", r"\1"), (r"^'([=+\-@\t\r])", r"\1")]

@@ -43,6 +43,7 @@ WHOLE = {
     "late backslash": titled({3: '"a, b"', 1250: '"say \\"hi\\", twice"'}, ","),
     "windows path": titled({3: '"C:\\music\\"', 1250: '"a ""b"", c"'}, ","),
     "lines in a cell": titled({1250: '"Good, long\nand, well\nmade"'}, ","),
+    "quoted title": '"Sales,\nfirst quarter"\n' + titled({}, ","),
     "nul": titled({0: "cut\0"}),
     "padded": "user  | item|title\n" + "".join(f"{row[0]:<6}| {row[1]}|x\n" for row in ROWS),
     "aligned": "user   item   title\n" + "".join(f" {row[0]:<6}{row[1]:<7}x  \n" for row in ROWS),
@@ -63,7 +64,8 @@ def test_stray_quotes_that_would_swallow_rows_are_asked_about(separator, first, 
     assert len(read(log, 'quote="')[1]) == len(ROWS) - (last - first)
 
 
-def test_stray_quotes_are_found_beside_proper_ones(tmp_path):
+def test_stray_quotes_are_found_in_the_header_and_beside_proper_ones(tmp_path):
+    assert "quote=" in unread(write(tmp_path / "header", titled({2: '12"'}).replace("title", '"title')))
     assert "quote=" in unread(write(tmp_path / "log", titled({1: '"a, b"', 50: '"Live', 90: '12"'}, ",")))
 
 
@@ -189,6 +191,7 @@ def test_the_time_is_found_under_an_unusual_name(cells, tmp_path):
     "cells, advice",
     [
         ({"t": lambda row: row[3]}, "columns.time=t or columns.time=none"),
+        ({"DAY": lambda row: (row[3] - START) // 86_400}, "columns.time=DAY or columns.time=none"),
         ({"signup_date": joined}, "columns.time=signup_date or columns.time=none"),
         ({"created_at": joined, "day": spelt("%Y-%m-%d")}, "columns.time=created_at or columns.time=day"),
         ({"opened_at": spelt("%F"), "paid_at": spelt("%F")}, "columns.time=opened_at or columns.time=paid_at"),

@@ -60,7 +60,7 @@ def build_catalog(
     else:
         fields = find_fields(database, f"(FROM entries WHERE {is_known})", described, f"md5_number({ID})")
     folder.mkdir()
-    schema = {"id": read.id_column, "listed": read.listed_column, "time_format": read.time_format}
+    schema: dict[str, Any] = {"id": read.id_column, "listed": read.listed_column, "time_format": read.time_format}
     schema |= _write_arrays(database, folder, name, fields, kinds, is_known, len(all_ids), earlier)
     schema |= {"name": name_column(described, fields), "timezone": options.timezone}
     schema["fields"] = [dataclasses.asdict(field) for field in fields]

@@ -61,7 +61,8 @@ class Delimited:
         if not rows:
             # Otherwise the quoted reading fails again, and is reported with its line.
             return "" if is_plain and self.layout.separator in SELDOM_QUOTED and not self._quotes_cells() else '"'
-        if cell := self._cell_of_several_lines(0 if is_plain else SWALLOWED_LINES):
+        in_header = next((name for name in self.layout.names if is_plain and "\n" in name), None)
+        if cell := in_header or self._cell_of_several_lines(0 if is_plain else SWALLOWED_LINES):
             raise Unclear(
                 f"{self.name}: {cell[:40]!r} could begin one quoted cell of {cell.count(chr(10)) + 1:,} lines, "
                 "or be a stray quote before that many rows",

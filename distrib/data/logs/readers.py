@@ -134,6 +134,7 @@ class Reader:
         if layout.is_aligned(copy.head, found):
             copy = self._copy_as_utf8(source, local, closes_up=True)
             found = layout.find_layout(copy.head, name, self.named, self.quote, self.guesses_header)
+        _blank_out(local, found.skip_lines)
         table = Delimited(self.database, name, common, found, copy)
         quote = self.quote if self.options.quote else table.find_quote()
         if not quote:
@@ -207,6 +208,14 @@ class Reader:
             write(pending + "\n" if pending.strip() else "")
         copy.head = "\n".join(copy.head.split("\n", HEAD_LINES)[:HEAD_LINES])
         return copy
+
+
+def _blank_out(path: Path, num_lines: int) -> None:
+    """Overwrites the titles, in which DuckDB would take two lines between quotes for one."""
+    with open(path, "r+b") as file:
+        titles = b"".join(file.readline() for _ in range(num_lines))
+        file.seek(0)
+        file.write(re.sub(rb"[^\n]", b"x", titles))
 
 
 def _first_line_without_an_object(path: Path) -> int | None:

@@ -8,6 +8,9 @@ from distrib.data.logs.relation import NESTED, Relation
 
 TIME_WORDS = {"time", "date", "timestamp", "datetime", "day", "when", "at", "on", "ts", "dt", "utc", "epoch", "unix"}
 CODE_WORDS = {"id", "no", "number", "key", "code", "isbn", "ean", "upc", "gtin", "sku", "phone", "hash", "ip", "uid"}
+CODE_WORDS |= {"session", "invoice", "order", "basket", "transaction", "barcode"}
+# A column whose name ends so may order the rows, even if it holds no date that can be told, as a day's number does.
+PERIOD_WORDS = {"timestamp", "datetime", "date", "day", "week", "ts", "at", "when"}
 # The dates of a person or a product.
 ATTRIBUTE = re.compile(
     r"birth|born|dob|sign ?up|signed up|regist|join|account|member|since|release|publi|launch|listed|listing|expir"
@@ -30,12 +33,19 @@ def candidates(relation: Relation, named: list[str], free: list[str], chosen: di
         is_doubtful = likely and _follows(relation, named[0], ids)
         return named + [name for name in likely if is_doubtful and not _follows(relation, name, ids)]
     likely = likely or events
+    if not dated:
+        dated = [name for name in free if _names_a_period(name) and relation.sampled(name)]
     if len(likely) != 1:
         return likely or (dated and [*dated, "none"])
     is_clear = TIME_WORDS & set(words_of(likely[0])) or (
         mostly(DATE.fullmatch, relation.sampled(likely[0])) and not _follows(relation, likely[0], ids)
     )
     return likely if is_clear else [*likely, "none"]
+
+
+def _names_a_period(name: str) -> bool:
+    words = words_of(name)
+    return bool(PERIOD_WORDS.intersection(words[-1:])) and "of" not in words and not _is_named(ATTRIBUTE, name)
 
 
 def _is_named(pattern: re.Pattern[str], name: str) -> bool:
