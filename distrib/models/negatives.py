@@ -28,11 +28,16 @@ def per_row(rows: Rows, history: History, negatives: Tensor) -> Draw:
 
 
 def uniform_shared(rows: Rows, history: History, count: int) -> Tensor:
-    return rows.integers("negatives", history.num_items, count)
+    return _uniform(rows.uniform("negatives", count), history)
 
 
 def uniform_per_row(rows: Rows, history: History, count: int) -> Tensor:
-    return (rows.uniform_per_row("negatives", count) * history.num_items).long()
+    return _uniform(rows.uniform_per_row("negatives", count), history)
+
+
+def _uniform(draws: Tensor, history: History) -> Tensor:
+    slots = history.item_slots
+    return (draws * history.num_items).long() if slots is None else slots[(draws * len(slots)).long()].long()
 
 
 def codes(draw: Draw, name: str) -> Tensor:
