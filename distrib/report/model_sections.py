@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distrib.data.build.writer import popularity_shift
+from distrib.data.build.assemble import popularity_shift
 from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
 from distrib.evaluation.shift import item_weights
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
