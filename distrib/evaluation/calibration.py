@@ -29,6 +29,7 @@ _CANDIDATES, _NEW_CANDIDATES = 200, 30
 _ROWS_SHOWN = 3
 # The earlier weights count as much as this many hits.
 _PRIOR_HITS = 50
+_LEAST_VARIANCE = 1e-8
 _USERS_AT_ONCE = 512
 _MOST_STEPS, _MOST_HALVINGS, _SMALLEST_GAIN = 20, 10, 1e-2
 
@@ -141,7 +142,8 @@ def _fit(signals: Tensor, gains: Tensor, is_present: Tensor, prior: Tensor, worl
     shares = (is_present / is_present.sum(1, keepdim=True)).unsqueeze(1)
     signals = signals - shares @ signals
     variances = total((shares @ signals.square()).sum((0, 1))) / count
-    stiffness, prior = _PRIOR_HITS * variances.clamp(min=1e-4), prior.double()
+    fitted, varies = prior.clone(), variances > _LEAST_VARIANCE
+    signals, stiffness, prior = signals[..., varies], _PRIOR_HITS * variances[varies], prior[varies].double()
     masses, flat = gains.sum(1, keepdim=True), signals.flatten(0, 1)
     found, absent = total((gains.unsqueeze(1) @ signals).double().sum((0, 1))), is_present.float().log()
 
@@ -157,10 +159,12 @@ def _fit(signals: Tensor, gains: Tensor, is_present: Tensor, prior: Tensor, worl
         curvature = total((flat * (chances * masses).view(-1, 1)).T @ flat - (means * masses).T @ means)
         step = torch.linalg.solve(curvature + stiffness.diag(), gradient)
         if gradient @ step < _SMALLEST_GAIN:
-            return (weights - step).float()
+            weights = weights - step
+            break
         for _ in range(_MOST_HALVINGS):
             if (tried := loss(weights - step)) < best:
                 weights, best = weights - step, tried
                 break
             step /= 2
-    return weights.float()
+    fitted[varies] = weights.float()
+    return fitted

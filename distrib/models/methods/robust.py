@@ -8,6 +8,7 @@ made, so the vectors v keep only what popularity does not explain. The few weigh
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding, normalize
 
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
@@ -23,13 +24,15 @@ from distrib.data.rows import Rows
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.kernels.index import Index
+from distrib.models.backbones.backbone import VectorSource
 from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import softmax
 from distrib.models.method import EmbeddingOptions, Method
 from distrib.models.needs import Needs, Sizes
-from distrib.models.robust import neighbours, signals
+from distrib.models.robust import content, neighbours, signals
 from distrib.models.robust.blend import RETURNING, Blend, Blended
-from distrib.models.robust.signals import OF_ITEMS, TASTE, OfPairs
+from distrib.models.robust.content import Content
+from distrib.models.robust.signals import OF_ITEMS, OfPairs
 from distrib.models.scoring import ItemTerms, PairTerms, Read, ReadAt
 from distrib.models.table import Table
 from distrib.options import option
@@ -38,6 +41,9 @@ from distrib.options import option
 _ROWS_OF_ONE_EPOCH, _FEWEST_EPOCHS, _MOST_EPOCHS = 5_000_000, 2, 20
 # An item's own signals are columns of its vector, divided by this to be of the size of the others.
 _COLUMN_SCALE = 8.0
+# As a share of τ. Features cannot memorise, so their softmax can be sharper.
+_CONTENT_TEMPERATURE = 0.6
+_TINY = 1e-30
 
 
 @dataclass(kw_only=True)
@@ -58,11 +64,13 @@ class RobustOptions(EmbeddingOptions):
 
 class Robust(Blended, Method):
     Options = RobustOptions
-    ranks_by_history = True
+    ranks_by_history = ranks_new_items = True
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)
-        self.taste_width = options.dim
+        catalog = history.dataset.catalog
+        self._content = catalog and Content(catalog)
+        self.taste_width = options.dim * (2 if catalog else 1)
         self.blend = Blend(history, *signals.default_weights(history.dataset.has_times, options.without))
 
     @classmethod
@@ -79,83 +87,109 @@ class Robust(Blended, Method):
 
     def tables(self) -> list[Table]:
         frozen: dict[str, Any] = {"dim": 2 * self.options.neighbours, "init_std": 0, "frozen": True, "by_name": True}
-        return [self.table("item", "item"), self.table(neighbours.TABLE, "item", **frozen)]
+        tables = [self.table("item", "item"), self.table(neighbours.TABLE, "item", **frozen)]
+        return [*tables, self.table(content.TABLE, None, num_nodes=self._content.num_rows)] if self._content else tables
 
     def fill(self, tables: Any) -> None:
         shard, half_life = tables.shards[neighbours.TABLE], signals.neighbours_half_life(self.options.time_scale)
-        for start, rows in neighbours.table_rows(
-            self.history, shard.start, shard.stop, self.options.neighbours, half_life
-        ):
+        runs = neighbours.table_rows(self.history, shard.start, shard.stop, self.options.neighbours, half_life)
+        for start, rows in runs:
             shard.fill(start, rows, np.zeros(len(rows)))
 
     def needs(self, sizes: Sizes) -> Needs:
-        ids, dim = sizes.rows * (1 + self.options.context), self.options.dim
-        floats = 4 * sizes.rows * (sizes.rows // sizes.groups) + 2 * ids * dim
-        return Needs({"item": ids, neighbours.TABLE: 0}, floats, item_width=dim + OF_ITEMS.stop - OF_ITEMS.start)
+        dim, ids = self.options.dim, {"item": sizes.rows * (1 + self.options.context), neighbours.TABLE: 0}
+        if self._content:
+            ids[content.TABLE] = self._content.lookups(sizes.rows, self.options.context)
+        floats = 4 * sizes.rows * (sizes.rows // sizes.groups) + 2 * sum(ids.values()) * dim
+        return Needs(ids, floats, item_width=dim * (3 if self._content else 1) + len(signals.NAMES[OF_ITEMS]))
 
     def draw(self, rows: Rows) -> Draw:
         offsets, items = self._histories
-        count = self.options.context
+        count, targets = self.options.context, rows.items.unsqueeze(2)
         starts, stops = offsets[rows.users].unsqueeze(2), offsets[rows.users + 1].unsqueeze(2)
         # One from each of `count` equal parts of the history.
         shares = (rows.uniform_per_row("context", count) + torch.arange(count, device=starts.device)) / count
         context = items[torch.minimum(starts + (shares * (stops - starts)).long(), stops - 1)].long()
-        seen = (rows.items.unsqueeze(2) == rows.items.unsqueeze(1)) | (
-            rows.users.unsqueeze(2) == rows.users.unsqueeze(1)
-        )
-        return {
+        is_other = (context != targets).float()
+        draw: Draw = {
             "item": Ids("item", rows.items),
             "context": Ids("item", context),
-            "seen": seen,
+            "is_other": is_other,
+            "seen": targets.int() == targets.int().mT,
             "offsets": self._log_chances(rows),
         }
+        return draw | self._content.draw(rows, context, is_other) if self._content else draw
 
     def loss(self, batch: Batch) -> Tensor:
-        is_other = batch["context"] != batch["item"].unsqueeze(2)
-        has_other = is_other.any(2)
         # A row with no other item has no loss, and serves only as a negative.
-        users = batch.bag("item", "context", (is_other | ~has_other.unsqueeze(2)).float())
-        items = batch.pick("item", "item")
-        return softmax(users, items, items).mean(
-            batch, self.options.temperature, negative_offsets=batch["offsets"], weights=batch.weights * has_other
-        )
+        weights, offsets = batch.weights * batch["is_other"].amax(2), batch["offsets"]
+        users, items = batch.bag("item", "context", batch["is_other"]), batch.pick("item", "item")
+        temperature = self.options.temperature
+        loss = softmax(users, items, items).mean(batch, temperature, negative_offsets=offsets, weights=weights)
+        if self._content:
+            loss = loss + self._content.loss(batch, weights, offsets, temperature * _CONTENT_TEMPERATURE)
+        return loss
+
+    def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
+        """An item's vector becomes its own, if it has one, beside its features'."""
+        if not (described := self._content):
+            return sources
+
+        def both(items: np.ndarray) -> Tensor:
+            is_warm = items < self.history.num_items
+            own = sources["item"](items * is_warm)
+            own = own * torch.from_numpy(is_warm[:, None]).to(own.device)
+            return torch.cat([own, described.vectors(sources[content.TABLE], items)], 1)
+
+        return {**sources, "item": both}
 
     def history_vectors(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> Tensor:
-        weights = self.blend.of_users(histories)
+        weights, tastes = self.blend.of_users(histories), self._directions(signals.pooled(read_at, histories))
         beyond_bias = weights[:, OF_ITEMS] - self.blend.weights[RETURNING, 0, OF_ITEMS]
-        return torch.cat([signals.taste(read_at, histories) * weights[:, TASTE, None], beyond_bias * _COLUMN_SCALE], 1)
+        return torch.cat([(tastes * weights[:, : tastes.shape[1], None]).flatten(1), beyond_bias * _COLUMN_SCALE], 1)
 
     def pair_terms(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> PairTerms:
         return self._of_pairs(read_at, histories).weighted(self.blend.of_users(histories))
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
-        own = self._of_items(items)
-        vectors = torch.cat([normalize(read("item")), own / _COLUMN_SCALE], 1)
-        return ItemTerms(vectors, bias=(own * self.blend.weights[RETURNING, 0, OF_ITEMS]).sum(1))
+        tastes, own = self._of_items(read("item"), items)
+        bias = (own * self.blend.weights[RETURNING, 0, OF_ITEMS]).sum(1)
+        return ItemTerms(torch.cat([tastes.flatten(1), own / _COLUMN_SCALE], 1), bias=bias)
 
     def signals(self, read_at: ReadAt, histories: UserHistories, items: np.ndarray) -> Tensor:
         distinct, places = np.unique(items, return_inverse=True)
-        vectors, users = normalize(read_at("item", distinct)), signals.taste(read_at, histories)
-        at = torch.from_numpy(places.reshape(items.shape)).to(vectors.device)
-        tastes = (vectors[at] @ users.unsqueeze(2), self._of_items(distinct)[at])
-        found = torch.cat([*tastes, self._of_pairs(read_at, histories).at(items)], 2)
+        tastes, own = self._of_items(read_at("item", distinct), distinct)
+        users = self._directions(signals.pooled(read_at, histories))
+        at = torch.from_numpy(places).view(items.shape).to(own.device)
+        found = own.new_zeros((*items.shape, len(signals.NAMES)))
+        for part in range(tastes.shape[1]):
+            found[..., part] = (embedding(at, tastes[:, part]) @ users[:, part, :, None])[..., 0]
+        found[..., OF_ITEMS], found[..., OF_ITEMS.stop :] = own[at], self._of_pairs(read_at, histories).at(items)
         found[..., [signals.NAMES.index(name) for name in self.options.without]] = 0
         return found
 
     def _log_chances(self, rows: Rows) -> Tensor:
-        """How much more than the mean each row of a group counts as a negative: [G, g], or with times [G, g, g]."""
-        chances = rows.weights
-        if rows.times is not None:
-            # Halved, as two int64 times can be more than 2^63 apart.
-            times = ((rows.times >> 1) - (self.history.end_time >> 1)) * (2 / NANOSECONDS / self.options.time_scale)
-            chances = chances.unsqueeze(1) / (1 + (times.unsqueeze(2) - times.unsqueeze(1)).abs())
-            chances = chances * (1 - torch.eye(times.shape[1], device=times.device))
-        return (chances / chances.mean(-1, keepdim=True).clamp(min=1e-30)).log()
+        """[G, g, g], or [G, 1, g] without times: how much each of a group's rows counts as a negative for each."""
+        weights = rows.weights.unsqueeze(1)
+        if rows.times is None:
+            return (weights / weights.mean(2, keepdim=True).clamp(min=_TINY)).log()
+        # Halved, as two int64 times can be more than 2^63 apart.
+        times = ((rows.times >> 1) - (self.history.end_time >> 1)) * (2 / NANOSECONDS / self.options.time_scale)
+        chances = weights / (times.unsqueeze(2) - times.unsqueeze(1)).abs_().add_(1)
+        chances.diagonal(0, 1, 2).zero_()
+        return chances.div_(chances.mean(2, keepdim=True).clamp(min=_TINY)).log_()
 
-    def _of_items(self, items: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._item_signals[items.clip(max=self.history.num_items)]).to(
-            self.blend.weights.device
-        )
+    def _directions(self, vectors: Tensor) -> Tensor:
+        """[n, parts, dim] of length 1, for taste and, with a catalogue, for content and new_content."""
+        parts = normalize(vectors.unflatten(1, (-1, self.options.dim)), dim=2)
+        return parts[:, [0, 1, 1]] if self._content else parts
+
+    def _of_items(self, vectors: Tensor, items: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Their directions, and their own signals."""
+        own = torch.from_numpy(self._item_signals[items.clip(max=self.history.num_items)]).to(vectors.device)
+        directions = self._directions(vectors)
+        directions[:, 2:] *= own[:, -1, None, None]
+        return directions, own
 
     def _of_pairs(self, read_at: ReadAt, histories: UserHistories) -> OfPairs:
         return signals.of_pairs(read_at, histories, self.history, self.options.neighbours)

@@ -1,12 +1,14 @@
 """What the default's score is made of.
 
-taste    the cosine between the item's vector and the sum of the history's
-trend    log of the item's count, with a row of age t at about 1 / (1 + t / the time scale)
-count    log of the item's count
-new      1 for an item that only the catalogue has
-near     log(1 + 75 × the item's share of the history's strongest neighbours)
-had      1 for an item of the history, where such items may be listed
-habit    log(1 + the history's count of it)
+taste        the cosine between the item's own vector and the sum of the history's
+content      the same for their features' vectors
+new_content  that again, for an item that only the catalogue has
+trend        log of the item's count, with a row of age t at about 1 / (1 + t / the time scale)
+count        log of the item's count
+new          1 for an item that only the catalogue has
+near         log(1 + 75 × the item's share of the history's strongest neighbours)
+had          1 for an item of the history, where such items may be listed
+habit        log(1 + the history's count of it)
 """
 
 from collections.abc import Sequence
@@ -15,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding_bag
 
 from distrib.data.batches import run_starts
 from distrib.data.dataset import NANOSECONDS, Dataset
@@ -24,12 +26,21 @@ from distrib.data.user_histories import UserHistories
 from distrib.models.robust import neighbours
 from distrib.models.scoring import PairTerms, ReadAt
 
-NAMES = ("taste", "trend", "count", "new", "near", "had", "habit")
-TASTE, OF_ITEMS, NEAR, OF_OWN = 0, slice(1, 4), 4, slice(5, 7)
-# Until held-out rows say otherwise. These are typical of what was fitted on real logs' validation periods.
-_RETURNING = [3.0, 0.9, -0.1, 0.0, 0.7, 0.9, 0.7]
-_VISITING = [3.0, 0.5, 0.3, 0.0, 1.3, 0.0, 0.7]
-_WITHOUT_TIMES = [3.0, 0.0, 0.4, 0.0, 2.5, 0.9, 0.7]
+# Until held-out rows say otherwise: for returning users, for visitors, and without times. These are typical of what
+# was fitted on real logs' validation periods.
+_DEFAULT_WEIGHTS = {
+    "taste": (3.0, 2.7, 3.0),
+    "content": (1.0, 1.0, 1.0),
+    "new_content": (3.0, 3.0, 3.0),
+    "trend": (0.9, 0.6, 0.0),
+    "count": (-0.1, 0.1, 0.4),
+    "new": (0.0, 0.0, 0.0),
+    "near": (1.0, 1.8, 3.0),
+    "had": (0.7, 0.0, 0.7),
+    "habit": (1.2, 0.8, 1.2),
+}
+NAMES = tuple(_DEFAULT_WEIGHTS)
+OF_ITEMS, NEAR, OF_OWN = slice(3, 6), 6, slice(7, 9)
 
 _TIME_SCALES_IN_SPAN = 500
 _TIMES_SAMPLED = 100_000
@@ -43,8 +54,8 @@ _NEAR_SCALE = 75
 
 
 def default_weights(has_times: bool, without: Sequence[str]) -> list[list[float]]:
-    kinds = (_RETURNING, _VISITING) if has_times else (_WITHOUT_TIMES, _WITHOUT_TIMES)
-    return [[weight * (name not in without) for name, weight in zip(NAMES, kind, strict=True)] for kind in kinds]
+    kinds = (0, 1) if has_times else (2, 2)
+    return [[each[kind] * (name not in without) for name, each in _DEFAULT_WEIGHTS.items()] for kind in kinds]
 
 
 def default_time_scale(history: History) -> float:
@@ -78,13 +89,13 @@ def of_items(history: History, time_scale: float | None) -> np.ndarray:
     return found
 
 
-def taste(read_at: ReadAt, histories: UserHistories) -> Tensor:
-    """[users, dim], of length 1."""
+def pooled(read_at: ReadAt, histories: UserHistories) -> Tensor:
+    """The weighted sum of each history's vectors."""
     histories, weights = _weighted(histories)
     items, places = np.unique(histories.items, return_inverse=True)
     vectors = read_at("item", items.astype(np.int64))
     at, offsets, by = (torch.from_numpy(each).to(vectors.device) for each in (places, histories.offsets[:-1], weights))
-    return normalize(embedding_bag(at, vectors, offsets, mode="sum", per_sample_weights=by))
+    return embedding_bag(at, vectors, offsets, mode="sum", per_sample_weights=by)
 
 
 class OfPairs(NamedTuple):
