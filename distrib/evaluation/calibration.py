@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.batches import joined, offsets_of, order_by, take
+from distrib.data.batches import Batch, joined, offsets_of, order_by, size, take
 from distrib.data.user_histories import UserHistories
 from distrib.evaluation import metrics
 from distrib.evaluation.selection import SelectOptions, flattening_for
 from distrib.evaluation.shift import item_weights
-from distrib.evaluation.truth import Pairs, Truth
+from distrib.evaluation.truth import Truth
 from distrib.models.robust.blend import RETURNING, VISITING, Blended
 from distrib.models.robust.signals import lists_own_items
 from distrib.parallel.world import World
@@ -27,6 +27,7 @@ FEWEST_USERS = 50
 _MOST_USERS, _MOST_VISITS = 4000, 2000
 _CANDIDATES, _NEW_CANDIDATES = 200, 30
 _ROWS_SHOWN = 3
+_HALVINGS_IN_SPLIT = 4
 # The earlier weights count as much as this many hits.
 _PRIOR_HITS = 50
 _LEAST_VARIANCE = 1e-8
@@ -35,64 +36,88 @@ _MOST_STEPS, _MOST_HALVINGS, _SMALLEST_GAIN = 20, 10, 1e-2
 
 
 class _Cases(NamedTuple):
-    users: np.ndarray  # −1 for one whose past is not used
-    shown: UserHistories | None  # rows of the split that the model is given
-    rows: np.ndarray  # of each hit, its user's place; ascending
-    items: np.ndarray
+    users: np.ndarray  # −1 for one whose past the model is not given
+    hits: np.ndarray  # ascending: the user's place << 32 | item
+    weights: np.ndarray  # of each hit
+    shown: UserHistories | None = None  # rows of the split that the model is given
+    left_out: UserHistories | None = None
 
 
 def calibrate(scorer: Scorer, split: str, options: SelectOptions) -> None:
     """Changes the method's weights in place, if it has any. All ranks call it together."""
     history, method = scorer.history, scorer.method
-    if not isinstance(method, Blended):
-        return
     truth = Truth(history.dataset, split)
-    users = truth.users(_MOST_USERS, below=history.num_users)
-    hits = _hits(truth, users)
-    cases = {RETURNING: _Cases(users, None, hits.rows, hits.items)}
-    if history.dataset.is_walked and len(truth.users()):
+    if not isinstance(method, Blended) or len(truth.users()) < FEWEST_USERS:
+        return
+    cases = {RETURNING: _returns(scorer, truth)}
+    if _is_later(truth):
         cases[VISITING] = _visits(scorer, truth)
-    rankers = [(Ranker(scorer), _CANDIDATES)]
+    is_new = np.arange(history.dataset.num_items) >= history.num_items
+    rankers = [(Ranker(scorer, allowed=~is_new), _CANDIDATES)]
     if len(scorer.rankable) > history.num_items:
-        # Or else a low weight would keep them from ever being tried.
-        is_new = np.arange(history.dataset.num_items) >= history.num_items
-        rankers = [(Ranker(scorer, allowed=~is_new), _CANDIDATES), (Ranker(scorer, allowed=is_new), _NEW_CANDIDATES)]
+        # Listed apart, or a low weight would keep them from ever being tried.
+        rankers.append((Ranker(scorer, allowed=is_new), _NEW_CANDIDATES))
     fitted = method.blend.weights.clone()
     for kind, own in cases.items():
-        if len(own.users) >= max(FEWEST_USERS, scorer.world.size):
+        if len(own.users) >= FEWEST_USERS:
             choices = _choices(scorer, rankers, own, truth, flattening_for(history, split, options))
             fitted[kind] = _fit(*choices, fitted[kind].flatten().cpu(), scorer.world).view(2, -1)
     method.blend.weights.copy_(fitted)
 
 
-def _hits(truth: Truth, users: np.ndarray) -> Pairs:
-    pairs = truth.pairs(users)
-    return pairs.where(pairs.liked)
+def _returns(scorer: Scorer, truth: Truth) -> _Cases:
+    """Users are known by their past alone. Lists are soon made anew, so the split's first rows count most."""
+    users = truth.users(_MOST_USERS, below=scorer.history.num_users)
+    hits = _hits(truth, users)
+    weights = np.ones(len(hits))
+    if _is_later(truth) and size(rows := _rows(truth, users)):
+        keys, first = np.unique(rows["key"], return_index=True)
+        times = rows["time"][first[keys.searchsorted(hits).clip(max=len(keys) - 1)]]
+        weights = np.exp2(-_HALVINGS_IN_SPLIT * rows["time"].searchsorted(times) / len(rows["time"]))
+    return _Cases(users, hits, weights)
 
 
 def _visits(scorer: Scorer, truth: Truth) -> _Cases:
     """Users are shown their first few rows of the split, and the rest are to be found. Half come as strangers."""
-    history, dataset = scorer.history, truth.dataset
-    users = truth.users(10 * _MOST_VISITS)
-    names = ["user", "item", "time", "liked", *["weight"] * dataset.has_weights]
-    batches = dataset.rows([truth.split], names)
-    rows = joined([take(batch, batch["liked"] & np.isin(batch["user"], users)) for batch in batches])
+    history, users = scorer.history, truth.users(10 * _MOST_VISITS)
+    rows = _rows(truth, users)
     # The order of the codes says nothing of rows at one time.
     shuffled = (rows["item"].astype(np.int64) + rows["user"]) * 2654435761 % 2**16
     rows = take(rows, order_by(rows["user"], rows["time"], shuffled))
-    owners = users.searchsorted(rows["user"])
+    owners = rows["key"] >> 32
     lengths = np.bincount(owners, minlength=len(users))
     is_early = np.arange(len(owners)) - offsets_of(lengths)[owners] < np.minimum(lengths - 1, _ROWS_SHOWN)[owners]
-    hits = _hits(truth, users)
-    hits = hits.where(np.isin(hits.rows << 32 | hits.items, (owners << 32 | rows["item"])[~is_early]))
-    is_shown = is_early & scorer.is_rankable[rows["item"]]
-    rows, offsets = take(rows, is_shown), offsets_of(np.bincount(owners[is_shown], minlength=len(users)))
-    shown = UserHistories(offsets, rows["item"], rows["time"].clip(min=history.end_time + 1), rows.get("weight"))
-    kept = np.intersect1d(hits.rows, owners[is_shown])
+    hits = np.intersect1d(_hits(truth, users), rows["key"][~is_early])
+    rows = take(rows, is_early & scorer.is_rankable[rows["item"]])
+    offsets = offsets_of(np.bincount(rows["key"] >> 32, minlength=len(users)))
+    kept = np.intersect1d(hits >> 32, rows["key"] >> 32)
     kept = kept[:: len(kept) // _MOST_VISITS + 1]
-    hits = hits.where(np.isin(hits.rows, kept))
-    is_stranger = (users[kept] >= history.num_users) | (np.arange(len(kept)) % 2 == 0)
-    return _Cases(np.where(is_stranger, -1, users[kept]), shown.take(kept), kept.searchsorted(hits.rows), hits.items)
+    hits, users = hits[np.isin(hits >> 32, kept)], users[kept]
+    hits = kept.searchsorted(hits >> 32) << 32 | hits & 0xFFFFFFFF
+    times = rows["time"].clip(min=history.end_time + 1)
+    shown = UserHistories(offsets, rows["item"], times, rows.get("weight")).take(kept)
+    # What a stranger really had before is no hit, so it must be no candidate.
+    left_out = None if lists_own_items(truth.dataset) else history.user_histories.take(users).followed_by(shown)
+    is_stranger = (users >= history.num_users) | (np.arange(len(kept)) % 2 == 0)
+    return _Cases(np.where(is_stranger, -1, users), hits, np.ones(len(hits)), shown, left_out)
+
+
+def _is_later(truth: Truth) -> bool:
+    return truth.dataset.is_walked and truth.dataset.has_times
+
+
+def _hits(truth: Truth, users: np.ndarray) -> np.ndarray:
+    pairs = truth.pairs(users)
+    return (pairs.rows << 32 | pairs.items)[pairs.liked]
+
+
+def _rows(truth: Truth, users: np.ndarray) -> Batch:
+    """These users' liked rows of the split, in time order. `key` is the user's place << 32 | item."""
+    batches = truth.dataset.rows(
+        [truth.split], ["user", "item", "time", "liked", *["weight"] * truth.dataset.has_weights]
+    )
+    rows = joined([take(batch, batch["liked"] & np.isin(batch["user"], users)) for batch in batches])
+    return rows | {"key": users.searchsorted(rows["user"]) << 32 | rows["item"]}
 
 
 def _choices(
@@ -101,10 +126,10 @@ def _choices(
     """For this rank's users who have a hit among them: the candidates' signals [n, C, F], gains and presence [n, C]."""
     method, history, world = scorer.method, scorer.history, scorer.world
     assert isinstance(method, Blended)
-    left_out = None if lists_own_items(history.dataset) else cases.shown
-    items = np.hstack([ranker.top(cases.users, k, truth.masked, cases.shown, left_out).items for ranker, k in rankers])
+    lists = [ranker.top(cases.users, k, truth.masked, cases.shown, cases.left_out) for ranker, k in rankers]
+    items = np.hstack([each.items for each in lists])
     own = world.share(np.arange(len(cases.users)))
-    keys, asked = cases.rows << 32 | cases.items, own[:, None] << 32 | items
+    keys, asked = cases.hits, own[:, None] << 32 | items
     places = keys.searchsorted(asked).clip(max=len(keys) - 1)
     gains = np.where(keys[places] == asked, _gains(cases, history.item_counts, flattening)[places], 0)
     has_hit = np.flatnonzero(gains.any(1))
@@ -123,9 +148,9 @@ def _choices(
 
 def _gains(cases: _Cases, counts: np.ndarray, flattening: list[float]) -> np.ndarray:
     """What finding each hit adds to the NDCG, as a mean over the shifts. No user has more than a list can hold."""
-    sizes = np.bincount(cases.rows)[cases.rows]
+    sizes = np.bincount(cases.hits >> 32)[cases.hits >> 32]
     listed = np.minimum(sizes, metrics.K)
-    shifts = [item_weights(counts, cases.items, power) for power in flattening]
+    shifts = [cases.weights * item_weights(counts, cases.hits & 0xFFFFFFFF, power) for power in flattening]
     by_item = np.mean([each / np.average(each, weights=1 / sizes) for each in shifts], axis=0)
     return by_item * listed / sizes / metrics.ideal_gain(listed)
 
