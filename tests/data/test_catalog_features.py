@@ -99,6 +99,17 @@ def test_every_form_gives_the_same_features(content, built, whole):
     assert all(tokens_of(catalog, code) == tokens_of(whole[2], code) for code in (0, 30, 60))
 
 
+def test_any_name_may_be_a_column_s(built):
+    odd = ["value", "time", "code", "token", "field", "is_known", "vector", "part", "source", "rows", "new", 'a"); --']
+    columns = {name: [item + 0.5 for item in range(40)] for name in odd} | {"id": ["it's"] * 20 + ["<b>"] * 20}
+    columns |= {f"emb_{place}": [place / 2] * 40 for place in range(8)} | {f"note{n}": ["x"] * 40 for n in range(8)}
+    content = parquet(item_id=range(40), listed=["2020-01-01"] * 40, **columns)
+    ids, _, catalog = built(content)
+    again = built(content, ids, None, catalog)[2]
+    assert {field for field, _ in tokens_of(again, 0)} == {*odd, "id"} - {"code"}
+    assert again.vectors[0].tolist() == [place / 2 for place in range(8)]
+
+
 def test_a_catalogue_needs_no_header(built):
     lines = [f"{item}::Film {item} ({1990 + item % 2})::Drama|{COLOURS[item % 3]}\n" for item in range(9)]
     _, _, catalog = built("".join(lines))

@@ -50,9 +50,12 @@ class Catalog:
         import duckdb
 
         from distrib.data.database import first_line, identifier
-        from distrib.data.logs.where import filter_condition
+        from distrib.data.logs.where import filter_condition, mentioned
 
-        condition, table = filter_condition(sql, "items_where"), self._table
+        condition, file = str(filter_condition(sql, "items_where")), pq.ParquetFile(self.path / "table.parquet")
+        names = [name for name in file.schema_arrow.names if name != ITEM_CODE]
+        # Vectors and descriptions are most of the file.
+        table = file.read([*mentioned(names, condition), ITEM_CODE])
         settings: dict[str, Any] = {"enable_external_access": False, "python_enable_replacements": False}
         try:
             with duckdb.connect(config=settings) as connection:
@@ -61,16 +64,12 @@ class Catalog:
                 chosen = connection.sql(f"SELECT {identifier(ITEM_CODE)} FROM catalog WHERE {condition}")
                 codes = chosen.fetchnumpy()[ITEM_CODE]
         except duckdb.Error as error:
-            columns = ", ".join(name for name in table.column_names if name != ITEM_CODE)
+            columns = ", ".join(names[:40])
             message = f"items_where={sql} fails on the catalogue, whose columns are {columns}: {first_line(error)}"
             raise UserError(message) from error
         meets = np.zeros(len(self.present), bool)
         meets[codes] = True
         return meets
-
-    @cached_property
-    def _table(self) -> pa.Table:
-        return pq.ParquetFile(self.path / "table.parquet").read()
 
     @cached_property
     def _names(self) -> tuple[pa.ChunkedArray, np.ndarray]:

@@ -1,7 +1,7 @@
 """What each column of a catalogue holds, and the SQL that turns its cells into tokens."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,6 +21,9 @@ SEPARATORS = ("|", ";", ">", "^", ",")
 BINS = (4, 16)
 # This many columns such as emb_0, emb_1, … are one vector.
 MIN_VECTOR_COLUMNS = 8
+# Numbers under these names are labels, which are not near each other.
+LABEL_WORDS = CODE_WORDS | {"category", "cat", "brand", "type", "group", "class", "genre", "department", "aisle", "zip"}
+LABEL_WORDS |= {"seller", "store", "shop", "vendor", "author", "artist", "publisher", "color", "colour"}
 NAME_COLUMNS = [
     {"title", "name", *(noun + word for noun in names.ITEMS for word in ("title", "name"))},
     {"headline", "label", "displayname", "description", "desc"},
@@ -53,7 +56,7 @@ class Field:
         if self.kind == "number":
             number = self.number(sql_type)
             bins = [
-                f"'{size}:' || len(list_filter({edges}::DOUBLE[], lambda edge: edge <= {number}))"
+                f"'{size}:' || len(list_filter({edges}::DOUBLE[], lambda _edge: _edge <= {number}))"
                 for size, edges in zip(BINS, self.edges, strict=True)
             ]
             return f"CASE WHEN isfinite({number}) THEN [{', '.join(bins)}] END"
@@ -88,16 +91,26 @@ class Field:
 
 def find_fields(database: Database, rows: str, kinds: dict[str, str], order: str) -> list[Field]:
     """The columns that describe an item, judged from `rows` alone."""
-    stems = Counter(_stem(name) for name, kind in kinds.items() if _stem(name) and kind != "BIGINT")
-    spread = {stem: [name for name in kinds if _stem(name) == stem] for stem in stems}
-    spread = {stem: columns for stem, columns in spread.items() if stems[stem] >= MIN_VECTOR_COLUMNS}
-    fields = [Field(columns, "vector") for columns in spread.values()]
+    numbered = defaultdict(list)
     for name, kind in kinds.items():
-        if _stem(name) in spread or kind.startswith(("TIME", "DATE", "INTERVAL")) or is_outcome(name):
+        if (match := re.fullmatch(r"(.*?)[0-9]+", name)) and NUMERIC.match(kind):
+            numbered[match[1]].append(name)
+    fields = [
+        Field(columns, "vector")
+        for columns in numbered.values()
+        if sum("INT" not in kinds[name] for name in columns) >= MIN_VECTOR_COLUMNS
+    ]
+    spread = {name for each in fields for name in each.columns}
+    for name, kind in kinds.items():
+        if name in spread or kind.startswith(("TIME", "DATE", "INTERVAL")) or is_outcome(name):
             continue
-        cell = f"trim({identifier(name)}::VARCHAR)"
+        if re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", kind):
+            fields.append(Field([name], "vector"))
+            continue
+        column = identifier(name)
+        cell = f"trim({column}::VARCHAR)"
         blanks = ", ".join(map(literal, [*names.BLANKS, "[]"]))
-        sampled = f"SELECT * FROM {rows} WHERE {identifier(name)} IS NOT NULL ORDER BY {order} LIMIT {SAMPLED_CELLS}"
+        sampled = f"SELECT {column} FROM {rows} WHERE {column} IS NOT NULL ORDER BY {order} LIMIT {SAMPLED_CELLS}"
         cells = [
             text for (text,) in database.rows(f"SELECT {cell} FROM ({sampled}) WHERE lower({cell}) NOT IN ({blanks})")
         ]
@@ -122,8 +135,6 @@ def name_column(kinds: dict[str, str], fields: list[Field]) -> str | None:
 def _field_of(name: str, sql_type: str, cells: list[str]) -> Field | None:
     words, distinct = names.words_of(name), len(set(cells))
     is_amount = names.mostly(re.compile(AMOUNT).fullmatch, cells)
-    if re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", sql_type) and any("," in cell for cell in cells):
-        return Field([name], "vector")
     if not is_amount and names.mostly(_NUMBERS.fullmatch, cells, 0.5):
         _, count = Counter(len(re.findall(_FLOAT, cell)) for cell in cells).most_common(1)[0]
         is_named = bool({"vector", "vec", "embedding", "embeddings", "emb"} & set(words))
@@ -133,7 +144,7 @@ def _field_of(name: str, sql_type: str, cells: list[str]) -> Field | None:
         parts = [part for cell in cells for part in cell.split(",")]
         return Field([name], "list" if _mean_words(parts) <= 4 else "text")
     if is_amount:
-        is_code = CODE_WORDS.union({"category", "brand", "type", "group", "class", "zip"}) & set(words[-1:])
+        is_code = LABEL_WORDS.intersection(words[-1:])
         if not is_code and names.mostly(lambda cell: names.is_time(cell) or names.COMPACT_DATE.fullmatch(cell), cells):
             return None
         return Field([name], "category" if is_code or distinct <= BINS[-1] else "number")
@@ -151,17 +162,11 @@ def _field_of(name: str, sql_type: str, cells: list[str]) -> Field | None:
     return Field([name], "text" if is_wordy and (is_name or is_bag or 2 * distinct > len(cells)) else "category")
 
 
-def _stem(name: str) -> str | None:
-    """What is left of a numbered column's name; the number alone leaves `#`."""
-    match = re.fullmatch(r"(.*?)[0-9]+", name)
-    return f"{match[1]}#" if match else None
-
-
 def _mean_words(cells: list[str]) -> float:
     return sum(len(cell.split()) for cell in cells) / len(cells)
 
 
 def _edges(database: Database, rows: str, number: str) -> list[list[float]]:
-    values = database.table(f"SELECT {number} AS value FROM {rows} WHERE isfinite(value)")[0].to_numpy()
+    values = database.table(f"FROM (SELECT {number} AS value FROM {rows}) WHERE isfinite(value)")[0].to_numpy()
     quantiles = (np.arange(1, size) / size for size in BINS)
     return [np.unique(np.quantile(values, each, method="lower")).tolist() if len(values) else [] for each in quantiles]

@@ -156,7 +156,7 @@ def _add_listing_dates(database: Database, options: SplitOptions, column: str | 
             f"{name}: the item {id[:60]!r} has the {column!r} {text[:60]!r}, which is no date from 1678 to 2261; "
             "fix it, or leave it empty"
         )
-    database.replace("entries", f"SELECT entries.*, time AS {LISTED} FROM entries JOIN listings USING ({ID})")
+    database.replace("entries", f"SELECT entries.*, listings.time AS {LISTED} FROM entries JOIN listings USING ({ID})")
     database.run("DROP TABLE listings")
     return settled.get("time_format", order)
 

@@ -1,5 +1,7 @@
 """Conditions that users write in SQL."""
 
+from collections.abc import Iterable
+
 import duckdb
 
 from distrib.data.database import first_line, identifier, literal
@@ -22,9 +24,13 @@ def filter_condition(where: str | None, key: str) -> str | None:
         raise UserError(f"{key}={where} is not an SQL condition: {first_line(error)}") from error
 
 
+def mentioned(names: Iterable[str], condition: str) -> list[str]:
+    return [name for name in names if identifier(name)[1:-1].lower() in condition.lower()]
+
+
 def typed_columns(relation: Relation, condition: str) -> str:
     """The columns that the condition mentions."""
-    names = [name for name in relation.kinds if identifier(name)[1:-1].lower() in condition.lower()]
+    names = mentioned(relation.kinds, condition)
     return ", ".join(["1", *(f"{typed(relation, name)} AS {identifier(name)}" for name in names)])
 
 
