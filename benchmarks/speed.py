@@ -1,102 +1,159 @@
-"""Training and ranking speed, side by side with the textbook step, RecBole and implicit. Run it on an idle machine.
+"""Training and ranking speed on the CPU, side by side with the textbook step, implicit and RecBole.
+
+Run it on an idle machine. Each comparison replaces its own part of benchmarks/results/speed.json.
 
 Examples:
   python -m benchmarks.speed tencent.parquet
-  python -m benchmarks.speed tencent.parquet --only invcf top_k
-  python -m benchmarks.speed tencent.parquet --only gpu
+  python -m benchmarks.speed tencent.parquet --only invcf bpr ranks serial
 """
 
 import argparse
+import json
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks import measure, peers, textbook
+import distrib  # noqa: F401  # before PyTorch, as in the command, for its OpenMP setting
+from benchmarks import measure, peers, records, textbook
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.synth import SynthOptions, synth
 from distrib.evaluation.selection import SelectOptions, Validation
+from distrib.kernels import team, threads
+from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker, blocks
+from distrib.runs.run import Run
 
-REPEATS = 3
+Figures = dict[str, Any]
+
 BATCH_SIZES = [1024, 8192, 32768, 131072]
 # The best on the validation split of those that `--only tune_implicit` tries.
 IMPLICIT_BPR = {"learning_rate": 0.15, "regularization": 0.01, "iterations": 100}
+_TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+]
 
 
 class Speed:
-    """Each public function yields the lines of one comparison."""
+    """Each public function is one comparison. Rates are rows a second, with the loader."""
 
-    def __init__(self, log: Path, work: Path) -> None:
-        self._log, self._work = log, work
+    def __init__(self, log: Path, work: Path, repeats: int, length: float) -> None:
+        self._log, self._work, self._repeats, self._length = log, work, repeats, length
 
-    def invcf(self) -> Iterator[str]:
-        slow = textbook.rows_per_second(self._history(), 1024, 128, seconds=8)
-        yield _ratio("InvCF, batch 1,024", self._rate(self._whole(), "invcf", 1024, 600), "textbook", slow)
-
-    def tide(self) -> Iterator[str]:
-        dataset = self._synthetic()
-        (peer,) = peers.run("recbole", "rates", History(dataset, ["train"]), model="BPR", batch_sizes=[8192], seconds=5)
-        yield _ratio("TIDE, batch 8,192", self._rate(dataset, "tide", 8192, 300), "RecBole's BPR", peer)
-
-    def bpr(self) -> Iterator[str]:
-        ours = [self._rate(self._whole(), "bpr", size, 4_000_000 // max(size, 4096)) for size in BATCH_SIZES]
-        recbole = peers.run("recbole", "rates", self._history(), model="BPR", batch_sizes=BATCH_SIZES, seconds=3)
-        for size, own, peer in zip(BATCH_SIZES, ours, recbole, strict=True):
-            yield _ratio(f"BPR, batch {size:,}", own, "RecBole", peer)
-        yield _ratio("BPR, best batch", max(ours), "RecBole at its best", max(recbole))
-        yield _ratio(
-            "BPR, best batch", max(ours), "implicit", peers.run("implicit", "bpr_rate", self._history(), iterations=8)
+    def invcf(self) -> Figures:
+        """At batch 1,024."""
+        return self._race(
+            popshift=lambda: self._rate("invcf", 1024, 800_000),
+            textbook=lambda: textbook.rows_per_second(self._history(), 1024, 128, seconds=4 * self._length),
         )
 
-    def top_k(self) -> Iterator[str]:
-        run = measure.trained(self._whole(), self._work / "ranking", {"method": "softmax", "train.epochs": 1})
-        scorer, users, rates = run.scorer("served", measure.CPU), np.arange(run.dataset.num_users), []
-        for _ in range(REPEATS):
-            start = time.perf_counter()
-            ranker = Ranker(scorer)
-            for block in blocks(len(users), 20):
-                ranker.top(users[block], 20, ["train"])
-            rates.append(len(users) / (time.perf_counter() - start))
-        peer = peers.run("implicit", "top_k_rate", self._history(), k=20)
-        yield _ratio("Top 20 for all users", statistics.median(rates), "implicit", peer, "users/s")
+    def bpr(self) -> Figures:
+        """At our best batch size. implicit takes one row at a time."""
+        rates = self._by_batch_size("bpr", self._whole())
+        best = max(rates, key=rates.__getitem__)
+        return {"by_batch_size": rates} | self._race(
+            popshift=lambda: self._rate("bpr", best, 10_000_000),
+            implicit=lambda: peers.run(
+                "implicit", "bpr_rate", self._history(), iterations=max(1, int(5 * self._length))
+            ),
+        )
 
-    def time_to_accuracy(self) -> Iterator[str]:
-        score, iteration, seconds = self._implicit_best(IMPLICIT_BPR)
-        yield f"implicit's BPR is best at iteration {iteration}: validation NDCG@20 {score:.4f} after {seconds:.1f} s"
+    def ranks(self) -> Figures:
+        """InvCF at batch 8,192 in one process, and on two `ddp` ranks with half the cores each."""
+
+        def on_two_ranks() -> float:
+            settings = self._settings("invcf", 8192, 800_000) | {"parallel": "ddp", "refit": False}
+            settings |= {"data": self._whole().path, "out": self._work / "ranks"}
+            command = [sys.executable, *_TORCHRUN, "--nproc_per_node=2", "-m", "distrib", "train"]
+            subprocess.run(
+                [*command, *(f"{key}={value}" for key, value in settings.items())],
+                env=os.environ | {"OMP_NUM_THREADS": str(max(1, team.size() // 2))},
+                stdout=subprocess.DEVNULL,
+                check=True,
+            )
+            return Run(self._work / "ranks").metrics["train"]["rows_per_second"]
+
+        return self._race(one_process=lambda: self._rate("invcf", 8192, 800_000), two_ranks=on_two_ranks)
+
+    def serial(self) -> Figures:
+        """On one thread, the share of training that is outside the kernels that threads share. It bounds their gain."""
+        run, seconds, figures = team.run, [], {}
+
+        def timed(*arguments: Any) -> None:
+            start = time.perf_counter()
+            run(*arguments)
+            seconds.append(time.perf_counter() - start)
+
+        for method, size, rows in (("invcf", 1024, 400_000), ("invcf", 8192, 400_000), ("bpr", 131072, 5_000_000)):
+            settings = self._settings(method, size, rows) | {"train.workers": 0}
+            # The first run loads the kernels.
+            self._rate(method, size, 1)
+            seconds.clear()
+            with threads.torch_threads(1), patch.object(team, "run", timed):
+                summary = measure.trained(self._whole(), self._work / "run", settings).metrics["train"]
+            share = 1 - sum(seconds) / summary["seconds"]
+            figures[f"{method}, batch {size}"] = {"one_thread": summary["rows_per_second"], "serial_share": share}
+        return figures
+
+    def recbole(self) -> Figures:
+        """Our BPR, and our TIDE on a synthetic log with times, against RecBole's BPR, each at its best batch size."""
+        figures = {}
+        for method, dataset in (("bpr", self._whole()), ("tide", self._synthetic())):
+            history, seconds = History(dataset, ["train"]), 3 * self._length
+            ours = self._by_batch_size(method, dataset)
+            theirs = peers.run("recbole", "rates", history, model="BPR", batch_sizes=BATCH_SIZES, seconds=seconds)
+            rates = {"popshift": ours, "recbole": dict(zip(BATCH_SIZES, theirs, strict=True))}
+            figures[method] = rates | {"ratio": max(ours.values()) / max(theirs)}
+        return figures
+
+    def top_k(self) -> Figures:
+        """Users a second, for everyone's top 20 with their own items masked."""
+        run = measure.trained(self._whole(), self._work / "ranking", {"method": "softmax", "train.epochs": 1})
+        return self._race(
+            popshift=lambda: top_k_rate(run, measure.CPU),
+            implicit=lambda: peers.run("implicit", "top_k_rate", self._history(), k=20),
+        )
+
+    def time_to_accuracy(self) -> Figures:
+        """The first epoch that passes the best validation NDCG@20 of implicit's BPR, or else the best epoch."""
+        figures = {"implicit": self._implicit_best(IMPLICIT_BPR)}
         for method, epochs in (("softmax", 6), ("bpr", 20)):
             settings = {"method": method, "train.epochs": epochs, "device": "cpu", "overwrite": True}
             curve = measure.trained(self._split(), self._work / "run", settings).metrics["train"]["curve"]
-            if point := next((point for point in curve if point["valid"] >= score), None):
-                ours = point["seconds"]
-                yield f"{method} passes it in epoch {point['epoch']}, after {ours:.1f} s: {ours / seconds:.2f}×"
-            else:
-                yield f"{method} reaches only {max(point['valid'] for point in curve):.4f} in {epochs} epochs"
+            passing = [point for point in curve if point["valid"] >= figures["implicit"]["valid"]]
+            point = passing[0] if passing else max(curve, key=lambda point: point["valid"])
+            figures[method] = {key: point[key] for key in ("valid", "epoch", "seconds")} | {"passes": bool(passing)}
+        return figures
 
-    def tune_implicit(self) -> Iterator[str]:
-        for rate, penalty in [(0.05, 0.01), (0.05, 0.001), (0.15, 0.01), (0.15, 0.001)]:
-            settings = IMPLICIT_BPR | {"learning_rate": rate, "regularization": penalty}
-            yield "{}: NDCG@20 {:.4f} at iteration {}".format(settings, *self._implicit_best(settings))
+    def tune_implicit(self) -> Figures:
+        return {
+            f"rate {rate}, penalty {l2}": self._implicit_best(
+                IMPLICIT_BPR | {"learning_rate": rate, "regularization": l2}
+            )
+            for rate in (0.05, 0.15)
+            for l2 in (0.01, 0.001)
+        }
 
-    def gpu(self) -> Iterator[str]:
-        """The accuracy at each batch size is that of the best of 12 epochs, on the validation split."""
-        synthetic = measure.prepared(self._synthetic_log(), self._work / "synthetic-split")
-        for method, dataset, sizes in (
-            ("invcf", self._split(), [4096, 16384]),
-            ("tide", synthetic, [8192, 65536, 131072]),
-        ):
-            for size in sizes:
-                settings = {"method": method, "train.batch_size": size, "train.epochs": 12, "overwrite": True}
-                summary = measure.trained(dataset, self._work / "run", settings | {"device": "cuda"}).metrics["train"]
-                rate, score = summary["rows_per_second"], summary["chosen_score"]
-                yield f"{method}, batch {size:,}: {rate:,.0f} rows/s, NDCG@20 {score:.4f}"
+    def _race(self, **rates: Callable[[], float]) -> Figures:
+        """Two rates in turn, several times, since a shared machine's speed drifts. The ratio is the median one."""
+        rounds = [[rate() for rate in rates.values()] for _ in range(self._repeats)]
+        ratio = statistics.median(first / second for first, second in rounds)
+        return dict(zip(rates, zip(*rounds, strict=True), strict=True)) | {"ratio": ratio}
 
-    def _implicit_best(self, settings: dict[str, Any]) -> tuple[float, int, float]:
+    def _implicit_best(self, settings: dict[str, Any]) -> Figures:
         history, prefix = History(self._split(), ["train"]), self._work / "implicit"
         seconds = peers.run(
             "implicit", "fit", history, kind="bpr", settings=settings, save_to=str(prefix), save_every=10
@@ -107,12 +164,24 @@ class Speed:
             scores[iteration] = validation.judge(measure.ranker_of(vectors, history), 0).score
             vectors.unlink()
         best = max(scores, key=scores.__getitem__)
-        return scores[best], best, seconds[best - 1]
+        return {"valid": scores[best], "epoch": best, "seconds": seconds[best - 1]}
 
-    def _rate(self, dataset: Dataset, method: str, batch_size: int, steps: int) -> float:
-        settings = {"method": method, "train.batch_size": batch_size, "train.max_steps": steps, "device": "cpu"}
-        runs = (measure.trained(dataset, self._work / "run", settings | {"overwrite": True}) for _ in range(REPEATS))
-        return statistics.median(run.metrics["train"]["rows_per_second"] for run in runs)
+    def _by_batch_size(self, method: str, dataset: Dataset) -> dict[int, float]:
+        return {size: self._rate(method, size, min(1000 * size, 4_000_000), dataset) for size in BATCH_SIZES}
+
+    def _rate(self, method: str, batch_size: int, rows: int, dataset: Dataset | None = None) -> float:
+        run = measure.trained(dataset or self._whole(), self._work / "run", self._settings(method, batch_size, rows))
+        return run.metrics["train"]["rows_per_second"]
+
+    def _settings(self, method: str, batch_size: int, rows: int) -> dict[str, Any]:
+        steps = max(1, round(rows * self._length / batch_size))
+        return {
+            "method": method,
+            "train.batch_size": batch_size,
+            "train.max_steps": steps,
+            "device": "cpu",
+            "overwrite": True,
+        }
 
     def _whole(self) -> Dataset:
         return measure.prepared(self._log, self._work / "whole", split="none")
@@ -123,31 +192,41 @@ class Speed:
     def _history(self) -> History:
         return History(self._whole(), ["train"])
 
-    def _synthetic_log(self) -> Path:
+    def _synthetic(self) -> Dataset:
         if not (log := self._work / "synthetic.parquet").exists():
             synth(SynthOptions(out=str(log), size="tencent"))
-        return log
-
-    def _synthetic(self) -> Dataset:
-        return measure.prepared(self._synthetic_log(), self._work / "synthetic", split="none")
+        return measure.prepared(log, self._work / "synthetic", split="none")
 
 
-def _ratio(what: str, ours: float, peer: str, theirs: float, unit: str = "rows/s") -> str:
-    return f"{what}: {ours:,.0f} {unit}; {peer}: {theirs:,.0f}; {ours / theirs:.2f}×"
+def top_k_rate(run: Run, world: World) -> float:
+    scorer, users = run.scorer("served", world), np.arange(run.dataset.num_users)
+    # The first call loads kernels and indexes.
+    Ranker(scorer).top(users[:1], 20, ["train"])
+    start = time.perf_counter()
+    ranker = Ranker(scorer)
+    for block in blocks(len(users), 20):
+        ranker.top(users[block], 20, ["train"])
+    return len(users) / (time.perf_counter() - start)
 
 
 def main() -> None:
-    usual = ["invcf", "tide", "bpr", "top_k", "time_to_accuracy"]
+    usual = ["invcf", "bpr", "ranks", "serial", "top_k"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("log", type=Path, help="a log without times, such as tencent.parquet")
-    parser.add_argument("--only", nargs="+", default=usual, choices=[*usual, "tune_implicit", "gpu"])
+    parser.add_argument(
+        "--only", nargs="+", default=usual, choices=[*usual, "recbole", "time_to_accuracy", "tune_implicit"]
+    )
     parser.add_argument("--work", type=Path, help="a folder that keeps the prepared datasets")
+    parser.add_argument("--short", action="store_true", help="one brief round, with no record")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        speed = Speed(arguments.log, (arguments.work or Path(scratch)).absolute())
+        work = (arguments.work or Path(scratch)).absolute()
+        speed = Speed(arguments.log, work, *((1, 0.1) if arguments.short else (3, 1.0)))
         for name in arguments.only:
-            for line in getattr(speed, name)():
-                print(line, flush=True)
+            figures = getattr(speed, name)()
+            print(f"{name}: {json.dumps(figures)}", flush=True)
+            if not arguments.short:
+                records.save("speed", records.load("speed") | {name: figures})
 
 
 if __name__ == "__main__":
