@@ -8,7 +8,6 @@ resident pages, read every 5 ms; its whole resident peak, which also counts mapp
 
 import argparse
 import contextlib
-import io
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks import records
 from distrib import console, options
 from distrib.commands.plan import parse, plan
 from distrib.data.prepare_options import SplitOptions
@@ -66,12 +66,13 @@ def main() -> None:
     arguments, extra = parser.parse_known_args()
     job = [*JOB, *extra]
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stdout(io.StringIO()):
-            tiny = make_dataset(Path(folder) / "tiny", 2000, 500)
-            large = make_dataset(Path(folder) / "large", arguments.users, arguments.items)
+        tiny = make_dataset(Path(folder) / "tiny", 2000, 500)
+        large = make_dataset(Path(folder) / "large", arguments.users, arguments.items)
         given = options.split_arguments([f"data={large}", f"ranks_per_node={arguments.ranks}", *job])
         planned = plan(parse(given)).footprint.peaks("cpu")[1]
         measured = peaks(large, arguments.ranks, job) - peaks(tiny, arguments.ranks, job)
+    figures = {"planned": planned, "anonymous": measured[0], "with_mapped_files": measured[1]}
+    records.save("plan_memory", records.load("plan_memory") | {" ".join([f"{arguments.ranks} ranks", *extra]): figures})
     rows = [
         [name, size_text(size), size_text(planned), f"{planned / size - 1:+.0%}"]
         for name, size in zip(["Anonymous", "With mapped files"], measured, strict=True)

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import scaling_output
+from benchmarks import records, scaling_output
 from benchmarks.scaling_launch import Cluster, allocated_nodes
 from distrib import files, options, resources
 from distrib.commands.train_options import train_options
@@ -51,6 +51,7 @@ class ScalingOptions:
     steps: int = option("Timed steps at each point.", 300, minimum=1)
     ranks_per_node: int | None = option("By default, a node's GPUs or else its cores.", None, minimum=1)
     threads: int | None = option("Cores for a rank; by default, its share on the fullest node.", None, minimum=1)
+    record: str | None = option("Also keep the figures as benchmarks/results/NAME.json.", None)
     overwrite: bool = option("Replace the results in `out`.", False)
 
 
@@ -92,6 +93,8 @@ def sweep(given: ScalingOptions, train: list[str]) -> None:
         if failed:
             caption += f" Failed: {'; '.join(failed)}."
         print(scaling_output.write(folder, scaling_output.rows_of(points), caption))
+        if given.record:
+            records.save(given.record, scaling_output.rows_of(points))
         manifest = {"popshift": "scaling test", "format": 1, "options": dataclasses.asdict(given), "train": train}
         files.write_json(folder / "manifest.json", manifest)
     if failed:

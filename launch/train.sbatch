@@ -4,6 +4,7 @@
 #
 #   sbatch --nodes=2 --gpus-per-node=8 --time=4:00:00 launch/train.sbatch data=dataset out=runs/a
 #   sbatch --gpus-per-node=8 launch/train.sbatch recommend run=runs/a out=lists.parquet
+#   sbatch --gpus-per-node=8 launch/train.sbatch backtest data=s3://bucket/log out=s3://bucket/backtest
 #   METHODS="invcf tide" SEEDS="0 1 2" sbatch --array=0-5 launch/train.sbatch data=dataset out=runs/grid
 #   CONTAINER="apptainer exec --nv popshift.sif" sbatch --gpus-per-node=8 launch/train.sbatch data=dataset
 #
@@ -79,7 +80,7 @@ specialise() {
     ((task < num_methods * num_seeds)) || fail "METHODS and SEEDS make --array=0-$((num_methods * num_seeds - 1))"
     if ((${#methods[@]})); then
         name=${methods[task / num_seeds]}
-        if [[ ${arguments[0]} == backtest ]]; then chosen+=("methods=[$name]"); else chosen+=("method=$name"); fi
+        chosen+=("method=$name")
     fi
     if ((${#seeds[@]})); then
         name+=${name:+-}seed${seeds[task % num_seeds]}

@@ -21,8 +21,8 @@ SMALL_TABLE_BYTES = 32 << 20
 # Of a rank's memory, what a placement may plan to fill.
 USABLE_SHARE = 0.9
 # By device: the bytes a second at which a rank takes in others' rows, and the seconds that TorchRec adds to a step.
-# The CPU's are from benchmarks.scaling. The GPU's are assumed: a link of 200 Gbit/s, and a step that is not captured.
-_COSTS = {"cpu": (0.6e9, 2e-3), "cuda": (25e9, 2e-3)}
+# The CPU's fit InvCF's processor time on 1, 2 and 4 ranks. The GPU's are assumed: 200 Gbit/s, and no captured step.
+_COSTS = {"cpu": (0.6e9, 8e-3), "cuda": (25e9, 2e-3)}
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,7 @@ def test_array_tasks_share_a_node_and_get_their_own_outputs(slurm):
     for given, expected in {
         "evaluate run=grid out=s3://bucket/a.json": "evaluate run=grid/bpr-seed0 out=s3://bucket/bpr-seed0-a.json",
         "evaluate run=grid out=a.json": "evaluate run=grid/bpr-seed0 out=bpr-seed0-a.json",
-        "backtest data=d out=tests": "backtest data=d out=tests/bpr-seed0 methods=[bpr] seed=0",
+        "backtest data=d out=tests": "backtest data=d out=tests/bpr-seed0 method=bpr seed=0",
     }.items():
         jobs[slurm.submit_stand_in(["--array=4"], *given.split(), **grid) + "_4"] = expected
     beyond = slurm.submit_stand_in(["--array=6"], "data=d", **grid) + "_6"

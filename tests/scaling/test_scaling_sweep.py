@@ -21,7 +21,8 @@ def test_the_sweep_measures_real_ranks(dataset, tmp_path, monkeypatch):
         one, two = ({key: _number(value) for key, value in row.items()} for row in csv.DictReader(file))
     assert (one["ranks"], two["ranks"]) == (1, 2)
     assert two["efficiency"] == pytest.approx(two["rows_per_second"] / one["rows_per_second"] / 2)
-    assert two["tables_mb"] == pytest.approx(one["tables_mb"] / 2, rel=0.02)
+    # The planner may keep so small a table whole, and two thirds of the rows are users.
+    assert 0.49 < two["tables_mb"] / one["tables_mb"] < 0.68
     assert one["sent_mb"] == one["exchange_ms"] == 0
     assert all(two[f"{part}_ms"] > 0 for part in ("loading", "lookup", "loss", "update", "exchange"))
     # A rank looks up at most 3 ids a row, and about half are the other's. Each costs an id, a vector and a gradient.
