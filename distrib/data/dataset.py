@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import files
-from distrib.data.batches import Batch, mapped, spread
+from distrib.data.batches import Batch, mapped, offsets_of, spread
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.parts import TYPES, ParquetFile, Part, in_time_order
 from distrib.errors import UserError
@@ -61,11 +61,22 @@ class SplitIndex:
         # Each user's distinct items, ascending. The properties below give each such pair's state in this split.
         self.user_offsets = load_array(folder / "user_offsets.npy")  # int64 [users + 1]
         self.items = load_array(folder / "items.npy")  # int32 [pairs]
-        self.user_counts = load_array(folder / "user_counts.npy")  # [users]: liked rows
-        # The liked rows that count towards each item's popularity, with their times ascending.
-        self.item_offsets = load_array(folder / "item_offsets.npy")  # int64 [items + 1]
+        # The liked rows that count towards each item's popularity, by `item_offsets`, with their times ascending.
         self.times = load_array(folder / "times.npy") if dataset.has_times else None  # int64
         self.time_weights = load_array(folder / "time_weights.npy") if dataset.has_weights else None  # float32
+
+    @cached_property
+    def user_counts(self) -> np.ndarray:
+        """Each user's liked rows."""
+        return load_array(self._folder / "user_counts.npy").astype(np.int32)
+
+    @cached_property
+    def item_offsets(self) -> np.ndarray:
+        if self._format == 1:
+            return load_array(self._folder / "item_offsets.npy")
+        offsets = offsets_of(load_array(self._folder / "item_counts.npy"))
+        offsets.flags.writeable = False
+        return offsets
 
     @cached_property
     def liked(self) -> np.ndarray:

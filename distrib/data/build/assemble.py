@@ -120,8 +120,7 @@ class _Index:
 
     @property
     def counts(self) -> dict[Side, np.ndarray]:
-        users, offsets = (load_array(self._folder / f"{name}.npy") for name in ("user_counts", "item_offsets"))
-        return {"user": users, "item": np.diff(offsets)}
+        return {side: load_array(self._folder / f"{side}_counts.npy").astype(np.int64) for side in SIDES}
 
     def tally(self, train: "_Index") -> dict[str, int]:
         counts, warm = self.counts, train.counts

@@ -54,8 +54,8 @@ class _IndexWriter:
     def __exit__(self, *_: object) -> None:
         with self._pairs:
             np.save(self._folder / "user_offsets.npy", offsets_of(self._pair_counts))
-            np.save(self._folder / "user_counts.npy", self.user_counts)
-            np.save(self._folder / "item_offsets.npy", offsets_of(self._item_counts))
+            for side, counts in (("user", self.user_counts), ("item", self._item_counts)):
+                np.save(self._folder / f"{side}_counts.npy", counts.astype(np.min_scalar_type(counts.max())))
 
     def add_pairs(self, rows: Batch) -> None:
         """Sorted by pair, and then oldest first."""

@@ -14,7 +14,7 @@ from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
 
 # Bytes a row at the peak, of files that are being sorted and the dataset so far.
-_LEAST_BYTES, _BYTES_OF = 16, {"time": 20, "rating": 4, "weight": 12}
+_LEAST_BYTES, _BYTES_OF = 16, {"time": 12, "rating": 4, "weight": 8}
 _SAMPLE_BYTES = 1 << 16
 
 
