@@ -1,0 +1,45 @@
+"""Runs of format 1's `robust`. That release trained each on 1/dataset, and wrote its lists with `recommend k=3`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import popshift, stored
+
+from distrib.runs.run import Run
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=["mf", "lightgcn"])
+def old(request, tmp_path):
+    run = shutil.copytree(HERE / "robust" / request.param, tmp_path / "old")
+    shutil.copytree(HERE / "1" / "dataset", run / "dataset")
+    return run
+
+
+def lists_of(run):
+    out = run.with_suffix(".csv")
+    popshift("recommend", f"run={run}", f"out={out}", "k=3", "device=cpu")
+    return pd.read_csv(out)
+
+
+def test_it_serves_the_same_lists(old):
+    pd.testing.assert_frame_equal(lists_of(old), pd.read_csv(old / "lists.csv"), atol=1e-4)
+
+
+def test_it_updates(old, tmp_path):
+    later = Run(old).dataset.time_spans["test"][1] // 10**9 + 60
+    rows = pd.DataFrame({"user_id": "newcomer", "item_id": ["i1", "i6", "i11"], "rating": 5.0, "timestamp": later})
+    rows[:0].to_parquet(tmp_path / "empty.parquet")
+    rows.to_parquet(tmp_path / "day.parquet")
+    same, new = tmp_path / "same", tmp_path / "new"
+    popshift("update", f"run={old}", f"input={tmp_path / 'empty.parquet'}", f"out={same}", "device=cpu")
+    columns = ["user_id", "item_id", "rank"]
+    pd.testing.assert_frame_equal(lists_of(same)[columns], pd.read_csv(old / "lists.csv")[columns])
+    popshift("update", f"run={old}", f"input={tmp_path / 'day.parquet'}", f"out={new}", "device=cpu")
+    assert not lists_of(new).query("user_id == 'newcomer'").fallback.any()
+    before, after = (stored(Run(run).weights_path("served"))["item.weights"] for run in (same, new))
+    assert 0 < np.abs(after - before).mean() < 0.2 * np.abs(before).mean()
