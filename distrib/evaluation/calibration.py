@@ -17,7 +17,7 @@ from distrib.evaluation.selection import SelectOptions, flattening_for
 from distrib.evaluation.shift import item_weights
 from distrib.evaluation.truth import Truth
 from distrib.models.robust.blend import RETURNING, VISITING, Blended
-from distrib.models.robust.signals import lists_own_items
+from distrib.models.robust.signals import NAMES, lists_own_items
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
@@ -30,6 +30,8 @@ _ROWS_SHOWN = 3
 _HALVINGS_IN_SPLIT = 4
 # The earlier weights count as much as this many hits.
 _PRIOR_HITS = 50
+# That of `new` counts less, so that new items' selling little lowers them all and does not blur their order.
+_PRIOR_HITS_OF_NEW = 2
 _LEAST_VARIANCE = 1e-8
 _USERS_AT_ONCE = 512
 _MOST_STEPS, _MOST_HALVINGS, _SMALLEST_GAIN = 20, 10, 1e-2
@@ -47,7 +49,7 @@ def calibrate(scorer: Scorer, split: str, options: SelectOptions) -> None:
     """Changes the method's weights in place, if it has any. All ranks call it together."""
     history, method = scorer.history, scorer.method
     truth = Truth(history.dataset, split)
-    if not isinstance(method, Blended) or len(truth.users()) < FEWEST_USERS:
+    if not (options.calibrate and isinstance(method, Blended)) or len(truth.users()) < FEWEST_USERS:
         return
     cases = {RETURNING: _returns(scorer, truth)}
     if _is_later(truth):
@@ -58,10 +60,12 @@ def calibrate(scorer: Scorer, split: str, options: SelectOptions) -> None:
         # Listed apart, or a low weight would keep them from ever being tried.
         rankers.append((Ranker(scorer, allowed=is_new), _NEW_CANDIDATES))
     fitted = method.blend.weights.clone()
+    firmness = torch.full((fitted[0].numel(),), _PRIOR_HITS)
+    firmness[NAMES.index("new")] = _PRIOR_HITS_OF_NEW
     for kind, own in cases.items():
         if len(own.users) >= FEWEST_USERS:
             choices = _choices(scorer, rankers, own, truth, flattening_for(history, split, options))
-            fitted[kind] = _fit(*choices, fitted[kind].flatten().cpu(), scorer.world).view(2, -1)
+            fitted[kind] = _fit(*choices, fitted[kind].flatten().cpu(), firmness, scorer.world).view(2, -1)
     method.blend.weights.copy_(fitted)
 
 
@@ -155,7 +159,7 @@ def _gains(cases: _Cases, counts: np.ndarray, flattening: list[float]) -> np.nda
     return by_item * listed / sizes / metrics.ideal_gain(listed)
 
 
-def _fit(signals: Tensor, gains: Tensor, is_present: Tensor, prior: Tensor, world: World) -> Tensor:
+def _fit(signals: Tensor, gains: Tensor, is_present: Tensor, prior: Tensor, firmness: Tensor, world: World) -> Tensor:
     """Newton's method. A signal that never varies keeps its weight."""
 
     def total(own: Tensor) -> Tensor:
@@ -168,7 +172,7 @@ def _fit(signals: Tensor, gains: Tensor, is_present: Tensor, prior: Tensor, worl
     signals = signals - shares @ signals
     variances = total((shares @ signals.square()).sum((0, 1))) / count
     fitted, varies = prior.clone(), variances > _LEAST_VARIANCE
-    signals, stiffness, prior = signals[..., varies], _PRIOR_HITS * variances[varies], prior[varies].double()
+    signals, stiffness, prior = signals[..., varies], (firmness * variances)[varies], prior[varies].double()
     masses, flat = gains.sum(1, keepdim=True), signals.flatten(0, 1)
     found, absent = total((gains.unsqueeze(1) @ signals).double().sum((0, 1))), is_present.float().log()
 

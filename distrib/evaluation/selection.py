@@ -34,6 +34,7 @@ class SelectOptions:
         maximum=2,
     )
     users: int = option("The most validation users that an epoch is judged on.", MOST_USERS, minimum=FEWEST_USERS)
+    calibrate: bool = option("Fit the few weights of robust's score on held-out rows, or else keep the defaults.", True)
     dial: bool = option("Choose the popularity dial on the validation split and build it into the run.", False)
     default_dial: float | None = option(
         "The built-in dial where it is not chosen. By default the method's, which is 0 for the built-in ones.",

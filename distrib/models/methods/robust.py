@@ -65,13 +65,14 @@ class RobustOptions(EmbeddingOptions):
 class Robust(Blended, Method):
     Options = RobustOptions
     ranks_by_history = ranks_new_items = True
+    is_propagated = False
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)
         catalog = history.dataset.catalog
         self._content = catalog and Content(catalog)
         self.taste_width = options.dim * (2 if catalog else 1)
-        self.blend = Blend(history, *signals.default_weights(history.dataset.has_times, options.without))
+        self.blend = Blend(history, options.without)
 
     @classmethod
     def derive(cls, options: RobustOptions, history: History) -> dict[str, Any]:
@@ -87,7 +88,9 @@ class Robust(Blended, Method):
 
     def tables(self) -> list[Table]:
         frozen: dict[str, Any] = {"dim": 2 * self.options.neighbours, "init_std": 0, "frozen": True, "by_name": True}
-        tables = [self.table("item", "item"), self.table(neighbours.TABLE, "item", **frozen)]
+        # A user's row serves only to pass their items' vectors on to each other.
+        own = self.encoder() if self.is_propagated else [self.table("item", "item")]
+        tables = [*own, self.table(neighbours.TABLE, "item", **frozen)]
         return [*tables, self.table(content.TABLE, None, num_nodes=self._content.num_rows)] if self._content else tables
 
     def fill(self, tables: Any) -> None:
@@ -98,6 +101,8 @@ class Robust(Blended, Method):
 
     def needs(self, sizes: Sizes) -> Needs:
         dim, ids = self.options.dim, {"item": sizes.rows * (1 + self.options.context), neighbours.TABLE: 0}
+        if self.is_propagated:
+            ids["user"] = sizes.rows
         if self._content:
             ids[content.TABLE] = self._content.lookups(sizes.rows, self.options.context)
         floats = 4 * sizes.rows * (sizes.rows // sizes.groups) + 2 * sum(ids.values()) * dim
@@ -118,6 +123,8 @@ class Robust(Blended, Method):
             "seen": targets.int() == targets.int().mT,
             "offsets": self._log_chances(rows),
         }
+        if self.is_propagated:
+            draw["user"] = Ids("user", rows.users)
         return draw | self._content.draw(rows, context, is_other) if self._content else draw
 
     def loss(self, batch: Batch) -> Tensor:

@@ -1,11 +1,14 @@
 """A score that is a weighted sum of a few signals, whose weights are fitted on held-out rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
+from distrib.models.robust import signals
 from distrib.models.scoring import ReadAt
 
 RETURNING, VISITING = range(2)
@@ -21,10 +24,10 @@ class Blend(torch.nn.Module):
 
     weights: Tensor  # [kinds, 2, signals]
 
-    def __init__(self, history: History, returning: list[float], visiting: list[float]) -> None:
+    def __init__(self, history: History, without: Sequence[str]) -> None:
         super().__init__()
         self._end_time = history.end_time
-        levels = torch.tensor([returning, visiting])
+        levels = torch.tensor(signals.default_weights(history.dataset.has_times, without))
         self.register_buffer("weights", torch.stack([levels, torch.zeros_like(levels)], 1))
 
     def kinds(self, histories: UserHistories) -> np.ndarray:
@@ -39,7 +42,10 @@ class Blend(torch.nn.Module):
     def of_users(self, histories: UserHistories) -> Tensor:
         """[users, signals]"""
         own = self.weights.cpu().numpy()[self.kinds(histories)]
-        return torch.from_numpy(own[:, 0] + self.slopes(histories)[:, None] * own[:, 1]).to(self.weights.device)
+        weights = own[:, 0] + self.slopes(histories)[:, None] * own[:, 1]
+        # Among items that the fit saw few of, such as one category's, a negative weight would list the worst first.
+        weights[:, signals.COSINES] = weights[:, signals.COSINES].clip(min=0)
+        return torch.from_numpy(weights).to(self.weights.device)
 
 
 class Blended:

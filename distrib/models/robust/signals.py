@@ -40,7 +40,7 @@ _DEFAULT_WEIGHTS = {
     "habit": (1.2, 0.8, 1.2),
 }
 NAMES = tuple(_DEFAULT_WEIGHTS)
-OF_ITEMS, NEAR, OF_OWN = slice(3, 6), 6, slice(7, 9)
+COSINES, OF_ITEMS, NEAR, OF_OWN = slice(3), slice(3, 6), 6, slice(7, 9)
 
 _TIME_SCALES_IN_SPAN = 500
 _TIMES_SAMPLED = 100_000
