@@ -76,7 +76,12 @@ def _describe(metrics: Mapping[str, Any]) -> str:
     overall, periods = metrics["overall"], metrics["periods"]
     rows = [[period["start"][:19].replace("T", " "), *cells(period)] for period in periods] + [["All", *cells(overall)]]
     lines = [console.table(["NDCG@20 from (UTC)", "Users", *overall["scores"]], rows)]
+    scored = [period for period in periods if period["scores"][POPULAR]["users"]]
     for name, lift in overall["lift"].items():
-        ahead = sum((period["lift"][name]["value"] or 0) > 0 for period in periods)
-        lines.append(f"{name}'s lift is {describe_lift(lift)}; it leads in {ahead} of {len(periods)} periods.")
+        ahead = sum(_leads(name, period) for period in scored)
+        lines.append(f"{name}'s lift is {describe_lift(lift)}; it leads in {ahead} of {len(scored)} periods.")
     return "\n".join(lines)
+
+
+def _leads(name: str, period: Mapping[str, Any]) -> bool:
+    return period["scores"][name][NDCG] > period["scores"][period["lift"][name]["baseline"]][NDCG]

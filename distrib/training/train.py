@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from distrib import files
 from distrib.console import logger
 from distrib.data.history import History
 from distrib.evaluation import results, traits
@@ -12,7 +13,7 @@ from distrib.runs.claim import claimed
 from distrib.runs.manifest import Role
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Run, Trained, open_run
-from distrib.training import footprint, preemption
+from distrib.training import checkpoints, footprint, preemption
 from distrib.training.claim import TrainJob
 from distrib.training.loop import Outcome
 from distrib.training.walk import OnEpoch, Walk
@@ -47,6 +48,7 @@ def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
     walk = Walk(run.path, options, world)
     fit = _fit(run, walk, world, on_epoch)
     summary, scored, unlearnt = _summary(fit, walk), walk.chosen, dataset.splits[1:]
+    world.on_first(lambda: _prune_other_walks(run.path / "checkpoints", fit.step))
 
     def score(splits: tuple[str, ...]) -> results.Results:
         return results.score_model(
@@ -70,6 +72,12 @@ def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
         learn(unlearnt)
     models["served"] = walk.trained
     world.on_first(lambda: run.finish(models, scored, walk.chosen, metrics | {"train": summary}), patient=True)
+
+
+def _prune_other_walks(folder: files.Location, step: int) -> None:
+    """A stage is named after the fit's step that it follows, as a longer fit must not resume a shorter one's."""
+    own = [each for each in files.children(folder) if each.name.startswith("fit-") or f"_{step}-" in each.name]
+    checkpoints.prune(folder, keep=own)
 
 
 def _summary(fit: Outcome, walk: Walk) -> dict[str, Any]:

@@ -57,18 +57,19 @@ def test_on_news_popular_is_the_last_hours_list_at_the_start_of_the_test(tmp_pat
 
 
 def test_the_half_life_follows_the_log_from_night_to_night(tmp_path):
-    """Lasting favourites, and from hour 100 on a new hit each five hours."""
+    """Lasting favourites, and from hour 100 on a story each hour too."""
     random = np.random.default_rng(0)
     hours = np.sort(random.uniform(0, 120, 6000))
-    items = np.where((hours > 100) & (random.random(6000) < 0.6), 1000 + hours // 5, random.geometric(0.05, 6000))
+    stories = 1000 + hours - random.exponential(2, 6000)
+    items = np.where((hours > 100) & (random.random(6000) < 0.6), stories, random.geometric(0.05, 6000))
     rows = pd.DataFrame(
         {"user_id": range(6000), "item_id": items.astype(int), "timestamp": (hours * HOUR).astype(int) + 10**9}
     )
-    calm = distrib.train(rows[hours < 103], tmp_path / "calm", method="popular", options={"ratios": [6, 2, 2]})
-    lively = distrib.update(calm, rows[(hours >= 103) & (hours < 105)], tmp_path / "lively")
+    calm = distrib.train(rows[hours < 104], tmp_path / "calm", method="popular", options={"ratios": [6, 2, 2]})
+    lively = distrib.update(calm, rows[(hours >= 104) & (hours < 106)], tmp_path / "lively")
     scored, served = Run(calm.path).manifest.scored_half_life, Run(lively.path).manifest.half_life
     assert served < scored / 2
-    assert lively.recommend("stranger", 1).items == [1020]
+    assert lively.recommend("stranger", 1).items[0] > 1100
 
 
 def test_a_runs_own_lists_meet_the_same_fresh_baselines(dataset, tmp_path):
