@@ -48,6 +48,7 @@ class Model:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(randomness.key_of(seed, "dense"))
             self.method = method_class(method.name)(method, history)
+        self.method.is_propagated = BACKBONES[backbone.name].propagates
         self.specs = self.method.tables()
         self.backbone = BACKBONES[backbone.name](backbone, history)
         self._encoders: dict[str, dict[Side, Table]] = {}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from distrib import files
 from distrib.errors import UserError
+from distrib.runs.migrate import migrated
 
 FORMAT = 2
 # The fit on the train split; the walk's model at the start of the last split, if it is another; and the walk's end.
@@ -37,6 +38,7 @@ class Manifest:
     first_epochs: float | None = None  # that the fit chose
     baselines: dict[str, float | None] = field(default_factory=dict)  # their half-lives on the last split
     next_baselines: dict[str, float | None] = field(default_factory=dict)  # and on the rows after it
+    averaging: dict[str, int] | None = None  # that its stored vectors still need; see migrate.py
     # Of an update:
     updated_from: dict[str, Any] | None = None
     updates: int = 0
@@ -47,9 +49,10 @@ class Manifest:
         del stored["popshift"]
         stored.setdefault("scored_half_life", stored.get("half_life"))
         try:
+            stored = migrated(stored)
             models = {role: StoredModel(**model) for role, model in stored.pop("models", {}).items()}
             return cls(**stored, models=models)
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, KeyError) as error:
             raise UserError(f"{folder / 'manifest.json'} is damaged: {error}") from error
 
     def write(self, folder: files.Location) -> None:

@@ -9,9 +9,9 @@ metrics.json, tensorboard/, and after `update catalog=`, ranked_before.npy
 
 import dataclasses
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
 from distrib.ranking.scorer import Scorer
 from distrib.runs.manifest import FORMAT, Buffers, Manifest, Role, StoredModel
+from distrib.runs.migrate import AveragedWeights
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
 
@@ -43,6 +44,7 @@ class Trained:
     checkpoint: Location
     splits: tuple[str, ...]
     buffers: Buffers = field(default_factory=dict)  # these replace the checkpoint's
+    read: Callable[[Location, World], StoredWeights] = StoredWeights  # another where they need a migration
 
     @classmethod
     def found_in(cls, folder: Location, stored: StoredModel) -> "Trained":
@@ -142,7 +144,11 @@ class Run:
         return tuple(self.manifest.models[self.role_for(split)].splits) != learnt_before(self.dataset, split)
 
     def trained(self, role: Role) -> Trained:
-        return Trained.found_in(self.path / "models", self.manifest.models[role])
+        trained = Trained.found_in(self.path / "models", self.manifest.models[role])
+        if averaging := self.manifest.averaging:
+            history = History(self.dataset, trained.splits)
+            return dataclasses.replace(trained, read=partial(AveragedWeights, history=history, **averaging))
+        return trained
 
     def model(self, role: Role) -> Model:
         return model_of(self.options, History(self.dataset, self.manifest.models[role].splits))
@@ -170,6 +176,7 @@ class Run:
         self.update_manifest(
             format=FORMAT,
             finished=True,
+            averaging=None,
             models={role: model.stored for role, model in models.items()},
             half_life=chosen.half_life,
             dial=chosen.dial,
@@ -198,7 +205,7 @@ def model_of(options: TrainOptions, history: History) -> Model:
 
 
 def open_scorer(model: Model, trained: Trained, world: World, half_life: float | None) -> Scorer:
-    stored = StoredWeights(files.current(trained.checkpoint), world)
+    stored = trained.read(files.current(trained.checkpoint), world)
     stored.check_shapes({spec.name: [spec.num_rows, spec.dim] for spec in model.specs})
     trained.load_dense(stored, method_state(model.method.to(world.device)))
     return Scorer(model, stored, world, half_life)

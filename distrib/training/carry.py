@@ -7,7 +7,6 @@ import numpy as np
 from distrib.data.dataset import Side
 from distrib.models.table import Table
 from distrib.runs.run import Trained
-from distrib.runs.weights import StoredWeights
 from distrib.training.learner import Learner
 
 
@@ -15,7 +14,7 @@ def carry_over(
     earlier: Trained, old_specs: Sequence[Table], old_codes: Mapping[Side, np.ndarray] | None, learner: Learner
 ) -> None:
     """Old ids keep their rows and their Adagrad sums. New ids keep their initial values, as frozen tables do."""
-    stored = StoredWeights(earlier.checkpoint, learner.world)
+    stored = earlier.read(earlier.checkpoint, learner.world)
     stored.check_shapes({spec.name: [spec.num_rows, spec.dim] for spec in old_specs})
     for old in old_specs:
         if old.frozen or (shard := learner.tables.shards.get(old.name)) is None:

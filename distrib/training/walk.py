@@ -29,6 +29,7 @@ from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Chosen, Trained, model_of, open_scorer
+from distrib.runs.weights import StoredWeights
 from distrib.training import footprint, settings
 from distrib.training.carry import carry_over, same_rows
 from distrib.training.learner import Learner
@@ -162,7 +163,7 @@ class Walk:
     def _carry(self, name: str, old: Sequence[Table], old_codes: Mapping[Side, np.ndarray] | None) -> None:
         """A stage with nothing to learn. Where the tables stay as they are, so does the checkpoint."""
         self.summary = {"steps": 0, "seconds": 0.0, "rows_per_second": 0.0, "epochs": 0, "curve": []}
-        if old_codes or not same_rows(old, self.model.specs):
+        if old_codes or self.trained.read is not StoredWeights or not same_rows(old, self.model.specs):
             self._continue(name, old, old_codes, self._whole_stream(), 0)
         else:
             self.trained = dataclasses.replace(self.trained, splits=self.model.history.splits)
