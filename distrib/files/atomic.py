@@ -112,6 +112,9 @@ def copy_file(source: Location, target: Location) -> None:
         except OSError:
             shutil.copyfile(source, target)
             flush(target)
+    elif isinstance(target, Path):
+        with source.open("rb") as stored, target.open("wb") as copy:
+            shutil.copyfileobj(stored, copy, _CHUNK_BYTES)
     elif origin is destination and (size_of(source) or 0) <= LARGEST_S3_COPY:
         origin.copy_file(source_path, target_path)
     else:
