@@ -72,7 +72,7 @@ def run_rank(rank: int, environment: dict[str, Any], output: int, job: dict[str,
         rows, real = staged.rows, staged.rows.weights > 0
         if real.any():
             pairs = (rows.users[real] << 32 | rows.items[real]).tolist()
-            line = json.dumps([len(learner.model.history.splits), int(rows.epoch), int(rows.key), pairs])
+            line = json.dumps([len(learner.model.history.splits), int(rows.epoch), rows.key, pairs])
             with open(f"{job['log']}.{rank}", "a") as log:
                 print(line, file=log)
 

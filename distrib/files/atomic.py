@@ -140,7 +140,8 @@ def remove(location: Location) -> None:
             return location.unlink()
         remove(location / "manifest.json")
         if isinstance(location, Path):
-            shutil.rmtree(location)
+            # NFS keeps a file that is still mapped, and its folder with it.
+            shutil.rmtree(location, ignore_errors=True)
         else:
             location.filesystem.delete_dir(location.key)
 

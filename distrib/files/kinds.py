@@ -123,14 +123,14 @@ def holds(location: Location, kind: str) -> bool:
         parts = [each for each in children(location) if re.fullmatch(_PART, each.name)]
         return not kind_of(location) and bool(parts) and holds(parts[0], kind)
     try:
-        return kind in _FILE_KINDS and location.is_file() and _FILE_KINDS[kind](location)
+        return kind in FILE_KINDS and location.is_file() and FILE_KINDS[kind](location)
     except (ValueError, pa.ArrowException):
         return False
 
 
 def file_kind(file: Location) -> str | None:
     """What one of our single files holds, such as `recommendations`; None for any other file."""
-    return next((kind for kind in _FILE_KINDS if holds(file, kind)), None)
+    return next((kind for kind in FILE_KINDS if holds(file, kind)), None)
 
 
 def _head(file: Location, size: int = 1 << 16) -> bytes:
@@ -181,7 +181,7 @@ def _is_synthetic_log(file: Location) -> bool:
     )
 
 
-_FILE_KINDS: dict[str, Callable[[Location], bool]] = {
+FILE_KINDS: dict[str, Callable[[Location], bool]] = {
     "recommendations": _is_recommendations,
     "evaluation": _is_evaluation,
     "report": _is_report,

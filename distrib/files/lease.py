@@ -90,7 +90,7 @@ def leased(out: Location) -> Iterator[None]:
 
 class Lease:
     def __init__(self, out: Location) -> None:
-        self.out, self.token = out, new_token()
+        self.out, self.token = out, f"{os.getpid():08x}{new_token()[:8]}"
         self._renewals = 0  # 0 while it only asks for the lease
         self._ended = False
         self._mutex = threading.Lock()
@@ -163,11 +163,17 @@ def _witness(token: str) -> Path:
 
 
 def _is_alive_here(token: str) -> bool | None:
-    """None for a writer on another node."""
+    """None where that cannot be told, as for a writer on another node."""
+    import psutil
+
     witness = _witness(token)
     if not os.access(witness, os.W_OK):
         return None
     if is_locked(witness):
         return True
+    # Some file systems accept a lock and do nothing.
+    with suppress(psutil.NoSuchProcess):
+        if psutil.Process(int(token[:8], 16)).status() != psutil.STATUS_ZOMBIE:
+            return None
     witness.unlink(missing_ok=True)
     return False

@@ -11,11 +11,12 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from distrib.errors import UserError
 from distrib.files import atomic, cache, kinds, lease
-from distrib.files.paths import Location, S3Path, entries, is_within, location_of, new_token
+from distrib.files.paths import Location, S3Path, entries, is_within, location_of, new_token, size_of
 
 Inputs = Iterable[str | Location | None]
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -71,11 +72,12 @@ class Output:
         names = self._entries() if out.is_dir() else None
         if names == []:
             return False
-        is_ours = kinds.holds(out, self.kind)
+        # An empty file, such as mktemp makes, has nothing to lose.
+        is_ours = kinds.holds(out, self.kind) or (self.kind in kinds.FILE_KINDS and size_of(out) == 0 and out.is_file())
         replaced = {out} if names is None else {out / name for name in kinds.own_files(out, names) if is_ours}
         for given in self._inputs:
             source = location_of(given).resolve()
-            if is_within(source, out) and any(is_within(each, source) for each in replaced):
+            if is_within(source, out) and any(is_within(each, source) or _matches(each, source) for each in replaced):
                 raise UserError(f"writing to {out} would replace the input {given}; choose another out=")
         if not is_ours:
             raise UserError(f"{out} holds something that is not {self._noun}; choose another out=")
@@ -121,8 +123,7 @@ class Output:
         try:
             yield folder
         finally:
-            with suppress(OSError):
-                atomic.remove(folder)
+            atomic.remove(folder)
 
     def set_aside(self, folder: Location, suffix: str = "partial") -> Location:
         """Moves it out of a workspace, or copies it from anywhere else."""
@@ -195,8 +196,7 @@ class Output:
                 (first / "a").replace(first / "b")
                 first.rename(second)
             except OSError as error:
-                with suppress(OSError):
-                    atomic.remove(first)
+                atomic.remove(first)
                 raise UserError(
                     f"cannot write {self.location}: its file system cannot rename ({error.strerror}); "
                     "choose another disk, or give a bucket's s3:// address in place of its mount"
@@ -205,9 +205,7 @@ class Output:
     def _clear_up(self) -> None:
         self._follow_journal()
         for leftover in self.found_aside("partial"):
-            # NFS cannot remove a file that is still open. The next writer will.
-            with suppress(OSError):
-                atomic.remove(leftover)
+            atomic.remove(leftover)
 
     def _publish_file(self, source: Location) -> None:
         out = self.location
@@ -262,6 +260,10 @@ class Output:
 def _clash(theirs: str, ours: str) -> bool:
     """Whether both entries cannot be in one folder."""
     return f"{theirs}/".startswith(f"{ours}/") or (not theirs.endswith("/") and ours.startswith(f"{theirs}/"))
+
+
+def _matches(file: Location, glob: Location) -> bool:
+    return fnmatchcase(str(file), str(glob))
 
 
 def _is_link(location: Location) -> bool:

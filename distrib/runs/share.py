@@ -96,8 +96,9 @@ def _write_file(path: Location, tensors: Mapping[str, _Scaled]) -> tuple[int, st
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     digest = hashlib.sha256()
+    start = memoryview(len(text).to_bytes(8, "little") + text)
     with files.create_part(path) as stream:
-        for piece in itertools.chain([len(text).to_bytes(8, "little") + text], *map(_Scaled.pieces, tensors.values())):
+        for piece in itertools.chain([start], *map(_Scaled.pieces, tensors.values())):
             digest.update(piece)
             stream.write(piece)
             # Uploads would otherwise queue up in memory.

@@ -54,9 +54,7 @@ def _remove(checkpoints: list[Location]) -> None:
         if isinstance(checkpoint, Path):
             # Moved first, so that a kill cannot leave half a checkpoint under its name.
             checkpoint = checkpoint.rename(str(files.temporary_in(checkpoint.parent)))
-        # NFS keeps a file that is still mapped, and its folder with it, for a later job to remove.
-        with suppress(OSError):
-            files.remove(checkpoint)
+        files.remove(checkpoint)
 
 
 class Checkpoints:

@@ -112,7 +112,9 @@ class Search:
         return {key: shortened(distribution, asked[key]) for key, distribution in self._distributions.items()}
 
     def clear(self) -> None:
-        files.remove(self._scratch)
+        """The scratch folder itself stays, since other nodes may remember its name."""
+        for trial in files.children(self._scratch):
+            files.remove(trial)
 
     def _study(self, earlier: Sequence[Trial]) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)

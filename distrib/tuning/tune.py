@@ -5,6 +5,7 @@ import math
 import time
 from typing import NamedTuple
 
+from distrib import files
 from distrib.console import logger
 from distrib.errors import UserError
 from distrib.files import Location
@@ -47,6 +48,7 @@ def tune(options: TuneOptions) -> Tuned:
             gc.collect()
             if world.on_first(lambda: time.monotonic() > deadline):
                 break
+        world.on_first(lambda: files.remove(folder / "running"))
         if best is None:
             raise UserError(f"all {len(trials)} trials diverged; lower the range with search.method.rate=")
     return Tuned(out, trials, best)

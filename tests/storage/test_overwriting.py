@@ -1,6 +1,8 @@
 """`overwrite=true`, for each command: it replaces what that command wrote, and nothing else."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -198,8 +200,23 @@ def test_every_command_reads_and_writes_s3_as_it_does_a_disk(home, log, s3_bucke
         assert files.own_files(bucket / OUTS[name]) == entries(bucket / OUTS[name]), name
     files.write_bytes(bucket / "run" / "notes.txt", b"mine")
     replaced = distrib.train(str(bucket / "dataset"), str(bucket / "run"), method="popular", overwrite=True)
-    assert distrib.evaluate(replaced)["test"]["users"] and distrib.load(replaced.path).recommend("u1")
+    assert distrib.evaluate(replaced.path)["test"]["users"] and distrib.load(replaced.path).recommend("u1")
     assert (bucket / "run" / "notes.txt").read_bytes() == b"mine"
     for name in OUTS:
         with pytest.raises(UserError, match="give a local path or an s3:// address"):
             popshift(*command(name, home), f"out=gs://bucket/{OUTS[name]}")
+
+
+def test_the_manuals_commands_run(home, s3_bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("POPSHIFT_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    pq.read_table(home / "log.parquet").to_pandas().to_csv("ratings.csv", index=False)
+    shutil.copytree(home / "dataset", "dataset")
+    files.write_bytes(files.location_of(s3_bucket) / "events/0.parquet", (home / "log.parquet").read_bytes())
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("checkpoints.md", "tuning.md"))
+    lines = re.findall(r"^(?:popshift |torchrun \S+ (?:-m distrib |launch/))(.*)", text, re.MULTILINE)
+    assert len(lines) == 8
+    for line in lines:
+        name, *arguments = shlex.split(line.replace("train.py", "train").replace("s3://shop", s3_bucket), comments=True)
+        shorter = {"train": QUICK, "tune": [*QUICK[2:], "trials=1"]}.get(name, [])
+        popshift(name, *arguments, *shorter)

@@ -52,6 +52,7 @@ def test_only_the_commands_own_files_are_replaced(home):
         ("out", {"kind": "dataset"}, "not a popshift dataset"),
         ("out", {"inputs": [str(home / "out/deep/b")]}, "would replace the input"),
         ("out", {"inputs": [home / "out"]}, "would replace the input"),
+        ("out", {"inputs": [home / "out/deep/*"]}, "would replace the input"),
         ("out/deep", {}, "the export's own files"),
         ("out/notes.txt", {}, "not a popshift export"),
     ]:
@@ -170,6 +171,19 @@ def test_of_writers_that_start_together_one_writes_at_a_time(home, on_other_node
     for thread in threads:
         thread.join()
     assert set(outcomes) == {1, "refused"} and not entries(home)
+
+
+def test_a_live_writer_is_not_taken_for_dead_where_flock_does_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "is_locked", lambda path: False)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    with files.Output(tmp_path / "out", "export", True).held(), pytest.raises(UserError, match="job is writing"):
+        publish(tmp_path / "out", NEW)
+
+
+def test_an_empty_file_may_be_replaced(tmp_path):
+    (tmp_path / "top.csv").touch()
+    files.Output(tmp_path / "top.csv", "recommendations", True).write(b"new")
+    assert held(tmp_path) == {"top.csv": b"new"}
 
 
 def test_a_silent_writer_is_taken_over_and_then_publishes_nothing(home, on_other_nodes, monkeypatch):
