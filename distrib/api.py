@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from distrib.commands.printing import printing_events
 from distrib.data.dataset import Dataset
+from distrib.files import S3Path
 from distrib.options import build, flatten
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Location = str | os.PathLike[str]
+Location = str | os.PathLike[str] | S3Path
 Log = Location | ArrowStream | Mapping[str, Any]
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -71,7 +72,7 @@ def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpa
     from distrib.data.tables import prepare_table
 
     given = flatten(options)
-    if isinstance(log, str | os.PathLike):
+    if isinstance(log, str | os.PathLike | S3Path):
         return command.prepare(build(command.PrepareOptions, given | _given(input=log, out=out, overwrite=overwrite)))
     return prepare_table(log, out, build(SplitOptions, given), overwrite)
 
@@ -200,7 +201,7 @@ def _given(**values: Any) -> dict[str, Any]:
 
 
 def _folder(run: "Recommender | Location") -> Location:
-    return run if isinstance(run, str | os.PathLike) else run.path
+    return run if isinstance(run, str | os.PathLike | S3Path) else run.path
 
 
 @contextmanager
@@ -208,7 +209,7 @@ def _located(log: Log) -> Iterator[Location]:
     """A table is handed to the commands as a file that lasts as long as the block."""
     from distrib.data.tables import arrow_of
 
-    if isinstance(log, str | os.PathLike):
+    if isinstance(log, str | os.PathLike | S3Path):
         yield log
         return
     with tempfile.TemporaryDirectory(prefix="popshift-") as folder:

@@ -185,7 +185,7 @@ class Run:
             baselines=scored.baselines,
             next_baselines=chosen.baselines,
         )
-        for stale in set(folder.iterdir()) - {folder / checkpoint.name for checkpoint in checkpoints}:
+        for stale in set(files.children(folder)) - {folder / checkpoint.name for checkpoint in checkpoints}:
             files.remove_output(stale, "checkpoint")
 
 
