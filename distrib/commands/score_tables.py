@@ -17,7 +17,8 @@ def describe_splits(results: Results, name: str, k: int) -> str:
         return "No rows were held out, so there is nothing to score."
     rankings = {f"{name} {mode}": splits for mode, splits in results.get("modes", {}).items()} or {name: results}
     baselines = {baseline: results[baseline] for baseline in (POPULAR, BUY_AGAIN) if baseline in results}
-    rows, notes = {}, []
+    rows: dict[str, Results] = {}
+    notes = []
     for split in results[POPULAR]:
         rows |= {f"{split}: {label}": splits[split] for label, splits in (rankings | baselines).items()}
         rivals = {baseline: splits[split] for baseline, splits in baselines.items()}

@@ -81,7 +81,7 @@ def _prune_other_walks(folder: files.Location, step: int) -> None:
 
 
 def _summary(fit: Outcome, walk: Walk) -> dict[str, Any]:
-    summary = walk.summary | {
+    summary: dict[str, Any] = walk.summary | {
         "chosen_step": fit.step,
         "chosen_epoch": walk.chosen.epochs,
         "chosen_score": fit.validated and fit.validated.score,

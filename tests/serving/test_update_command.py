@@ -125,6 +125,22 @@ def test_no_file_keeps_a_forgotten_user(method, days, tmp_path):
     assert new.metrics["before"][method]["ndcg@20"] > 1.2 * new.metrics["before"]["popular"]["ndcg@20"]
 
 
+@pytest.mark.parametrize("has_one", [True, False])
+def test_a_new_catalogue_is_ranked_from_then_on_and_not_in_before(has_one, days, tmp_path):
+    items = [(f"i{item}", f"taste{item % TASTES}") for item in range(199)]
+    first = write_log(tmp_path / "first.csv", items, ["item_id", "category"])
+    more = write_log(
+        tmp_path / "more.csv", [*items, ("novelty", "taste0"), ("unsold", "taste1")], ["item_id", "category"]
+    )
+    old = train(days[0], tmp_path / "old", "method.dim=16", "train.epochs=2", *[f"catalog={first}"] * has_one)
+    new = update(old, days[1], tmp_path / "new", f"catalog={more}")
+    assert "unsold" in by_user(recommended(new, "k=999", users=["u1"]))["u1"]
+    served = distrib.evaluate(old.path, days[1])["before"]["robust"]
+    for before in (new.metrics["before"]["robust"], distrib.evaluate(new.path)["before"]["robust"]):
+        assert before["ndcg@20"] == pytest.approx(served["ndcg@20"], abs=1e-9)
+        assert before["unrankable_share"] == served["unrankable_share"] > 0
+
+
 def test_old_ids_keep_their_rows_and_counts_take_the_nearest(days, tmp_path):
     old = train(days[0], tmp_path / "old", "method=invcf", "method.dim=8", "train.epochs=1")
     new = carried_over(old, days[1], tmp_path / "new")
