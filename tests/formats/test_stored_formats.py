@@ -52,5 +52,7 @@ def test_the_checkpoint_resumes_to_the_finished_runs_model(stored, capsys):
     with printing_events():
         resumed = training.train(TrainOptions.from_flat(run.Run(stored / "interrupted").manifest.options))
     assert "Resuming the fit from step 10." in capsys.readouterr().out
-    for model in resumed.manifest.models.values():
-        assert_same_weights(*(stored / name / "models" / model.name for name in ("interrupted", "finished")))
+    finished = run.Run(stored / "finished")
+    # Format 1 served a second fit from nothing, where the walk now goes on from the first.
+    for role in ["held_out"] if finished.manifest.format == 1 else finished.manifest.models:
+        assert_same_weights(resumed.weights_path(role), finished.weights_path(role))
