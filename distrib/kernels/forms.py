@@ -45,5 +45,9 @@ class _Known(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, by_value: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = map(torch.from_numpy, ctx.gradients), None
-        return None, None, *(gradients if by_value.item() == 1 else (each * by_value for each in gradients))
+        factor, gradients, ctx.gradients = by_value.item(), ctx.gradients, None
+        found = (
+            torch.from_numpy(own if factor == 1 else own * factor) if is_needed else None
+            for own, is_needed in zip(gradients, ctx.needs_input_grad[2:], strict=True)
+        )
+        return None, None, *found

@@ -65,19 +65,13 @@ class Pairs:
 
 
 @inline_kernel
-def _is_among(items: np.ndarray, start: int, length: int, wanted: int) -> bool:
+def _last_up_to(items: np.ndarray, start: int, length: int, wanted: int) -> int:
+    """The place of the list's last item that is not above `wanted`, or else its first."""
     while length > 1:
         half = length >> 1
         start += half * (items[start + half] <= wanted)
         length -= half
-    return length > 0 and items[start] == wanted
-
-
-@inline_kernel
-def _read_ahead(offsets: np.ndarray, items: np.ndarray, later_user: int, next_user: int) -> None:
-    prefetch(offsets.ctypes.data, later_user * offsets.itemsize)  # type: ignore[call-arg]
-    start = offsets[next_user]
-    will_read(items.ctypes.data, start * items.itemsize, (offsets[next_user + 1] - start) * items.itemsize)
+    return start
 
 
 @kernel
@@ -85,10 +79,14 @@ def mark_own(offsets: np.ndarray, items: np.ndarray, users: np.ndarray, asked: n
     """Each user [R] is asked about its own items [R, K]."""
     for row in range(len(users)):
         if row + 2 * ROWS_AHEAD < len(users):
-            _read_ahead(offsets, items, users[row + 2 * ROWS_AHEAD], users[row + ROWS_AHEAD])
+            prefetch(offsets.ctypes.data, users[row + 2 * ROWS_AHEAD] * offsets.itemsize)  # type: ignore[call-arg]
+            start, stop = offsets[users[row + ROWS_AHEAD]], offsets[users[row + ROWS_AHEAD] + 1]
+            will_read(items.ctypes.data, start * items.itemsize, (stop - start) * items.itemsize)
         start, stop = offsets[users[row]], offsets[users[row] + 1]
-        for column in range(asked.shape[1]):
-            seen[row, column] |= _is_among(items, start, stop - start, asked[row, column])
+        for column in range(asked.shape[1] if stop > start else 0):
+            seen[row, column] |= (
+                items[_last_up_to(items, start, stop - start, asked[row, column])] == asked[row, column]
+            )
 
 
 def _mark_shared(
@@ -118,11 +116,14 @@ def _walk_lists(
         for row in range(size):
             place = group * size + row
             if place + 2 * ROWS_AHEAD < len(users):
-                _read_ahead(offsets, items, users[place + 2 * ROWS_AHEAD], users[place + ROWS_AHEAD])
+                prefetch(offsets.ctypes.data, users[place + 2 * ROWS_AHEAD] * offsets.itemsize)  # type: ignore[call-arg]
+                start, stop = offsets[users[place + ROWS_AHEAD]], offsets[users[place + ROWS_AHEAD] + 1]
+                will_read(items.ctypes.data, start * items.itemsize, (stop - start) * items.itemsize)
             start, stop = offsets[users[place]], offsets[users[place] + 1]
             if stop - start > 8 * count:  # searching a very long list beats walking it
                 for column in range(count):
-                    seen[group, row, column] |= _is_among(items, start, stop - start, asked[group, column])
+                    wanted = asked[group, column]
+                    seen[group, row, column] |= items[_last_up_to(items, start, stop - start, wanted)] == wanted
                 continue
             for pair in range(start, stop):
                 match = first_column[items[pair] & (_BUCKETS - 1)]

@@ -34,7 +34,9 @@ def weighted_sum(
         [np.zeros(table.shape, np.float32) for table in tables],
     )
     given = [array_of(each) for each in (logits.seen.view(torch.uint8), weights, *logits[2:])]
-    losses, *by_offsets = found = [np.zeros_like(each) for each in given[1:]]
+    # Where the negatives' offsets need no gradient, a line for each group takes it and stays in the cache.
+    offsets_shape = given[3].shape if logits.negative_offsets.requires_grad else given[3][:, :1].shape
+    losses, *by_offsets = found = [np.zeros(own, np.float32) for own in (weights.shape, weights.shape, offsets_shape)]
 
     def differentiate(task: _Task, groups: slice) -> None:
         own = places[groups]
@@ -187,7 +189,7 @@ def _differentiate(
                     square += inner[group, halves[half, _NEGATIVE], column]
                 column_scales[term, column], column_totals[term, column] = one / np.sqrt(square), zero
         for row in range(seen.shape[1]):
-            offset_row = row if offsets.shape[1] > 1 else 0
+            offset_row, by_offset_row = row if offsets.shape[1] > 1 else 0, row if by_offset.shape[1] > 1 else 0
             for product in range(len(dots)):
                 for column in range(count):
                     products[product, column], dots[product, group, row, column] = dots[product, group, row, column], 0
@@ -226,7 +228,7 @@ def _differentiate(
                     pull = to_pull * line[1, column]
                     through_user += pull * line[0, column]
                     column_totals[term, column] += pull * line[0, column]
-                    by_offset[group, offset_row, column] += pull
+                    by_offset[group, by_offset_row, column] += pull
                 for half in range(bounds[term], bounds[term + 1]):
                     by_inner[group, halves[half, _USER], row] -= through_user / user_square
                     by_inner[group, halves[half, _ITEM], row] -= by_positive * positive / item_square

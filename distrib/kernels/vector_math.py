@@ -38,17 +38,3 @@ def exp_nonpositive(x: np.float32) -> np.float32:
     series = np.float32(1) + r * (np.float32(1) + r * (np.float32(0.5) + r * series))
     power: Any = _float_from_bits(np.int32((np.int32(twos) + 127) << 23))  # type: ignore[call-arg]
     return np.float32(0) if vanishes else series * power
-
-
-@inline_kernel
-def inner(left: np.ndarray, right: np.ndarray) -> np.float32:
-    total = left.dtype.type(0)
-    for column in range(len(left)):
-        total += left[column] * right[column]
-    return total
-
-
-@inline_kernel
-def fill(target: np.ndarray, value: np.float32) -> None:
-    for column in range(len(target)):
-        target[column] = value

@@ -43,7 +43,11 @@ FRESH = {
     for method in ("cd2an", "dice", "macr", "sam_reg", "sdro")
 } | {method: arguments(method, "mf") for method in method_names() if method not in TRAINED}
 CASES = {
-    f"{method}-{backbone}": arguments(method, backbone) for method in TRAINED for backbone in BACKBONE_CASES
+    f"{method}-{backbone}": arguments(method, backbone)
+    for method in TRAINED
+    for backbone in BACKBONE_CASES
+    # The default has no encoder for a backbone to change.
+    if method != "robust" or backbone == "mf"
 } | FRESH
 
 
@@ -135,8 +139,9 @@ def assert_same_training(run, expected):
     assert_same_weights(last_checkpoint(run), expected.checkpoint)
     losses = [[point["loss"] for point in curve] for curve in (run.metrics["train"]["curve"], expected.progress.curve)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    frozen = [spec.name for spec in run.model("held_out").specs if spec.frozen]
     for name, values in stored(last_checkpoint(run)).items():
-        if name.endswith("accumulators") and values.size:
+        if name.endswith("accumulators") and values.size and name.partition(".")[0] not in frozen:
             assert (values > 0).mean() > 0.9, f"{name} did not train"
 
 
