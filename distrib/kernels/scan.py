@@ -8,7 +8,7 @@ import numpy as np
 
 from distrib.kernels import byte_products
 from distrib.kernels.byte_products import ITEMS, MOST_ITEM_LEVEL, MOST_USER_LEVEL, OFFSET, USERS
-from distrib.kernels.jit import float_kernel, inline_kernel, kernel, tight_kernel
+from distrib.kernels.jit import float_kernel, inline_kernel, kernel
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -49,7 +49,7 @@ def scan(users: np.ndarray, packed: Arrays, link: int, place_of_item: np.ndarray
     _scan(users, link, *packed, *rough, *by_tile, *of_users, *of_tile, *lists)
 
 
-@tight_kernel
+@float_kernel
 def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
     vectors, order, scale, bias, levels, tiles, user_levels, about, firsts, starts, lanes, amounts = arrays[:12]
     active, floors, products, extras, marks, columns, scores = arrays[12:]
