@@ -82,10 +82,10 @@ def _notes(split: str, scores: Results, rivals: Mapping[str, Results], name: str
         notes.append(f"The score on {split} is stale: the model has not learnt the latest rows before it.")
     if "sampled_from" in scores:
         notes.append(
-            f"{split} covers {scores['users']:,} of {scores['sampled_from']:,} users; `popshift evaluate` covers all."
+            f"The score on {split} is for a sample of its {scores['sampled_from']:,} users; `evaluate` covers all."
         )
     if scores["dropped_repeats"]:
-        notes.append(f"{split} leaves out {scores['dropped_repeats']:,} pairs that the user already had.")
+        notes.append(f"The score on {split} leaves out {scores['dropped_repeats']:,} pairs that the user already had.")
     if (share := scores.get("unrankable_share", 0)) >= 0.001:
         notes.append(f"{share:.1%} of what users chose in {split} was unknown before it, and counts as missed.")
     return notes

@@ -1,4 +1,4 @@
-"""One phase of training, such as the held-out fit or the refit. Wherever it is interrupted, it resumes."""
+"""One phase of training: the fit, or a later stage of the walk. Wherever it is interrupted, it resumes."""
 
 import dataclasses
 import math
