@@ -1,9 +1,8 @@
 """Accuracy at a batch that feeds 64 GPUs, against the default batch's.
 
-    python -m benchmarks.scaling_batch LOG --method invcf [--factors 1 3] [--seeds 1] [TRAIN OPTION ...]
+    python -m benchmarks.scaling_batch LOG [TRAIN OPTION ...] [--method invcf] [--seeds 1] [--factors 1 2 3]
 
-The large batch is trained at the rate that `train` derives for it, or with `--factors` at those multiples of the
-method's own. Points that are in the record already are not trained again.
+The large batch is trained at each multiple of the method's rate. Points that the record has are not trained again.
 """
 
 import argparse
@@ -35,19 +34,14 @@ def main() -> None:
     parser.add_argument("log")
     parser.add_argument("--method", default="invcf")
     parser.add_argument("--batch", type=int, default=65536)
-    parser.add_argument("--factors", type=float, nargs="*")
+    parser.add_argument("--factors", type=float, nargs="+", default=[1])
     parser.add_argument("--seeds", type=int, default=1)
     arguments, extra = parser.parse_known_args()
     job = {"data": arguments.log, "method": arguments.method} | options.split_arguments(extra)
     rate, large = train_options(job).flat()["method.rate"], {"train.batch_size": arguments.batch}
-    points = {"default batch": {}} | (
-        {
-            f"{arguments.batch} at {factor:g} × the rate": large | {"method.rate": rate * factor}
-            for factor in arguments.factors
-        }
-        if arguments.factors
-        else {f"{arguments.batch} at the derived rate": large}
-    )
+    points: dict[str, dict[str, Any]] = {"default batch": {}}
+    for factor in arguments.factors:
+        points[f"{arguments.batch} at {factor:g} × the rate"] = large | {"method.rate": rate * factor}
     for seed in range(arguments.seeds):
         for label, point in points.items():
             key = ", ".join([Path(arguments.log).name, arguments.method, *extra, f"seed {seed}", label])

@@ -27,16 +27,16 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(dataset, undisturbed, tmp_pa
 
 
 def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
-    # Each attempt gets further than the last, and has this many steps saved in the fit and the refit.
+    # Each attempt gets further than the last, and has this many steps saved in the fit and in the walk's last stage.
     moments = [
         (Fault("distrib.data.build.prepare:log_entries", 1, SIGTERM), 0, 0),
-        (Fault("distrib.evaluation.selection:Validation.best_half_life", 1, SIGUSR1), 0, 0),
+        (Fault("distrib.evaluation.baselines:Baselines.validated", 1, SIGUSR1), 0, 0),
         (Fault("distrib.training.learner:Learner.warm_up", 1, SIGTERM), 10, 0),
         (Fault("distrib.evaluation.selection:Validation.judge", 1, SIGUSR1), 30, 0),
         (Fault("distrib.training.loop:Loop._choose", 1, SIGTERM), 63, 0),
         (Fault(SCORING, 1, SIGUSR1), 63, 0),
         (Fault(SCORING, 1, SIGINT), 63, 0),
-        (Fault(STEP, 5, SIGTERM), 63, 10),
+        (Fault(STEP, 5, SIGTERM), 63, 0),
         (Fault("distrib.files:copy_output", 1, SIGTERM), 63, int(undisturbed.manifest.models["served"].name[-9:])),
     ]
     out = tmp_path / "run"
@@ -44,8 +44,9 @@ def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
         ranks = Ranks(1, command(log, out), fault)
         assert ranks.wait() == [128 + fault.effect], (fault, ranks.output)
         assert "Traceback" not in ranks.output
-        saved = [[int(path.name[-9:]) for path in out.glob(f"checkpoints/{phase}-*")] for phase in ("fit", "refit")]
+        saved = [[int(path.name[-9:]) for path in out.glob(f"checkpoints/{phase}-*")] for phase in ("fit", "test_*")]
         assert [max(each, default=0) for each in saved] == steps, fault
+        assert fault.function != STEP or "saved step 10 of the valid_" in ranks.output, ranks.output
         assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*.lock")]
     assert_same_run(finish(log, out), undisturbed)
 
