@@ -28,7 +28,9 @@ class OneUserOptions:
     work: str = option("A folder for the runs.")
     logs: list[str] = option("The logs.", ["movietweetings", "online-retail"])
     methods: list[str] = option("The methods.", ["popular", "robust"])
-    commands: list[str] = option("Through which commands.", ["train", "update"])
+    commands: list[str] = option(
+        "Through which commands; alone is an update with no other row.", ["train", "update", "alone"]
+    )
     cases: list[str] = option("The cases; by default all.", [])
     train: list[str] = option("More options for train, such as [train.epochs=3].", [])
 
@@ -75,7 +77,7 @@ def measure(given: OneUserOptions, name: str, method: str, command: str) -> dict
     cut, folder = future_cut.cut(files.path_of(given.data), name), files.path_of(given.work) / name / method
     folder.mkdir(parents=True, exist_ok=True)
     # Text ids, so that a stranger's id changes no column's type.
-    start = int(cut.past.timestamp.quantile(1 - _LAST_DAY_SHARE if command == "update" else 0))
+    start = int(cut.past.timestamp.quantile(1 - _LAST_DAY_SHARE if command != "train" else 0))
     rows = cut.past[cut.past.timestamp >= start]
 
     def run(verb: str, log: pd.DataFrame, out: str) -> Path:
@@ -88,15 +90,16 @@ def measure(given: OneUserOptions, name: str, method: str, command: str) -> dict
 
     def lists_with(*added: pd.DataFrame) -> pd.DataFrame:
         out = folder / "lists.parquet"
-        trained = run(command, pd.concat([rows, *added]), command)
+        verb = "train" if command == "train" else "update"
+        trained = run(verb, pd.concat([rows[:0] if command == "alone" else rows, *added]), verb)
         cli.dispatch(["recommend", f"run={trained}", f"users={users}", f"out={out}", "device=cpu", "overwrite=true"])
         lists = pd.read_parquet(out)
         return lists.assign(user_id=lists.user_id.str[1:], item_id=lists.item_id.str[1:])
 
     users = folder / "users.txt"
     users.write_text("\n".join("u" + user for user in cut.users))
-    if command == "update":
-        run("train", cut.past[cut.past.timestamp < start], "parent")
+    if command != "train":
+        run("train", cut.past if command == "alone" else cut.past[cut.past.timestamp < start], "parent")
     clean, added = lists_with(), cases(cut.past, start)
     return {case: moved(cut, clean, lists_with(added[case])) for case in given.cases or added}
 

@@ -1,17 +1,11 @@
 """What a later stage trains on: the rows that the model has not learnt, among a fresh sample of all in each epoch."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from distrib.data.batches import Batch, joined, size, take
-from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import History
-from distrib.data.ids import codes_of
-from distrib.data.parts import SHUFFLED_ROW_GROUP
 from distrib.data.stream import Layout, Pieces, ShuffledStream, Stream
 from distrib.kernels import randomness
 
@@ -65,24 +59,3 @@ def continued_stream(
     """None if `new_splits`, which are among the history's, have no liked row."""
     new, whole = (Pieces.of(history.dataset, splits, times) for splits in (new_splits, history.splits))
     return ReplayStream(new, whole, replay, method_epoch, layout, groups, seed) if new.num_rows else None
-
-
-def write_unlearnt(old: Dataset, learnt_splits: Sequence[str], new: History, folder: Path) -> None:
-    """In the new codes, the log's added rows and the held-out rows of a run that was never refitted."""
-    folder.mkdir()
-    (new.dataset.path / "shuffled" / "new.parquet").rename(folder / "new.parquet")
-    for split in (split for split in old.splits if split not in learnt_splits):
-        codes = {side: codes_of(new.dataset.ids(side), old.ids(side)).astype(np.int32) for side in SIDES}
-        source = pq.ParquetFile(old.path / "shuffled" / f"{split}.parquet")
-        with pq.ParquetWriter(folder / f"old-{split}.parquet", source.schema_arrow) as writer:
-            for batch in source.iter_batches(SHUFFLED_ROW_GROUP):
-                columns = {name: batch[name].to_numpy() for name in batch.schema.names}
-                columns |= {side: codes[side][columns[side]] for side in SIDES}
-                # A later dislike may have taken a user's or an item's only like.
-                warm = (columns["user"] < new.num_users) & (columns["item"] < new.num_items)
-                if warm.any():
-                    writer.write_table(pa.table(columns, schema=source.schema_arrow).filter(warm))
-
-
-def unlearnt_files(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.glob("*.parquet")) if pq.read_metadata(path).num_rows]

@@ -9,6 +9,7 @@ from dataset_views import DAY, START, assert_whole, built, learnt, logged, shop_
 from log_files import SECOND, from_text, write
 
 from distrib.data import batches
+from distrib.data.build import parent
 from distrib.data.build.extend import extend
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
@@ -73,6 +74,26 @@ def test_repeats_without_times_add_up_unless_they_are_a_whole_earlier_log(tmp_pa
     old = built(tmp_path, {"user": np.arange(20), "item": 1}, repeats=True, split="none")
     new = extended(old, tmp_path, {"user": np.arange(12), "item": 1}).dataset
     assert new.manifest["rows"] == {"train": 20, "new": 12}
+
+
+def test_many_parts_are_written_as_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(parent, "MOST_PARTS", 2)
+    logs = [rated_log(seed, 0, 1, 60, 50, timed=False) for seed in range(3)]
+    dataset = extended(built(tmp_path, logs[0], repeats=True), tmp_path / "one", logs[1]).dataset
+    dataset, old_codes = extended(dataset, tmp_path / "two", logs[2])
+    assert len(dataset.parts) == 1 and dataset.manifest["rows"] == {"train": 120, "new": 60} and not old_codes
+    assert_whole(dataset)
+    assert extended(dataset, tmp_path / "again", logs[2]).dataset.manifest["rows"] == {"train": 180, "new": 0}
+
+
+def test_a_catalogues_items_come_last_and_move_up_when_they_sell(tmp_path):
+    catalog = write(tmp_path / "items.csv", "item_id,colour\n" + "".join(f"{item},c{item % 3}\n" for item in range(12)))
+    old = built(tmp_path, {"user": np.arange(30) % 7, "item": np.arange(30) % 10}, split="none", catalog=str(catalog))
+    assert History(old, ["train"]).rankable.tolist() == [*range(12)] and History(old, ["train"]).num_items == 10
+    new = extended(old, tmp_path, {"user": 1, "item": [11, 20]}).dataset
+    assert new.ids("item").to_pylist() == [*range(10), 11, 20, 10] and new.manifest["update"]["new_items"] == 2
+    assert History(new, ["train"]).rankable.tolist() == [*range(11), 12]
+    assert_whole(new)
 
 
 def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):

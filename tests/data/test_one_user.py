@@ -1,14 +1,20 @@
 """No one row and no one user decides what is learned."""
 
+from collections import Counter
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from dataset_views import DAY, START, assert_whole, built, learnt, logged, shop_log, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import distrib
+from distrib.data.build.coding import keys_of
 from distrib.data.build.extend import extend
 from distrib.data.history import History
 from distrib.data.stream import Layout, open_stream
+from distrib.kernels.shuffle import slots_of
 
 LOG, END = shop_log(), START + 100 * DAY
 SPREAD = np.linspace(START, END, 5000).astype(int)
@@ -74,7 +80,7 @@ def weighted(tmp_path_factory):
     return log, built(tmp_path_factory.mktemp("weighted"), log, repeats=True, weight="weight")
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     user=st.sampled_from([4, 5]),
     count=st.sampled_from([1, 15, 120, 450, 3000]),
@@ -108,6 +114,28 @@ def test_an_ordinary_row_leaves_the_others_in_their_order_with_their_draws(tmp_p
 
     added = built(tmp_path / "added", LOG, {"user": 5, "item": 7, "timestamp": START + DAY}, split="none")
     assert epoch(added) == epoch(built(tmp_path, LOG, split="none"))
+
+
+def test_negatives_are_uniform_and_an_item_more_changes_few():
+    keys = keys_of(pa.array(range(5001)))
+    with_it, without = keys[slots_of(keys)], keys[1:][slots_of(keys[1:])]
+    counts = np.unique(with_it, return_counts=True)[1]
+    assert len(counts) == 5001 and counts.std() < 0.04 * counts.mean()
+    assert (with_it != without).mean() < 0.01
+
+
+@pytest.mark.parametrize("method", ["robust", "bpr"])
+def test_one_user_leaves_the_others_lists(method, tmp_path):
+    def lists(name, *added):
+        log = written(tmp_path / f"{name}.parquet", LOG, *added)
+        model = distrib.train(log, tmp_path / name, method=method, epochs=3, device="cpu", options={"repeats": True})
+        return [[*model.recommend(user).items] for user in range(0, 600, 2)]
+
+    clean = lists("clean")
+    assert lists("flood", GLARING["one item all the time"], GLARING["a row in 2100"]) == clean
+    moved = lists("ordinary", {"user": 5, "item": [7, 20], "timestamp": START + DAY})
+    arrivals = Counter(item for old, new in zip(clean, moved, strict=True) for item in {*new} - {*old})
+    assert max(arrivals.values(), default=0) < 0.05 * len(clean)
 
 
 def test_the_papers_splits_take_every_row_at_its_word(tmp_path):

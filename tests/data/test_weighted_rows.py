@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from dataset_views import START, assert_whole, logged
+from dataset_views import START, assert_whole, built, logged, shop_log
 from log_files import csv_text, from_text, write
 
 from distrib.data.build.extend import extend
@@ -38,6 +38,13 @@ def test_a_purchase_outlasts_a_later_view_or_return(repeats, tmp_path):
         by_user = np.bincount(chunk.users.ravel(), chunk.weights.ravel() * 8)
         assert by_user * weights.mean() == pytest.approx([7 if repeats else 6, 6])
     assert_whole(dataset)
+
+
+def test_rare_purchases_keep_their_weight_and_one_users_does_not(tmp_path):
+    log = shop_log(users=3000) | {"weight": np.where(np.arange(6000) % 400, 1.0, 5.0)}
+    dataset = built(tmp_path, log, {"user": 1, "item": 2, "timestamp": START, "weight": 1e9}, weight="weight")
+    weights = History(dataset, ["train"]).user_histories.weights
+    assert weights.max() / weights.min() == pytest.approx(5) and weights.mean() == pytest.approx(1)
 
 
 def test_an_update_takes_a_purchase_that_arrives_late_and_nothing_twice(tmp_path):

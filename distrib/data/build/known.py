@@ -1,5 +1,6 @@
 """Drops the rows of a new log that a dataset already has, so that the same file twice changes nothing."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,6 @@ from distrib.data.build.coding import draw
 from distrib.data.build.pairs import is_dislike, merge_pairs, pair_keys, runs
 from distrib.data.build.settle import Contents
 from distrib.data.dataset import SIDES, Dataset, Side
-from distrib.data.parts import ParquetFile
 
 # Fewer rows than this may all come again by chance.
 _FEWEST_TO_RECOGNISE = 10
@@ -43,14 +43,17 @@ class Known:
 
     def _drop_whole_parts(self) -> int:
         """Without times one repeat looks like another, so only a log that was added before, whole, can be told."""
-        dataset, left, dropped = self._dataset, self._piles.num_rows, 0
-        for part in dataset.parts:
-            count = sum(ParquetFile(dataset.path / part.folder / "rows.parquet").sizes)
-            if 0 < count <= left and (dropped or count >= min(left, _FEWEST_TO_RECOGNISE)):
-                with self._beside(part.rows(dataset.path, dataset.splits, self._names)) as old:
-                    if sum(int(_covered(rows, old, _is_same_repeat).sum()) for rows in self._piles) == count:
-                        self._drop(old, _is_same_repeat)
-                        left, dropped = left - count, dropped + count
+        path, left, dropped = self._dataset.path, self._piles.num_rows, 0
+        for stored in self._dataset.parts:
+            part = dataclasses.replace(stored, splits=stored.written_as)
+            # A part for which every row was written again still tells that night's rows apart.
+            for splits in [part.splits, *[["new"]] * ("new" in part.splits[1:])]:
+                count = sum(map(size, part.rows(path, splits, ["split"])))
+                if 0 < count <= left and (dropped or count >= min(left, _FEWEST_TO_RECOGNISE)):
+                    with self._beside(part.rows(path, splits, self._names)) as old:
+                        if sum(int(_covered(rows, old, _is_same_repeat).sum()) for rows in self._piles) == count:
+                            left, dropped = left - count, dropped + self._drop(old, _is_same_repeat)
+                            break
         return dropped
 
     @contextmanager

@@ -1,7 +1,7 @@
 """The old rows of an updated dataset.
 
-Their Parquet files are linked and their indexes merged. Only forgetting users, or a parent of format 1, makes an
-update write every row again.
+Their Parquet files are linked and their indexes merged. An update writes every row again only to forget users, to
+leave format 1, or when the parts have become many.
 """
 
 import dataclasses
@@ -23,6 +23,8 @@ from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import ParquetFile, Part, in_time_order
 
 Codes = dict[Side, np.ndarray]
+# Each part holds files open while it is read.
+MOST_PARTS = 32
 
 
 class Parent:
@@ -31,7 +33,7 @@ class Parent:
         self._dataset, self.forgotten = dataset, forgotten
         groups = {"train": dataset.splits[: len(learnt_splits)], "unlearnt": dataset.splits[len(learnt_splits) :]}
         self._groups = {name: splits for name, splits in groups.items() if splits}
-        self._is_linked = dataset.format > 1 and not len(self.forgotten)
+        self._is_linked = dataset.format > 1 and not len(self.forgotten) and len(dataset.parts) < MOST_PARTS
         # Items past these are only in the catalogue.
         self.logged = {"user": dataset.num_users, "item": dataset.manifest.get("logged_items", dataset.num_items)}
 

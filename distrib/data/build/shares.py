@@ -7,7 +7,7 @@ import numpy as np
 
 from distrib.data.batches import Batch, order_by, run_starts, take
 from distrib.data.build.pairs import pair_keys, runs
-from distrib.data.build.spans import FEWEST_USERS
+from distrib.data.build.spans import FEWEST_USERS, witnesses
 
 _BUSY_SHARE, _TIMES_BUSY = 0.01, 3
 _LEAST_ROWS, _LEAST_REPEATS = 128, 16
@@ -122,7 +122,7 @@ class Weights:
     def settled(self, capped: bool) -> dict[str, float]:
         largest, cap = np.concatenate(self._largest), float(np.finfo(np.float32).max)
         if capped and len(largest) >= FEWEST_USERS:
-            cap = _busy(largest)
+            cap = float(np.sort(largest)[-witnesses(len(largest))])
             cap = min(cap, _TIMES_MEAN_WEIGHT * self._mean(cap))
         return {"cap": cap, "scale": 1 / self._mean(cap) if len(largest) else 1.0}
 

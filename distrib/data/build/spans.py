@@ -45,8 +45,8 @@ class UserTimes:
         low, high = self._limits(earlier)
         low, high = low - (high - low) // 2, high + (high - low) // 2
         early, late = (np.concatenate(self._firsts) < low).sum(), (np.concatenate(self._lasts) > high).sum()
-        witnesses = _witnesses(len(self))
-        return [low if early < witnesses else -(2**63), high if late < witnesses else 2**63]
+        several = witnesses(len(self))
+        return [low if early < several else -(2**63), high if late < several else 2**63]
 
     def _limits(self, earlier: Span | None) -> Span:
         if earlier and len(self) < 2:
@@ -69,13 +69,14 @@ def joined_spans(spans: list[Span | None]) -> Span | None:
     return [min(span[0] for span in known), max(span[1] for span in known)] if known else None
 
 
-def _witnesses(num_users: int) -> int:
+def witnesses(num_users: int) -> int:
+    """How many users it takes to bear out an extreme."""
     return min(max(num_users // 100, 2), _MOST_WITNESSES, num_users)
 
 
 def _edge(times: np.ndarray) -> int:
     """Of users' times, falling: the largest that follows on from the others at about their own pace."""
-    count = _witnesses(len(times))
+    count = witnesses(len(times))
     more = min(9 * count, len(times) - count)
     near, far = int(times[count - 1]), int(times[count - 1 + more])
     return int(times[times <= near + _SLACK * count * (near - far) // max(more, 1)][0])
