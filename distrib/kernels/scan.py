@@ -59,56 +59,61 @@ def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
         for place in range(scores.shape[1]):
             columns[row, place], scores[row, place] = -1, -np.inf
     for tile in range(len(tiles)):
-        step, norm, error, held = tiles[tile, _STEP], tiles[tile, _NORM], tiles[tile, _ERROR], 0
+        step, norm, error = tiles[tile, _STEP], tiles[tile, _NORM], tiles[tile, _ERROR]
         limits = tiles[tile, _BIAS], tiles[tile, _MOST_SCALE], tiles[tile, _LEAST_SCALE]
+        # First come the users who need the products, and then those whom only a term could give one of these items.
+        held = lifted = 0
         for row in range(count):
-            needed, reach = _least_dot(scores[row, 0], limits, link), about[row, _NORM] * norm
-            if reach < needed:
-                lift = 0.0
-                for term in range(starts[row * len(tiles) + tile], starts[row * len(tiles) + tile + 1]):
-                    lift += max(amounts[term], 0)
-                if not lift or reach < _least_dot(scores[row, 0] - lift, limits, link):
-                    continue
-            slack = about[row, _NORM] * error + about[row, _ERROR] * (norm + error)
-            floor = (needed - slack) / (about[row, _STEP] * step) - 1
-            active[held], floors[held] = row, min(floor, 32767.0) if floor > -32768 else -32768.0
-            held += 1
-        for group in range(0, held, USERS):
-            a, b, c, d = active[group], active[group + 1], active[group + 2], active[group + 3]
-            size = 4 * pairs
-            addresses = users_at + a * size, users_at + b * size, users_at + c * size, users_at + d * size
-            own = firsts[a], firsts[b], firsts[c], firsts[d]
-            for lane in range(0, TILE, ITEMS):
-                strip = levels_at + (tile * TILE + lane) * 2 * pairs
-                byte_products.multiply(strip, addresses, own, pairs, products_at + 2 * lane, 2 * TILE)  # type: ignore[call-arg]
-            for member in range(min(USERS, held - group)):
-                row = active[group + member]
-                for term in range(starts[row * len(tiles) + tile], starts[row * len(tiles) + tile + 1]):
-                    extras[lanes[term]] += amounts[term]
-                    marks[lanes[term] >> 6] |= 1 << (lanes[term] & 63)
-                unit, slack = about[row, _STEP] * step, about[row, _NORM] * error + about[row, _ERROR] * (norm + error)
-                for word in range(TILE // 64):
-                    address = products_at + 2 * (member * TILE + 64 * word)
-                    bits = marks[word] | byte_products.at_least(address, floors[group + member])  # type: ignore[call-arg]
-                    marks[word] = 0
-                    while bits:
-                        lane = 64 * word + byte_products.lowest_bit(bits)  # type: ignore[call-arg]
-                        bits &= bits - 1
-                        place, extra = tile * TILE + lane, extras[lane]
-                        extras[lane] = 0
-                        if place >= len(order) or extra == -np.inf:
-                            continue
-                        bound = products[member, lane] * unit + np.copysign(slack, scale[place])
-                        if scale[place] * _linked(bound, link) + bias[place] + extra >= scores[row, 0]:
-                            dot = _exact_dot(users, row, vectors, order[place])
-                            score = scale[place] * _linked(dot, link) + bias[place] + extra
-                            if _is_worse(scores[row, 0], columns[row, 0], score, order[place]):
-                                _replace_root(columns, scores, row, scores.shape[1], order[place], score)
+            needed = _least_dot(scores[row, 0], limits, link)
+            if about[row, _NORM] * norm < needed:
+                active[len(active) - 1 - lifted] = row
+                lifted += starts[row * len(tiles) + tile] < starts[row * len(tiles) + tile + 1]
+            else:
+                floor = (needed - _slack(about, row, norm, error)) / (about[row, _STEP] * step) - 1
+                active[held], floors[held] = row, min(floor, 32767.0) if floor > -32768 else -32768.0
+                held += 1
+        for turn in range(held + lifted):
+            member, is_held = turn % USERS, turn < held
+            if is_held and not member:
+                a, b, c, d, size = active[turn], active[turn + 1], active[turn + 2], active[turn + 3], 4 * pairs
+                addresses = users_at + a * size, users_at + b * size, users_at + c * size, users_at + d * size
+                own = firsts[a], firsts[b], firsts[c], firsts[d]
+                for lane in range(0, TILE, ITEMS):
+                    strip = levels_at + (tile * TILE + lane) * 2 * pairs
+                    byte_products.multiply(strip, addresses, own, pairs, products_at + 2 * lane, 2 * TILE)  # type: ignore[call-arg]
+            row = active[turn if is_held else len(active) - 1 - (turn - held)]
+            for term in range(starts[row * len(tiles) + tile], starts[row * len(tiles) + tile + 1]):
+                extras[lanes[term]] += amounts[term]
+                marks[lanes[term] >> 6] |= 1 << (lanes[term] & 63)
+            unit = about[row, _STEP] * step * is_held
+            slack = _slack(about, row, norm, error) if is_held else about[row, _NORM] * norm
+            for word in range(TILE // 64):
+                bits, marks[word] = marks[word], 0
+                if is_held:
+                    bits |= byte_products.at_least(products_at + 2 * (member * TILE + 64 * word), floors[turn])  # type: ignore[call-arg]
+                while bits:
+                    lane = 64 * word + byte_products.lowest_bit(bits)  # type: ignore[call-arg]
+                    bits &= bits - 1
+                    place, extra = tile * TILE + lane, extras[lane]
+                    extras[lane] = 0
+                    if place >= len(order) or extra == -np.inf:
+                        continue
+                    bound = products[member, lane] * unit + np.copysign(slack, scale[place])
+                    if scale[place] * _linked(bound, link) + bias[place] + extra >= scores[row, 0]:
+                        dot = _exact_dot(users, row, vectors, order[place])
+                        score = scale[place] * _linked(dot, link) + bias[place] + extra
+                        if _is_worse(scores[row, 0], columns[row, 0], score, order[place]):
+                            _replace_root(columns, scores, row, scores.shape[1], order[place], score)
     for row in range(count):
         for last in range(scores.shape[1] - 1, 0, -1):
             column, score = columns[row, last], scores[row, last]
             columns[row, last], scores[row, last] = columns[row, 0], scores[row, 0]
             _replace_root(columns, scores, row, last, column, score)
+
+
+@inline_kernel
+def _slack(about: np.ndarray, row: int, norm: float, error: float) -> float:
+    return about[row, _NORM] * error + about[row, _ERROR] * (norm + error)
 
 
 @inline_kernel
