@@ -72,6 +72,10 @@ class Scoring:
         """What a method that ranks by history adds to the scores of a few items for each user."""
         return None
 
+    def compiled_terms(self, read_at: ReadAt, histories: UserHistories) -> tuple[Tensor, list[PairTerms]] | None:
+        """Both of those, where the method has a faster form for the CPU."""
+        return None
+
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         return ItemTerms(read("item"))
 

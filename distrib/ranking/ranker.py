@@ -127,24 +127,21 @@ class Ranker:
 
         `extra` has liked rows of theirs that come after the model's own.
         """
-        k, personal = min(k, len(self.items)), _is_warm(users, self.history)
+        k, personal, world = min(k, len(self.items)), _is_warm(users, self.history), self.world
         if extra is not None and self.item_index is not None:
             extra = _only(extra, self.scorer.is_rankable[extra.items])
-            personal |= extra.lengths > 0
+            personal |= extra.offsets[1:] > extra.offsets[:-1]
         ranked = personal & (self.item_index is not None)
-        own = self.world.share(ranked)
+        if 0 < len(rows := ranked.nonzero()[0]) == len(users):
+            return Lists(*self._merge(*self._best(users, k, masked, extra, left_out), ranked), ~world.share(personal))
+        own = world.share(ranked)
         items, scores = np.empty((len(own), k), np.int64), np.empty((len(own), k))
-        if len(rows := np.flatnonzero(ranked)):
-            step = _USERS_FOR_A_THREAD * torch.get_num_threads() if self.world.device.type == "cpu" else len(rows)
-            parts = [rows[start : start + step] for start in range(0, len(rows), step)]
-            found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
-            columns, best = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
-            merged = self._merge(self._item_of_column.take(columns), best, ranked)
-            items[own], scores[own] = (each.cpu().numpy() for each in merged)
-        if len(rows) < len(users):
-            rows = self.world.share(np.arange(len(users)))[~own]
-            items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, _take(left_out, rows))
-        return Lists(items, scores, ~self.world.share(personal))
+        if len(rows):
+            found = self._best(users[rows], k, masked, _take(extra, rows), _take(left_out, rows))
+            items[own], scores[own] = self._merge(*found, ranked)
+        rows = world.share(np.arange(len(users)))[~own]
+        items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, _take(left_out, rows))
+        return Lists(items, scores, ~world.share(personal))
 
     def pair_scores(self, users: np.ndarray, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
         """On every rank, the score of each (row of `users`, item); −inf for an item that is not ranked."""
@@ -170,6 +167,10 @@ class Ranker:
         left_out: UserHistories | None,
     ) -> tuple[Tensor, Tensor]:
         assert self.item_index is not None
+        if len(users) > (step := _USERS_FOR_A_THREAD * torch.get_num_threads()) and self.world.device.type == "cpu":
+            parts = np.split(np.arange(len(users)), range(step, len(users), step))
+            found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
+            return torch.cat([columns for columns, _ in found]), torch.cat([scores for _, scores in found])
         vectors, terms = self.scorer.user_terms(users, self.mode, extra)
         return self.item_index.best(vectors, k, terms + _masks(self.history, users, masked, left_out))
 
@@ -179,13 +180,15 @@ class Ranker:
         return np.append(counts, 0)[self.items.clip(max=len(counts))]
 
     @cached_property
-    def _item_of_column(self) -> Tensor:
-        return torch.from_numpy(np.append(self.own_items, -1)).to(self.world.device)
+    def _item_of_column(self) -> np.ndarray:
+        return np.append(self.own_items, -1)
 
-    def _merge(self, items: Tensor, scores: Tensor, warm: np.ndarray) -> tuple[Tensor, Tensor]:
-        world, k = self.world, items.shape[1]
+    def _merge(self, columns: Tensor, scores: Tensor, warm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """On the host, the items and scores of this rank's share of the `warm` users."""
+        world, k = self.world, columns.shape[1]
         if world.size == 1:
-            return items, scores
+            return self._item_of_column[columns.cpu().numpy()], scores.cpu().numpy()
+        items = torch.from_numpy(self._item_of_column).to(columns.device)[columns]
         counts = [int(share.sum()) for share in np.array_split(warm, world.size)]
         own = counts[world.rank]
 
@@ -194,7 +197,8 @@ class Ranker:
             return received.reshape(world.size, own, k).swapaxes(0, 1).reshape(own, world.size * k)
 
         # Ranks hold ascending ranges of items, so their order breaks ties by item.
-        return topk.keep_best(from_all_ranks(items), from_all_ranks(scores), k)
+        items, scores = topk.keep_best(from_all_ranks(items), from_all_ranks(scores), k)
+        return items.cpu().numpy(), scores.cpu().numpy()
 
 
 def _is_warm(users: np.ndarray, history: History) -> np.ndarray:

@@ -35,6 +35,8 @@ class Scorer:
         self.half_life = half_life
         with torch.no_grad():
             self._sources = model.vector_sources(tables.read)
+        is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
+        self._is_compiled = is_large and use_numba(world.device)
         self._fold_ins: dict[str, FoldIn] = {}
 
     @cached_property
@@ -63,12 +65,16 @@ class Scorer:
         self, users: np.ndarray, mode: str, extra: UserHistories | None = None
     ) -> tuple[Tensor, list[PairTerms]]:
         """Vectors and any pair terms, for users who are warm or have `extra` rows."""
-        method, terms = self.method, None
-        users = users if extra is None else np.where(users < self.history.num_users, users, -1)
+        method, terms = self.method, list[PairTerms]()
+        if extra is not None and users.max() >= self.history.num_users:
+            users = np.where(users < self.history.num_users, users, -1)
         if method.ranks_by_history:
             histories = self._histories(users, extra)
-            vectors = method.history_vectors(self.read_at, users, histories, mode).float()
-            terms = method.pair_terms(self.read_at, users, histories, mode)
+            if self._is_compiled and (found := method.compiled_terms(self.read_at, histories)):
+                vectors, terms = found
+            else:
+                vectors = method.history_vectors(self.read_at, users, histories, mode).float()
+                terms += filter(None, [method.pair_terms(self.read_at, users, histories, mode)])
         elif extra is None or not len(extra.items):
             vectors = self._own_vectors(mode, users)
         else:
@@ -77,9 +83,10 @@ class Scorer:
                 self._fold_ins[mode] = FoldIn(self.history, own, of_items)
             vectors = self._fold_ins[mode].vectors(users, extra)
         # A sum is not finite if any of its terms is not.
-        if not math.isfinite(float(vectors.sum()) + (0 if terms is None else float(terms.values.sum()))):
+        parts = [vectors.numpy() if vectors.is_cpu else vectors, *(each.values for each in terms)]
+        if not math.isfinite(sum(float(part.sum()) for part in parts)):
             raise Diverged(NOT_FINITE)
-        return vectors, [] if terms is None else [terms]
+        return vectors, terms
 
     def item_index(self, items: np.ndarray, mode: str) -> ItemIndex:
         """Of this rank's own items."""
@@ -99,8 +106,7 @@ class Scorer:
         finite = math.isfinite(vectors.sum())
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
         columns = places_of(items, self.history.dataset.num_items)
-        is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
-        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, is_large and use_numba(vectors))
+        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, self._is_compiled)
 
     def user_free_scores(self, items: np.ndarray, mode: str) -> np.ndarray | None:
         """Of items that every rank names alike."""
@@ -117,7 +123,7 @@ class Scorer:
         return {name: np.concatenate(self.world.gather(_join([part[name] for part in parts]))) for name in parts[0]}  # type: ignore[arg-type]
 
     def _histories(self, users: np.ndarray, extra: UserHistories | None) -> UserHistories:
-        if extra is not None and (users < 0).all():
+        if extra is not None and users.max() < 0:
             return extra
         own = self.history.user_histories.take(users)
         return own if extra is None else own.followed_by(extra)

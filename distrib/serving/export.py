@@ -14,6 +14,7 @@ import torch
 
 from distrib import files
 from distrib.errors import UserError
+from distrib.models.scoring import PairTerms
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.topk import ItemIndex
@@ -83,16 +84,15 @@ class _Vectors:
             vectors = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
             ids = self._served.user_ids.take(users)
             yield "users", pa.table({"user_id": ids, "vector": _list_column(vectors)})
-            for each in terms:
-                yield (
-                    "pairs",
-                    self._pairs(ids, *(torch.asarray(part, device="cpu", copy=True).numpy() for part in each)),
-                )
+            if terms:
+                yield "pairs", self._pairs(ids, terms)
 
-    def _pairs(self, user_ids: pa.Array, offsets: np.ndarray, items: np.ndarray, values: np.ndarray) -> pa.Table:
+    def _pairs(self, user_ids: pa.Array, terms: list[PairTerms]) -> pa.Table:
         """One row for each pair whose terms do not add up to 0."""
-        kept = self._served.scorer.is_rankable[items]
-        keys = (np.repeat(np.arange(len(user_ids)), np.diff(offsets)) << 32) | items
+        parts = [[torch.asarray(part, device="cpu", copy=True).numpy() for part in each] for each in terms]
+        rows = np.concatenate([np.arange(len(user_ids)).repeat(np.diff(offsets)) for offsets, _, _ in parts])
+        items, values = (np.concatenate([each[column] for each in parts]) for column in (1, 2))
+        keys, kept = (rows << 32) | items, self._served.scorer.is_rankable[items]
         keys, places = np.unique(keys[kept], return_inverse=True)
         sums = np.bincount(places, values[kept]).astype(np.float32)
         rows, items = np.divmod(keys[sums != 0], 1 << 32)

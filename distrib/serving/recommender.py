@@ -28,7 +28,7 @@ Id = str | int
 Filter = tuple[str, ...] | None
 # Each holds a copy of the item vectors.
 _RANKERS_KEPT = 4
-_FILTERS_KEPT = 64
+_FILTERS_KEPT, _ITEMS_KEPT = 64, 65536
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Recommender:
         self.metrics: dict[str, Any] = finished.metrics
         self._served = Served(finished, World(choose_device(device)))
         self.modes: tuple[str, ...] = self._served.scorer.method.modes
-        self._users, self._items = IdFinder(self._served.user_ids), IdFinder(self._served.item_ids)
+        self._users = IdFinder(self._served.user_ids)
+        self._find_item = lru_cache(_ITEMS_KEPT)(IdFinder(self._served.item_ids).find)
         self._item_ids = self._served.item_ids.to_numpy(zero_copy_only=False)
         self._ranker = lru_cache(_RANKERS_KEPT)(self._make_ranker)
         self._outside = lru_cache(_FILTERS_KEPT)(self._make_outside)
@@ -81,7 +82,7 @@ class Recommender:
         """
         scorer, filters = self._served.scorer, (_texts("items", items), _texts("exclude_items", exclude_items))
         users = np.array([-1 if user is None else self._users.find(_text(user))])
-        asked = [self._items.find(item) for item in _texts("history", history) or ()]
+        asked = [self._find_item(item) for item in _texts("history", history) or ()]
         known = [code for code in asked if scorer.is_rankable[code]]
         liked, masked = history_of(scorer.history, known) if known else None, self._served.masked(exclude)
         denied = self._denied(*filters, items_where, known if masked else [])
@@ -124,7 +125,7 @@ class Recommender:
         items_where: str | None = None,
     ) -> Ranking:
         """The other items whose vectors have the highest cosine with this one's."""
-        index, code, rankable = self._directions, self._items.find(_text(item)), self._served.scorer.rankable
+        index, code, rankable = self._directions, self._find_item(_text(item)), self._served.scorer.rankable
         if code < 0 or (column := index.column_of_item[code]) < 0:
             reason = "is not in the log" if code < 0 else "has no liked row that the model trained on"
             raise UserError(f"the item {item!r} {reason}, so it has no vector")
@@ -150,6 +151,8 @@ class Recommender:
 
     def _denied(self, items: Filter, exclude_items: Filter, items_where: str | None, others: list[int]) -> np.ndarray:
         """Masking them, unlike a ranker for each filter, copies no vector."""
+        if items is exclude_items is items_where is None:
+            return np.array(others, np.int32)
         parts = self._outside(items, items_where), self._excluded(exclude_items), np.array(others, np.int32)
         return np.concatenate(parts)
 
@@ -158,7 +161,7 @@ class Recommender:
         return np.flatnonzero([] if allowed is None else ~allowed).astype(np.int32)
 
     def _make_excluded(self, ids: Filter) -> np.ndarray:
-        codes = np.array([self._items.find(id) for id in ids or ()], np.int32)
+        codes = np.array([self._find_item(id) for id in ids or ()], np.int32)
         return self._served.excluded(ids).astype(np.int32) if ids and codes.min() < 0 else codes
 
     def _ranking(self, items: np.ndarray, scores: np.ndarray, fallback: bool = False, skipped: int = 0) -> Ranking:
@@ -167,6 +170,8 @@ class Recommender:
 
 
 def _text(id: Any) -> str:
+    if type(id) in (str, int):
+        return str(id)
     # Anything else, such as 7.0 or a list, would pass for an unknown id and get the fallback.
     if isinstance(id, pa.Scalar):
         id = id.as_py()

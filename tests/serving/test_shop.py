@@ -1,5 +1,6 @@
 """Serving a shop's run: a catalogue with new items, and events that do not all make an item seen."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -7,6 +8,8 @@ from served_lists import by_user, recommended
 from support import TASTES, popshift, train
 
 import distrib
+from distrib.models.robust import signals
+from distrib.ranking import scorer
 
 NEW_ITEMS = [f"i{item}" for item in range(1000, 1000 + 2 * TASTES)]
 
@@ -62,3 +65,21 @@ def test_only_the_seen_events_leave_an_item_out(shop, events):
     assert set(own.item_id) > bought and set(model.recommend("u1", 1000).items) == everything - bought
     history = {"user_id": ["ann"] * 3, "item_id": ["i1", "i6", "i6"], "event": ["view", "buy", "view"]}
     assert set(model.recommend_many(k=1000, history=history)["item_id"].to_pylist()) == everything - {"i6"}
+
+
+@pytest.mark.parametrize("name", ["shop", "robust_run"])
+def test_the_kernels_give_the_tensor_forms_scores(name, request, monkeypatch):
+    monkeypatch.setattr(signals, "LATEST_ROWS", 12)
+    run, scores = request.getfixturevalue(name), []
+    # Baskets of rows at one time, items again, and in the shop a new item.
+    items = [f"i{item}" for item in (1, 6, 6, 1002, 11, 1, 3)]
+    history = {"user_id": ["u1"] * 7 + ["ann"] * 7, "item_id": items * 2, "timestamp": [*[2 * 10**9] * 4, 1, 2, 2] * 2}
+    for fewest in (0, 2**60):
+        monkeypatch.setattr(scorer, "FEWEST_SCANNED", fewest)
+        model = distrib.load(run.path)
+        tables = [model.recommend_many(k=1000, history=each, exclude=[]) for each in (None, history)]
+        scores.append(
+            [table.sort_by([("user_id", "ascending"), ("item_id", "ascending")])["score"] for table in tables]
+        )
+    for kernels, tensors in zip(*scores, strict=True):
+        np.testing.assert_allclose(kernels, tensors, atol=1e-4)
