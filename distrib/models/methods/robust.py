@@ -29,7 +29,7 @@ from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import softmax
 from distrib.models.method import EmbeddingOptions, Method
 from distrib.models.needs import Needs, Sizes
-from distrib.models.robust import content, neighbours, signals
+from distrib.models.robust import compiled, content, neighbours, signals
 from distrib.models.robust.blend import RETURNING, Blend, Blended
 from distrib.models.robust.content import Content
 from distrib.models.robust.signals import OF_ITEMS, OfPairs
@@ -157,6 +157,11 @@ class Robust(Blended, Method):
 
     def pair_terms(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> PairTerms:
         return self._of_pairs(read_at, histories).weighted(self.blend.of_users(histories))
+
+    def compiled_terms(self, read_at: ReadAt, histories: UserHistories) -> tuple[Tensor, list[PairTerms]]:
+        weights = self.blend.of_users(histories).numpy()
+        beyond_bias = weights[:, OF_ITEMS] - self.blend.weights.numpy()[RETURNING, 0, OF_ITEMS]
+        return compiled.terms(read_at, histories, self.history, weights, self.options.dim, beyond_bias * _COLUMN_SCALE)
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         tastes, own = self._of_items(read("item"), items)

@@ -25,7 +25,7 @@ _SOURCE_POWER, _TARGET_POWER = 0.7, 0.5
 _OLDEST_RECENCY = 0.03
 _ITEMS_AT_ONCE = 16384
 # A table holds floats. An id is stored as the float with its bits, raised past those that a processor may round to 0.
-_ID_SHIFT = 1 << 24
+ID_SHIFT = 1 << 24
 
 
 def table_rows(
@@ -45,7 +45,7 @@ def table_rows(
                 weights = own["weight"] * by_source[own["item"]]
                 parts = strongest.Parts(offsets - offsets[0], own["start"], own["stop"], weights, own["item"])
                 ids, values = strongest.on_host(parts, entries["item"], entries["value"], history.num_items, width)
-                yield first, torch.cat([(ids + _ID_SHIFT).view(torch.float32), values], 1).numpy()
+                yield first, torch.cat([(ids + ID_SHIFT).view(torch.float32), values], 1).numpy()
 
 
 def summed(
@@ -58,7 +58,7 @@ def summed(
     width = rows.shape[1] // 2
     left_out = np.where(is_warm & (not with_own), histories.items, -1)
     parts = strongest.Parts(histories.offsets, places * width, (places + 1) * width, weights * is_warm, left_out)
-    ids = (rows[:, :width].view(torch.int32) - _ID_SHIFT).clamp_(-1, num_items - 1).ravel()
+    ids = (rows[:, :width].view(torch.int32) - ID_SHIFT).clamp_(-1, num_items - 1).ravel()
     values = rows[:, width:].ravel()
     if use_numba(rows):
         return strongest.on_host(parts, ids.numpy(), values.numpy(), num_items, limit)

@@ -49,8 +49,8 @@ _TREND_HALF_LIVES = (1, 4, 16, 64, 256)
 _NEIGHBOURS_HALF_LIFE = 100
 # In rows of the mean weight. They keep a logarithm finite, and an item with a row or two from standing out.
 _TREND_FLOOR, _COUNT_FLOOR = 2.0, 0.5
-_LATEST_ROWS = 1000
-_NEAR_SCALE = 75
+LATEST_ROWS = 1000
+NEAR_SCALE = 75
 
 
 def default_weights(has_times: bool, without: Sequence[str]) -> list[list[float]]:
@@ -135,19 +135,23 @@ class OfPairs(NamedTuple):
 def of_pairs(read_at: ReadAt, histories: UserHistories, history: History, most_near: int) -> OfPairs:
     with_own = lists_own_items(history.dataset)
     items, sums = neighbours.summed(read_at, *_weighted(histories), history.num_items, most_near, with_own)
-    near = (sums * (_NEAR_SCALE / sums.sum(1, keepdim=True).clamp(min=1e-30))).log1p_()
+    near = (sums * (NEAR_SCALE / sums.sum(1, keepdim=True).clamp(min=1e-30))).log1p_()
     if not with_own:
         return OfPairs(items, near, None, None)
+    return OfPairs(items, near, *(torch.from_numpy(each).to(near.device) for each in of_own(histories)))
+
+
+def of_own(histories: UserHistories) -> tuple[np.ndarray, np.ndarray]:
+    """`OfPairs.own_keys` and `own`."""
     keys, places = np.unique(histories.owners << 32 | histories.items, return_inverse=True)
     counts = np.bincount(places, histories.weights, len(keys))
-    own = np.stack([np.ones(len(keys)), np.log1p(counts)], 1, dtype=np.float32)
-    return OfPairs(items, near, torch.from_numpy(keys).to(near.device), torch.from_numpy(own).to(near.device))
+    return keys, np.stack([np.ones(len(keys)), np.log1p(counts)], 1, dtype=np.float32)
 
 
 def _weighted(histories: UserHistories) -> tuple[UserHistories, np.ndarray]:
     """The latest rows, each at its weight / √(its place from the end). Rows of one time share their places."""
-    if histories.lengths.max(initial=0) > _LATEST_ROWS:
-        histories = histories.latest(_LATEST_ROWS)
+    if histories.lengths.max(initial=0) > LATEST_ROWS:
+        histories = histories.latest(LATEST_ROWS)
     if histories.times is None:
         return histories, histories.weights_or_ones
     owners = histories.owners
