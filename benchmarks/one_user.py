@@ -7,6 +7,7 @@ Example:
   python -m benchmarks.one_user data=public/logs work=/tmp/one-user methods=[popular,robust]
 """
 
+import itertools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ def cases(past: pd.DataFrame, start: int) -> dict[str, pd.DataFrame]:
     items = past.item_id.value_counts().index.to_numpy()
     obscure = items[len(items) // 3]
 
-    def rows(item: object, time: object) -> pd.DataFrame:
+    def rows(item: str | np.ndarray, time: int | np.ndarray) -> pd.DataFrame:
         return pd.DataFrame({"user_id": _USER, "item_id": item, "timestamp": np.atleast_1d(time)})
 
     def times(count: int) -> np.ndarray:
@@ -105,13 +106,9 @@ def measure(given: OneUserOptions, name: str, method: str, command: str) -> dict
 
 
 def main(arguments: list[str]) -> None:
-    given, figures, lines = (
-        options.build(OneUserOptions, options.split_arguments(arguments)),
-        records.load("one_user"),
-        [],
-    )
-    for key in ((log, method, command) for log in given.logs for method in given.methods for command in given.commands):
-        found = measure(given, *key)
+    given, lines = options.build(OneUserOptions, options.split_arguments(arguments)), []
+    for key in itertools.product(given.logs, given.methods, given.commands):
+        found, figures = measure(given, *key), records.load("one_user")
         figures.setdefault(" ".join(key), {}).update(found)
         records.save("one_user", figures)
         lines += [

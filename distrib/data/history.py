@@ -129,7 +129,7 @@ class History:
 
 
 def _warm_prefix(counts_by_split: list[np.ndarray]) -> np.ndarray:
-    counts = np.sum(counts_by_split, axis=0, dtype=np.int64)
+    counts = sum(counts_by_split, np.zeros(len(counts_by_split[0]), np.int64))
     warm = counts[: np.count_nonzero(counts)]
     assert warm.all(), "warm codes must come first"
     return warm

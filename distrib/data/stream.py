@@ -212,7 +212,8 @@ class TimeStream(Stream):
         self._with_keys = self._pair_keys is not None
 
     def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Batch]:
-        layout, batches, waiting = self.layout, self._batches(epoch, position * self.layout.batch_size), []
+        layout, batches = self.layout, self._batches(epoch, position * self.layout.batch_size)
+        waiting: list[Batch] = []
         for count in counts:
             wanted = count * layout.batch_size
             while sum(map(size, waiting)) < wanted and (batch := next(batches, None)):
@@ -228,8 +229,9 @@ class TimeStream(Stream):
     def _batches(self, epoch: int, to_skip: int) -> Iterator[Batch]:
         for rows in self._history.liked_rows(self._with_times):
             if to_skip < size(rows):
-                keys = self._pair_keys and shuffle.row_keys(self._epoch_key(epoch), self._pair_keys(rows))
-                yield take(rows if keys is None else rows | {"key": keys}, slice(to_skip, None))
+                if self._pair_keys:
+                    rows["key"] = shuffle.row_keys(self._epoch_key(epoch), self._pair_keys(rows))
+                yield take(rows, slice(to_skip, None))
             to_skip = max(0, to_skip - size(rows))
 
 

@@ -36,7 +36,7 @@ def slots_of(keys: np.ndarray) -> np.ndarray:
 @kernel
 def _claim(keys: np.ndarray, tries: np.ndarray, slots: np.ndarray) -> None:
     # The last free slots would take most of the tries, so they copy a neighbour.
-    turns, place, slot = len(slots) - len(slots) // 32, 0, 0
+    turns, place, slot = len(slots) - len(slots) // 32, 0, np.int64(0)
     while turns:
         slot = np.int64(scramble(keys[place], tries[place])) & (len(slots) - 1)
         tries[place] += 1
@@ -44,10 +44,10 @@ def _claim(keys: np.ndarray, tries: np.ndarray, slots: np.ndarray) -> None:
             slots[slot] = place
             turns, place = turns - 1, (place + 1) % len(keys)
     latest = slots[slot]
-    for slot in range(len(slots)):
-        if slots[slot] < 0:
-            slots[slot] = latest
-        latest = slots[slot]
+    for other in range(len(slots)):
+        if slots[other] < 0:
+            slots[other] = latest
+        latest = slots[other]
 
 
 @kernel

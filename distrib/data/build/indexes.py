@@ -101,8 +101,8 @@ def merge_indexes(
             # A few sorted runs, which NumPy's stable sort merges in one pass.
             writer.add_pairs(take(rows, pair_keys(rows).argsort(kind="stable")))
         lengths = np.sum([np.diff(index.item_offsets) for index in indexes], axis=0)
-        for some in filter(len, np.split(np.arange(len(lengths), dtype=np.int32), even_edges(lengths))):
-            rows = joined([_counted_of(index, some) for index in indexes])
+        for items in filter(len, np.split(np.arange(len(lengths), dtype=np.int32), even_edges(lengths))):
+            rows = joined([_counted_of(index, items) for index in indexes])
             rows = take(rows, rows["item"].argsort(kind="stable"))
             if "time" in rows and ((rows["time"][1:] < rows["time"][:-1]) & (np.diff(rows["item"]) == 0)).any():
                 rows = take(rows, order_by(rows["item"], rows["time"]))

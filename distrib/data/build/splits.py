@@ -135,7 +135,7 @@ def split_longtail(log: Unsplit) -> Splitting:
     counts = np.zeros(len(log.ids["item"]), np.int64)
     for rows in log.piles:
         np.add.at(counts, distinct_pairs(rows)["item"], 1)
-    if (num_items := np.count_nonzero(counts)) < LONGTAIL_GROUPS:
+    if (num_items := int(np.count_nonzero(counts))) < LONGTAIL_GROUPS:
         raise UserError(f"split=longtail needs at least {LONGTAIL_GROUPS} items, and the log has {num_items}")
     bands = np.zeros(len(counts), np.int64)
     bands[np.argsort(-counts, kind="stable")[:num_items]] = _tiles(num_items, LONGTAIL_GROUPS)

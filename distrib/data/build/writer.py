@@ -68,7 +68,7 @@ def in_final_order(piles: Piles, codes: dict[Side, np.ndarray], contents: Conten
     def keys(rows: Batch) -> np.ndarray:
         return rows["time"] if contents.has_times else codes["user"][rows["user"]]
 
-    sample = np.sort(np.concatenate([keys(take(rows, slice(None, None, stride))) for rows in piles] or [[]]))
+    sample = np.sort(np.concatenate([keys(take(rows, slice(None, None, stride))) for rows in piles] or [np.empty(0)]))
     with Piles(np.unique(sample[_SAMPLES_IN_A_PILE::_SAMPLES_IN_A_PILE]), scratch) as by_time:
         for rows in piles.drain():
             if contents.repeats:
