@@ -1,14 +1,13 @@
 """Outputs on several ranks, on S3, and when a job fails or is killed."""
 
 import signal
-import subprocess
-import sys
 
 import duckdb
 import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+from cluster_support import STEP, Fault, Ranks
 from pyarrow import fs
 from served_lists import by_user, contents, recommended, write_ids
 from support import assert_same_weights, on_ranks, popshift
@@ -23,24 +22,10 @@ from distrib.serving.served import Served
 
 pytest_plugins = ["s3_server"]
 
-# Runs a command, and kills the process outright on the Nth call of a function.
-KILLER = """
-import importlib, os, signal, sys
-from distrib import cli
-module, owner, name, calls = sys.argv[1].split(":")
-owner = getattr(importlib.import_module(module), owner)
-original, left = getattr(owner, name), iter(range(int(calls) - 1))
-def dying(*arguments):
-    if next(left, None) is None:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return original(*arguments)
-setattr(owner, name, dying)
-cli.main(sys.argv[2:])
-"""
 
-
-def kill_during(call, *command):
-    assert subprocess.run([sys.executable, "-c", KILLER, call, *command], timeout=600).returncode == -signal.SIGKILL
+def kill_during(function, call, *command):
+    ranks = Ranks(1, command, Fault(function, call, signal.SIGKILL))
+    assert ranks.wait() == [-signal.SIGKILL], ranks.output
 
 
 def visible(folder):
@@ -151,7 +136,7 @@ def test_s3_holds_a_whole_output_or_none(cosine_run, s3_bucket, small_parts, tmp
     assert on_s3(s3_bucket) == before and len(before) == 4
 
     commands = [[*command, f"out={target}", "k=3", "overwrite=true"] for target in (out, f"{s3_bucket}/top.csv")]
-    assert on_ranks(2, commands) == [None, None]
+    assert [Ranks(2, each).wait() for each in commands] == [[0, 0]] * 2
     parts = ["_SUCCESS", "top-00000-00000.parquet", "top-00001-00000.parquet"]
     assert on_s3(s3_bucket) == [*(f"top é/day=1/{name}" for name in parts), "top.csv"]
     assert by_user(read_s3(out)) == by_user(recommended(cosine_run, "k=3"))
@@ -162,13 +147,13 @@ def test_s3_holds_a_whole_output_or_none(cosine_run, s3_bucket, small_parts, tmp
 
 @pytest.mark.parametrize(
     "name, call",
-    [("recommend", "distrib.serving.output:_Parquet:finish:1"), ("export", "distrib.serving.export:_Vectors:users:1")],
+    [("recommend", "distrib.serving.output:_Parquet.finish"), ("export", "distrib.serving.export:_Vectors.users")],
 )
 def test_a_killed_command_leaves_the_earlier_output(name, call, cosine_run, tmp_path):
     command = [name, f"run={cosine_run.path}", f"out={tmp_path / 'out'}", "overwrite=true"]
     popshift(*command)
     before = contents(tmp_path / "out")
-    kill_during(call, *command, "popularity=2")
+    kill_during(call, 1, *command, "popularity=2")
     assert visible(tmp_path) == ["out"] and contents(tmp_path / "out") == before
     popshift(*command, "popularity=2")
     assert [path.name for path in tmp_path.iterdir()] == ["out"] and contents(tmp_path / "out") != before
@@ -176,10 +161,10 @@ def test_a_killed_command_leaves_the_earlier_output(name, call, cosine_run, tmp_
 
 def test_a_killed_update_leaves_no_run_and_resumes(cosine_run, days, tmp_path, capsys):
     command = ["update", f"run={cosine_run.path}", f"input={days[1]}", "device=cpu", "checkpoint.every_steps=1"]
-    kill_during("distrib.training.learner:Learner:step:6", *command, f"out={tmp_path / 'killed'}")
+    kill_during(STEP, 6, *command, f"out={tmp_path / 'killed'}")
     assert visible(tmp_path) == []
     popshift(*command, f"out={tmp_path / 'killed'}")
-    assert "Resuming the update from step 3" in capsys.readouterr().out
+    assert "Resuming the update_1 from step 3" in capsys.readouterr().out
     popshift(*command, f"out={tmp_path / 'whole'}")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["killed", "whole"]
     assert_same_weights(served_weights(tmp_path / "killed"), served_weights(tmp_path / "whole"), exactly=True)

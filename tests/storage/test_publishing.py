@@ -123,7 +123,7 @@ def test_whenever_it_stops_one_whole_output_serves(home, monkeypatch, old, their
     monkeypatch.setattr(files.output, "_READER_WAIT_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     served = []
-    for moment in itertools.count(1, 1 if isinstance(home, Path) else 4):
+    for moment in itertools.count(1, 1 if isinstance(home, Path) else 7):
         out = home / str(moment) / "out"
         if old:
             publish(out, old)

@@ -4,7 +4,8 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
-from support import on_ranks, popshift, small_log
+from cluster_support import Ranks
+from support import popshift, small_log
 
 from distrib.commands.train_options import train_options
 from distrib.commands.tune import parse
@@ -90,7 +91,7 @@ def test_a_requeued_job_keeps_its_finished_study(study, dataset, tmp_path, monke
 
 
 def test_two_ranks_run_the_same_study(study, dataset, tmp_path):
-    assert on_ranks(2, [command(dataset, tmp_path, "trials=4", "parallel=ddp")]) == [None]
+    assert Ranks(2, command(dataset, tmp_path, "trials=4", "parallel=ddp")).wait() == [0, 0]
     for found, expected in zip(trials_of(tmp_path), trials_of(study)[:4], strict=True):
         assert (found["values"], found["state"]) == (expected["values"], expected["state"])
         assert found["score"] == pytest.approx(expected["score"], abs=1e-3)
