@@ -65,7 +65,6 @@ class RobustOptions(EmbeddingOptions):
 class Robust(Blended, Method):
     Options = RobustOptions
     ranks_by_history = ranks_new_items = True
-    is_propagated = False
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)
@@ -188,8 +187,8 @@ class Robust(Blended, Method):
         # Halved, as two int64 times can be more than 2^63 apart.
         times = ((rows.times >> 1) - (self.history.end_time >> 1)) * (2 / NANOSECONDS / self.options.time_scale)
         chances = weights / (times.unsqueeze(2) - times.unsqueeze(1)).abs_().add_(1)
-        chances.diagonal(0, 1, 2).zero_()
-        return chances.div_(chances.mean(2, keepdim=True).clamp(min=_TINY)).log_()
+        of_others = (chances.sum(2, keepdim=True) - weights.mT) / times.shape[1]
+        return chances.div_(of_others.clamp(min=_TINY)).log_()
 
     def _directions(self, vectors: Tensor) -> Tensor:
         """[n, parts, dim] of length 1, for taste and, with a catalogue, for content and new_content."""

@@ -39,16 +39,19 @@ class Content:
         some = _some(rows.items.shape[1])
         items, context, context_weights = rows.items[:, some], context[:, some], context_weights[:, some]
         features, weights, sizes = self._indexes
-        width, count = self._catalog.features.shape[1], sizes[context].unsqueeze(3)
-        shares = rows.uniform("features", *context.shape[1:], 1) + torch.arange(_FEATURES_DRAWN, device=count.device)
-        places = context.unsqueeze(3) * width + (shares * count / _FEATURES_DRAWN).long().clamp(max=width - 1)
-        own = items.unsqueeze(2) * width + torch.arange(width, device=count.device)
-        scale = context_weights.unsqueeze(3) * count / _FEATURES_DRAWN
+        width, counts = self._catalog.features.shape[1], sizes[context].unsqueeze(3)
+        # Evenly spaced through an item's features, from a random start.
+        start = rows.uniform("features", *context.shape[1:], 1).float()
+        shares = (start + torch.arange(_FEATURES_DRAWN, device=start.device)) / _FEATURES_DRAWN
+        places = (shares * counts).long().clamp_(max=width - 1).add_(context.unsqueeze(3) * width)
+        drawn, drawn_weights = (each.on(places.device).take(places) for each in (features, weights))
         draw: Draw = {
-            "features": Ids(None, features[own].long(), (TABLE,)),
-            "feature_weights": weights[own],
-            "context_features": Ids(None, features[places].long().flatten(2), (TABLE,)),
-            "context_feature_weights": (weights[places] * scale).flatten(2),
+            "features": Ids(None, features[items].long(), (TABLE,)),
+            "feature_weights": weights[items],
+            "context_features": Ids(None, drawn.long().flatten(2), (TABLE,)),
+            "context_feature_weights": (
+                drawn_weights * (context_weights.unsqueeze(3) * counts / _FEATURES_DRAWN)
+            ).flatten(2),
         }
         if self._vector_size:
             columns = self._catalog.num_features + torch.arange(self._vector_size, device=count.device)
@@ -66,7 +69,7 @@ class Content:
             columns = batch.vectors(TABLE, "columns")
             users, items = users + batch["context_ready"] @ columns, items + batch["ready"] @ columns
         some = _some(weights.shape[1])
-        user_has, item_has = (vectors.detach().abs().sum(2) > 0 for vectors in (users, items))
+        user_has, item_has = (torch.linalg.vector_norm(vectors.detach(), dim=2) > 0 for vectors in (users, items))
         seen = batch["seen"][:, some, some] | ~item_has.unsqueeze(1)
         part = dataclasses.replace(batch, weights=weights[:, some] * (user_has & item_has), drawn={"seen": seen})
         return softmax(users, items, items).mean(part, temperature, negative_offsets=offsets[:, some, some])
@@ -87,7 +90,7 @@ class Content:
     def _indexes(self) -> tuple[Index, Index, Index]:
         features, weights = self._catalog.features, self._catalog.feature_weights
         sizes = np.count_nonzero(weights, axis=1).astype(np.float32)
-        return Index(features.reshape(-1)), Index(weights.reshape(-1)), Index(sizes)
+        return Index(features), Index(weights), Index(sizes)
 
     @cached_property
     def _vectors(self) -> Index:
