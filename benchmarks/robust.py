@@ -20,7 +20,7 @@ RECORD = "long_tail"
 _INVCF = {"method": "invcf", "select.shift": "mean", "select.dial": True, "select.users": 5000, "train.patience": 3}
 CANDIDATES: dict[str, list[dict[str, Any]]] = {
     "robust": [{}],
-    "invcf": [_INVCF | {"method.temperature": each, "train.max_epochs": 30} for each in (0.1, 0.15)],
+    "invcf": [_INVCF | {"method.temperature": each, "train.max_epochs": 30} for each in (0.15, 0.1)],
 }
 
 

@@ -54,7 +54,7 @@ class Content:
             ).flatten(2),
         }
         if self._vector_size:
-            columns = self._catalog.num_features + torch.arange(self._vector_size, device=count.device)
+            columns = self._catalog.num_features + torch.arange(self._vector_size, device=start.device)
             pooled = (normalize(self._vectors[context], dim=3) * context_weights.unsqueeze(3)).sum(2)
             ready = normalize(self._vectors[items], dim=2)
             draw |= {"columns": Ids(None, columns, (TABLE,)), "ready": ready, "context_ready": pooled}
