@@ -39,13 +39,16 @@ def take(rows: Tensor, places: Tensor) -> Tensor:
     return taken.view(*places.shape, rows.shape[1])
 
 
-def bag(vectors: Tensor | Picked, weights: Tensor) -> Tensor:
-    """The sum of vectors [..., L, D] with weights [..., L]."""
-    if not isinstance(vectors, Picked):
-        return (vectors * weights.to(vectors.dtype).unsqueeze(-1)).sum(-2)
-    rows, places = vectors
-    flat = [each.reshape(-1, places.shape[-1]) for each in (places, weights.to(rows.dtype).expand(places.shape))]
-    return _Bag.apply(rows, *flat).view(*places.shape[:-1], rows.shape[1])
+def bags(vectors: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
+    """Each one's sum of vectors [..., L, D] with weights [..., L]. They are tensors, or all picked from one table."""
+    pairs = list(zip(vectors, weights, strict=True))
+    if not isinstance(vectors[0], Picked):
+        return [(own * shares.to(own.dtype).unsqueeze(-1)).sum(-2) for own, shares in pairs]
+    rows, flat = vectors[0].rows, []
+    for (_, places), shares in pairs:
+        flat += [each.reshape(-1, places.shape[-1]) for each in (places, shares.to(rows.dtype).expand(places.shape))]
+    sums = _Bags.apply(rows, *flat)
+    return [total.view(*own.places.shape[:-1], rows.shape[1]) for total, own in zip(sums, vectors, strict=True)]
 
 
 def read_rows(tables: Sequence[Tensor], places: Sequence[Tensor]) -> list[Tensor]:
@@ -103,23 +106,28 @@ class _Take(torch.autograd.Function):
         return total, None
 
 
-class _Bag(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, places, weights)
-        return embedding_bag(places, rows.detach().contiguous(), mode="sum", per_sample_weights=weights.detach())
+class _Bags(torch.autograd.Function):
+    """One function for several bags, since autograd would fill and add a gradient of all the rows for each."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        rows, places, weights = ctx.saved_tensors
-        by_row = by_weight = None
-        if ctx.needs_input_grad[0]:
-            by_row = gradient.new_zeros(rows.shape)
-            arguments = by_row.numpy(), *map(array_of, (places, weights, gradient))
+    def forward(ctx: Any, rows: Tensor, *places_and_weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(rows, *places_and_weights)
+        return tuple(
+            embedding_bag(places, rows.detach().contiguous(), mode="sum", per_sample_weights=weights.detach())
+            for places, weights in zip(places_and_weights[::2], places_and_weights[1::2], strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, *saved = ctx.saved_tensors
+        found: list = [torch.zeros_like(rows, memory_format=torch.contiguous_format)]
+        for places, weights, gradient in zip(saved[::2], saved[1::2], gradients, strict=True):
+            arguments = found[0].numpy(), *map(array_of, (places, weights, gradient))
             team.run(_spread, [(*arguments, *part) for part in team.ranges(len(rows), places.numel() * rows.shape[1])])
-        if ctx.needs_input_grad[2]:
-            by_weight, _ = pair_dots.of_places(gradient, torch.arange(len(gradient)), rows, places)
-        return by_row, None, by_weight
+            found += [None, None]
+            if ctx.needs_input_grad[len(found) - 1]:
+                found[-1], _ = pair_dots.of_places(gradient, torch.arange(len(gradient)), rows, places)
+        return tuple(found)
 
 
 @float_kernel

@@ -21,7 +21,8 @@ class Index:
     """A NumPy array that tensors index. It is copied to their device when first asked there."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array, self._host = array, torch.from_dlpack(array)
+        self.array = np.ascontiguousarray(array)
+        self._host = torch.from_dlpack(self.array)
         self._copies: dict[str, Tensor] = {}
 
     def __len__(self) -> int:

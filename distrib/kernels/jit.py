@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 # Reordering lets sums vectorise. NaN and infinity keep their meaning, as divergence checks and masks need them.
-_FLOAT_OPTIONS = _OPTIONS | {"fastmath": {"reassoc", "contract", "nsz", "arcp"}}
+_FLOAT_OPTIONS: dict[str, Any] = _OPTIONS | {"fastmath": {"reassoc", "contract", "nsz", "arcp"}}
 
 
 def kernel(function: Function) -> Function:
@@ -30,11 +30,6 @@ def kernel(function: Function) -> Function:
 
 def float_kernel(function: Function) -> Function:
     return numba.njit(cache=True, nogil=True, **_FLOAT_OPTIONS)(_stamped(function))
-
-
-def tight_kernel(function: Function) -> Function:
-    """A float kernel that allocates nothing. numba has no public way to stop it counting references to array views."""
-    return numba.njit(cache=True, nogil=True, _nrt=False, **_FLOAT_OPTIONS)(_stamped(function))  # type: ignore[call-overload]
 
 
 def inline_kernel(function: Function) -> Function:

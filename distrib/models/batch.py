@@ -51,7 +51,7 @@ class Batch:
 
     def bag(self, table: str, ids: str, weights: Tensor) -> Tensor:
         """For ids and weights [..., L], the weighted sum of the vectors [..., dim]."""
-        return gather.bag(self.pick(table, ids), weights)
+        return gather.bags([self.pick(table, ids)], [weights])[0]
 
     def dots(self, user_table: str, users: str, item_table: str, items: str) -> tuple[Tensor, Tensor]:
         """For users [G, g] and their items [G, g, K]: u·i and |u|² + |i|²."""

@@ -82,7 +82,7 @@ class Learner:
             held.enter_context(closing(source))  # type: ignore[type-var]
             yield self._announced(source) if self.tables.looks_ahead else source
 
-    def _announced(self, source: Iterator[Staged]) -> Iterator[Staged]:
+    def _announced(self, source: Iterator) -> Iterator[Staged]:
         """Tells the tables of a step's ids just before the step ahead of it."""
         current = next(source)
         for following in source:

@@ -10,10 +10,11 @@ import torch
 
 from distrib.data.history import History
 from distrib.data.rows import Layout, Rows
-from distrib.kernels import adagrad, forms, gather, jit, pair_dots, team, threads
+from distrib.kernels import adagrad, forms, gather, hop, jit, pair_dots, team, threads
 from distrib.kernels.conformity import DecayedSums
 from distrib.kernels.distance_correlation import Samples, distance_correlation
 from distrib.kernels.gather import Picked
+from distrib.kernels.index import Index
 from distrib.models.batch import Batch
 from distrib.models.losses import softmax
 
@@ -124,7 +125,17 @@ def test_takes_bags_and_pair_dots():
     assert_forms_agree(dots, torch.randn(20, 7), torch.randn(30, 7))
     assert_forms_agree(lambda rows: gather.take(rows, items), torch.randn(30, 7))
     weights = torch.randn(4, 9, 3).relu()
-    assert_forms_agree(lambda rows, shares: gather.bag(read(rows, items), shares), torch.randn(30, 7), weights)
+    assert_forms_agree(lambda rows, shares: gather.bags([read(rows, items)], [shares])[0], torch.randn(30, 7), weights)
+
+
+@pytest.mark.parametrize("fan_out", [1, 3])
+def test_a_hop_of_sampled_neighbours(fan_out):
+    """Nodes have from none to nine, and the last has none."""
+    offsets, scales = np.array([0, 0, 1, 3, 12, 12]), torch.rand(2, 9).numpy()
+    edges = hop.Edges(Index(offsets), Index(np.arange(12, dtype=np.int32) % 9), Index(scales[0]), Index(scales[1]))
+    arguments = edges, torch.randint(5, (7, 4)), torch.rand(7, 4), fan_out, torch.tensor(2**62 + 5)
+    assert_forms_agree(lambda: hop.extend(*arguments)[0], exactly=True)
+    assert_forms_agree(lambda: hop.extend(*arguments)[1])
 
 
 def test_distance_correlation():

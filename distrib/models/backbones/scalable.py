@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
 from distrib.data.rows import Rows
-from distrib.kernels import gather, randomness
+from distrib.kernels import gather, hop
 from distrib.kernels.index import Index
 from distrib.models import lookups
 from distrib.models.backbones.backbone import Nodes
@@ -24,13 +24,13 @@ class Scalable:
 
     def __init__(self, graph: Graph, fan_outs: Sequence[int]) -> None:
         self._fan_outs = fan_outs
-        self._offsets = {side: Index(graph.lists[side].offsets) for side in SIDES}
-        # A graph without an edge still needs an entry to read.
-        self._neighbours = {
-            side: Index(lists.neighbours if len(lists.neighbours) else np.zeros(1, np.int32))
-            for side, lists in graph.lists.items()
+        scales = {side: Index(graph.scales[side]) for side in SIDES}
+        self._edges = {
+            side: hop.Edges(
+                Index(offsets), Index(ends if len(ends) else np.zeros(1, np.int32)), scales[side], scales[OTHER[side]]
+            )
+            for side, (offsets, ends) in graph.lists.items()
         }
-        self._scales = {side: Index(graph.scales[side]) for side in SIDES}
         self._most_neighbours = {side: int(np.diff(graph.lists[side].offsets).max(initial=1)) for side in SIDES}
 
     def reach(self, nodes: Nodes, rows: Rows, fixed: bool) -> tuple[Nodes, Paths]:
@@ -46,33 +46,19 @@ class Scalable:
         return reached, paths
 
     def encode(self, rows: Mapping[Side, Tensor], paths: Paths) -> Mapping[Side, Tensor]:
-        users, items = lookups.read(rows["user"], paths["user"][0]), lookups.read(rows["item"], paths["item"][0])
-        return {
-            root: gather.bag(users[root], paths["user"][1][root]) + gather.bag(items[root], paths["item"][1][root])
-            for root in SIDES
-        }
+        sums = []
+        for side in SIDES:
+            places, weights = paths[side]
+            vectors = lookups.read(rows[side], places)
+            sums.append(gather.bags([vectors[root] for root in SIDES], [weights[root] for root in SIDES]))
+        return {root: of_users + of_items for root, of_users, of_items in zip(SIDES, *sums, strict=True)}
 
     def _tree(self, side: Side, roots: Tensor, rows: Rows) -> list[tuple[Tensor, Tensor]]:
         """For each length, the paths' ends and weights."""
         ends = roots.unsqueeze(1)
         levels = [(ends, torch.full_like(ends, 1 / (len(self._fan_outs) + 1), dtype=torch.float32))]
-        for hop, fan_out in enumerate(self._fan_outs):
-            key = rows.key_for(f"hop/{hop}/{side}")
-            levels.append(self._extend(side, *levels[-1], min(fan_out, self._most_neighbours[side]), key))
+        for number, most in enumerate(self._fan_outs):
+            fan_out, key = min(most, self._most_neighbours[side]), rows.key_for(f"hop/{number}/{side}")
+            levels.append(hop.extend(self._edges[side], *levels[-1], fan_out, key))
             side = OTHER[side]
         return levels
-
-    def _extend(self, side: Side, nodes: Tensor, weights: Tensor, fan_out: int, key: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes evenly spaced neighbours from a random start: each with the same chance, and none twice.
-
-        A node with too few repeats its last one, with no weight.
-        """
-        nodes, neighbours = nodes.unsqueeze(2), self._neighbours[side]
-        starts = self._offsets[side][nodes]
-        degrees = self._offsets[side][nodes + 1] - starts
-        counts, draws = degrees.clamp(1, fan_out), torch.arange(fan_out, device=nodes.device)
-        phases = (randomness.unit_tensor(key, nodes) * degrees).long()
-        chosen = (phases + draws.minimum(counts - 1) * degrees).div(counts, rounding_mode="trunc")
-        ends = neighbours[(starts + chosen).clamp(max=len(neighbours) - 1)].long()
-        weights = weights.unsqueeze(2) * self._scales[side][nodes] * degrees / counts
-        return ends.flatten(1), (weights * (draws < counts) * self._scales[OTHER[side]][ends]).flatten(1)
