@@ -20,9 +20,10 @@ _IDENTITY, _SOFTPLUS = 0, 1
 _STEP, _NORM, _ERROR, _BIAS, _MOST_SCALE, _LEAST_SCALE = range(6)
 
 
-def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, Arrays]:
-    """Each item's place in the scan, and the items as `scan` takes them."""
-    order = np.lexsort((np.einsum("ij,ij->i", vectors, vectors), scale, bias))[::-1].copy()
+def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, Arrays]:
+    """Each item's place in the scan, and the items as `scan` takes them. Among like ones, the commoner come first."""
+    lengths = np.rint(4 * np.log2(np.einsum("ij,ij->i", vectors, vectors) + 1e-30))
+    order = np.lexsort((counts, lengths, scale, bias))[::-1].copy()
     places, scale, bias = np.empty(len(order), np.int32), scale[order], bias[order]
     places[order] = np.arange(len(order))
     starts = np.arange(0, len(order), TILE)

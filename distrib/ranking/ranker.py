@@ -62,7 +62,7 @@ class FixedRanker:
     ) -> Lists:
         k, keys = min(k, len(self._order)), [np.empty(0, np.int64)]
         masks = _masks(self.history, users, masked, left_out)
-        reach = k + sum(np.diff(mask.offsets) for mask in masks)
+        reach = sum((np.diff(mask.offsets) for mask in masks), np.full(len(users), k))
         for mask in masks:
             rows, places = np.repeat(np.arange(len(users)), np.diff(mask.offsets)), self._places[mask.items]
             keys.append(((rows << 32) | places)[(places >= 0) & (places < reach[rows])])

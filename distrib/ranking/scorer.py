@@ -106,7 +106,8 @@ class Scorer:
         finite = math.isfinite(vectors.sum())
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
         columns = places_of(items, self.history.dataset.num_items)
-        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, self._is_compiled)
+        counts = self.history.item_counts.take(items, mode="clip")
+        return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, self._is_compiled, counts)
 
     def user_free_scores(self, items: np.ndarray, mode: str) -> np.ndarray | None:
         """Of items that every rank names alike."""

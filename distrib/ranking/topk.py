@@ -31,6 +31,7 @@ class ItemIndex:
     bias: np.ndarray | None  # [n] float64
     column_of_item: np.ndarray  # int32, or −1
     compiled: bool = False  # scan with the CPU's kernel
+    counts: np.ndarray | None = None  # [n]; the kernel is done sooner if it meets likely items first
 
     def best(self, users: Tensor, k: int, terms: Sequence[PairTerms] = ()) -> tuple[Tensor, Tensor]:
         """Columns and float64 scores [users, k], sorted by (score, column) and padded with −1 and −inf."""
@@ -136,7 +137,8 @@ class ItemIndex:
 
     @cached_property
     def _packed(self) -> tuple[scan.Arrays, int, np.ndarray]:
-        places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms)
+        counts = np.zeros(len(self.vectors)) if self.counts is None else self.counts
+        places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms, counts)
         return packed, scan.LINKS.index(self.link), np.append(places, np.int32(-1))[self.column_of_item]
 
     def _scan(self, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
