@@ -81,9 +81,9 @@ class _Vectors:
     def users(self) -> Iterator[Part]:
         for users in _chunks(self._ranker.history.num_users):
             vectors, terms = self._served.scorer.user_terms(users, self._ranker.mode)
-            vectors = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
+            padded = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
             ids = self._served.user_ids.take(users)
-            yield "users", pa.table({"user_id": ids, "vector": _list_column(vectors)})
+            yield "users", pa.table({"user_id": ids, "vector": _list_column(padded)})
             if terms:
                 yield "pairs", self._pairs(ids, terms)
 

@@ -44,7 +44,7 @@ class Ranking:
 class Recommender:
     """Gives the lists of `popshift recommend`, and takes its options. Ids are the log's: 7 is "7" but not "007"."""
 
-    def __init__(self, run: str | os.PathLike[str], device: str = "cpu") -> None:
+    def __init__(self, run: str | os.PathLike[str] | files.S3Path, device: str = "cpu") -> None:
         device = build(RankingOptions, {"device": device}).device
         self.path = files.location_of(run)
         finished = Run.finished(self.path)
@@ -183,6 +183,8 @@ def _text(id: Any) -> str:
 def _texts(name: str, ids: Iterable[Id] | None) -> Filter:
     if ids is not None and (isinstance(ids, str | bytes) or not isinstance(ids, Iterable)):
         raise UserError(f"{name}= takes a list of ids, such as [{ids!r}]")
+    if hasattr(ids, "columns"):
+        raise UserError(f"{name}= takes a list of ids, not a table; give one of its columns")
     return None if ids is None else tuple(map(_text, ids))
 
 

@@ -154,6 +154,6 @@ def _shown(ids: Sequence[str]) -> str:
 
 
 def _report_unknown(option: str, ids: Sequence[str], codes: np.ndarray) -> None:
-    if unknown := [ids[place] for place in np.flatnonzero(codes < 0)]:
+    if unknown := [ids[place] for place in np.flatnonzero(codes < 0).tolist()]:
         verb = "is" if len(unknown) == 1 else "are"
         logger.info(f"{option}: {len(unknown):,} of {len(ids):,} ids {verb} not in the log ({_shown(unknown)}).")

@@ -110,6 +110,7 @@ def test_ids_are_found_as_the_log_has_them(tmp_path):
         (lambda model: model.recommend("u1", mode="full"), "mode=full"),
         (lambda model: model.recommend("u1", items=[]), "no item"),
         (lambda model: model.recommend_many("u1"), "list of ids"),
+        (lambda model: model.recommend(history=pl.DataFrame({"item": ["i1"]})), "not a table"),
         (lambda model: model.similar_items("nothing"), "not in the log"),
         (lambda model: distrib.load(model.path / "dataset"), "not a popshift run"),
     ],
