@@ -66,6 +66,7 @@ def latency(pairs: csr_matrix, k: int, dim: int, users: list[int], histories: li
                 seconds.append(time.perf_counter() - start)
         return float(np.median(seconds))
 
+    calls: dict[str, tuple[Any, list[Any]]]
     calls = {"user": (lambda user: model.recommend(user, pairs[user], N=k), users), "visitor": (visitor, histories)}
     return {name: min(median(*call, threads) for threads in (1, None)) for name, call in calls.items()}
 
