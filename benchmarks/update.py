@@ -1,6 +1,6 @@
 """The walk's served model against a refit from nothing, on the future test.
 
-Usage: python -m benchmarks.update LOGS_FOLDER [--logs ciao] [--seeds N] [--nights N] [--earlier 1] [TRAIN OPTION ...]
+Usage: python -m benchmarks.update LOGS_FOLDER [TRAIN OPTION ...] [--logs ciao] [--seeds N] [--nights N] [--earlier 1]
 
 Both get the same past. The refit trains on all of it for as many epochs as the walk's fit chose, and ranks with the
 walk's dial, half-life and calibration, so only the tables differ. With --nights, a third model is trained on nine
