@@ -96,6 +96,16 @@ def test_a_catalogues_items_come_last_and_move_up_when_they_sell(tmp_path):
     assert_whole(new)
 
 
+def test_the_whole_log_does_not_bring_back_what_min_count_dropped(tmp_path):
+    log = shop_log(rows=3000)
+    dataset = built(tmp_path, log, min_count=5)
+    for night in range(2):
+        dataset = extended(dataset, tmp_path / str(night), log, {"user": 1, "item": night, "timestamp": LATER}).dataset
+        assert (
+            logged(dataset, "user", "item", splits=["new"]) == [(1, night)] and dataset.manifest["dropped"]["min_count"]
+        )
+
+
 def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):
     old = from_text(tmp_path, "user,item,rating\n1,1,5\n2,2,5\n2,3,5\n3,3,4\n", "split=none")
     new = extended(old, tmp_path, "user,item,rating\n1,1,1\n2,3,1\n").dataset

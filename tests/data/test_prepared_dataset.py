@@ -26,6 +26,7 @@ from log_files import (
     sample_rows,
     write,
 )
+from test_data_pages import run_examples
 
 from distrib import cli
 from distrib.data import batches, database
@@ -307,3 +308,10 @@ def test_outside_ids_find_their_codes(tmp_path):
     assert codes_of(pa.array([5, 7]), []).tolist() == []
     with pytest.raises(UserError, match="line 2"):
         read_ids(write(tmp_path / "long.txt", "1\n" + "x" * 5000))
+
+
+def test_the_examples_of_the_datasets_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "ratings.csv", CLEAN)
+    run_examples("datasets.md")
+    assert len(pq.read_table("splits/test.parquet")) == 40

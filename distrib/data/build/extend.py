@@ -61,6 +61,8 @@ def extend(
             settle.sort_and_mark_strays(piles, contents)
             inverses = {side: _inverse(codes[side], len(ids[side])) for side in SIDES}
             log.dropped["seen_before"] = Known(dataset, contents, piles, inverses, scratch).drop()
+            if (filtered_until := parent.filtered_until) is not None:
+                log.dropped["min_count"] = piles.keep(lambda rows: rows["time"] > filtered_until)
             settling = _settle(piles, codes, contents, {side: len(ids[side]) for side in SIDES}, dataset.num_users)
             log.dropped["duplicate"] = settling.duplicates
 
@@ -76,6 +78,7 @@ def extend(
             parent.write(assembly, folder, contents, finals, in_final_order(piles, finals, contents, scratch))
         manifest = assembly.finish() | log_entries(log, options)
         manifest["bounds"] = {"new": [span[0], span[1] + 1]} if (span := contents.time_spans.get("new")) else {}
+        manifest["filtered_until"] = filtered_until
         old_rows = sum(dataset.manifest["rows"].values())
         forgotten_rows = old_rows - sum(manifest["rows"].values()) + manifest["rows"]["new"]
         manifest["rows_read"] += old_rows - forgotten_rows

@@ -37,6 +37,14 @@ class Parent:
         # Items past these are only in the catalogue.
         self.logged = {"user": dataset.num_users, "item": dataset.manifest.get("logged_items", dataset.num_items)}
 
+    @property
+    def filtered_until(self) -> int | None:
+        """The end of a first log that `min_count` thinned. Giving that log again must not bring those rows back."""
+        manifest = self._dataset.manifest
+        if "update" in manifest or not manifest["dropped"].get("min_count"):
+            return manifest.get("filtered_until")
+        return max((span[1] for span in self._dataset.time_spans.values()), default=None)
+
     def contents(self, seed: int) -> Contents:
         dataset, manifest = self._dataset, self._dataset.manifest
         spans = {name: self._span(splits) for name, splits in self._groups.items() if dataset.has_times}
