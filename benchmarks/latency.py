@@ -1,6 +1,6 @@
 """One top 20 from a loaded run, for a known user and for a visitor with ten items, against implicit's `recommend`.
 
-    python -m benchmarks.latency LOG_OR_RUN [--method NAME] [--users N] [--rounds N]
+    python -m benchmarks.latency LOG_OR_RUN [--method NAME] [--factors N] [--users N] [--rounds N]
 
 A log is first trained on for one epoch. implicit has the same pairs and vector length, and takes a visitor with
 `recalculate_user`. Both sides leave out the user's own items. popshift's time includes going from and to the log's own
@@ -48,6 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--method", default="robust")
+    parser.add_argument("--factors", type=int, help="implicit's; by default, our vector length")
     parser.add_argument("--users", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
     given, random = parser.parse_args(), np.random.default_rng(0)
@@ -65,12 +66,12 @@ def main() -> None:
                     "user": median_seconds(lambda user: model.recommend(user, K), user_ids),
                     "visitor": median_seconds(lambda items: model.recommend(k=K, history=items), item_ids),
                 },
-                "implicit": peers.run("implicit", "latency", history, k=K, dim=dim, **asked),
+                "implicit": peers.run("implicit", "latency", history, k=K, dim=given.factors or dim, **asked),
             }
             for _ in range(given.rounds)
         ]
-    sizes = {"users": history.num_users, "items": history.num_items, "dim": dim}
-    records.save(f"latency-{model.method}", sizes | {"median_seconds": rounds})
+    sizes = {"users": history.num_users, "items": history.num_items, "dim": dim, "factors": given.factors or dim}
+    records.save(f"latency-{model.method}-{sizes['factors']}", sizes | {"median_seconds": rounds})
     print(f"{model.method}: {history.num_items:,} items of length {dim}; median of {given.users:,} calls")
     rows = [
         [

@@ -105,6 +105,17 @@ def test_float64_settles_what_float32_cannot(compiled):
     assert found[0].tolist() == vectors[:, 1].topk(2).indices.tolist()
 
 
+def test_the_tensor_form_reads_nothing_back_until_its_finalists_are_scored(monkeypatch):
+    """A meta tensor has no values, and mixes with no tensor of the host."""
+    monkeypatch.setitem(topk.TILE_SCORES, "meta", 20_000)
+    index = index_of(torch.empty(9000, 8, device="meta"), False, "softplus", np.ones(9000), np.zeros(9000))
+    users = torch.empty(5, 8, device="meta")
+    entries = index._entries([PairTerms.masking(np.arange(6), np.arange(5))])
+    finalists, _ = index._finalists(users, entries, 32)
+    scores = index._exact(users, finalists) + topk._sums(finalists[:, :1], finalists, entries)
+    assert [(each.shape, each.is_meta) for each in topk.keep_best(finalists, scores, 20)] == [((5, 20), True)] * 2
+
+
 MILLION_ITEMS = """
 import numpy as np, torch
 from distrib.ranking.topk import ItemIndex
