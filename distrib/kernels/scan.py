@@ -8,11 +8,12 @@ import numpy as np
 
 from distrib.kernels import byte_products
 from distrib.kernels.byte_products import ITEMS, MOST_ITEM_LEVEL, MOST_USER_LEVEL, OFFSET, USERS
+from distrib.kernels.cache_hints import will_read
 from distrib.kernels.jit import float_kernel, inline_kernel, kernel
 
 Arrays = tuple[np.ndarray, ...]
 
-TILE = 256
+TILE, _TILES_AHEAD = 256, 2
 LINKS = ("identity", "softplus", "elu_plus_one")
 _IDENTITY, _SOFTPLUS = 0, 1
 # What is known of some vectors: the size of a level, the largest norm, and the largest norm of what rounding lost.
@@ -56,12 +57,18 @@ def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
     active, floors, products, extras, marks, columns, scores = arrays[12:]
     count, pairs, levels_at = len(users), levels.shape[2], np.int64(levels.ctypes.data)
     users_at, products_at = np.int64(user_levels.ctypes.data), np.int64(products.ctypes.data)
+    vectors_at = vectors.ctypes.data
     for row in range(count):
         for place in range(scores.shape[1]):
             columns[row, place], scores[row, place] = -1, -np.inf
     for tile in range(len(tiles)):
         step, norm, error = tiles[tile, _STEP], tiles[tile, _NORM], tiles[tile, _ERROR]
         limits = tiles[tile, _BIAS], tiles[tile, _MOST_SCALE], tiles[tile, _LEAST_SCALE]
+        ahead = tile + _TILES_AHEAD
+        if count == 1 and ahead < len(tiles):
+            # Among many users, one has usually brought an item's vector into the cache for the next.
+            for term in range(starts[ahead], starts[ahead + 1]):
+                will_read(vectors_at, order[ahead * TILE + lanes[term]] * vectors.strides[0], vectors.strides[0])
         # First come the users who need the products, and then those whom only a term could give one of these items.
         held = lifted = 0
         for row in range(count):
