@@ -1,6 +1,5 @@
 """A page's first screen: whether to ship, by how much the model leads, and whether that holds over time."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,7 +13,7 @@ from distrib.report.parts import Figure, counted, listing, signed
 # Below this, a model is not worth running in place of a baseline.
 SMALLEST_LIFT = 0.05
 _SHARE_OF_PERIODS_AHEAD = 0.75
-_MOST_TICKS, _MOST_NAMES_IN_A_HEADLINE = 4, 3
+_MOST_NAMES_IN_A_HEADLINE = 3
 
 
 class Lift(NamedTuple):
@@ -143,12 +142,13 @@ def period_labels(periods: Sequence[Period]) -> list[str]:
 def _by_period(record: Record) -> Figure | None:
     if not (periods := record.periods):
         return None
-    labels = dict(list(enumerate(period_labels(periods)))[:: math.ceil(len(periods) / _MOST_TICKS)])
+    labels, last = period_labels(periods), len(periods) - 1
+    ticks = {float(x): labels[x] for x in (0, last // 2, last)}
     series = [
         Series(name, pen, [Point(x, each.scores[name]) for x, each in enumerate(periods) if name in each.scores])
         for name, pen in record.pens.items()
     ]
     title = "Start of the period (UTC)" if periods[0].start else "Period"
-    x = Axis(title, ticks={float(x): text for x, text in labels.items()}, margin=0.1 * len(periods))
+    x = Axis(title, ticks=ticks, margin=0.1 * len(periods))
     chart = Chart(x, Axis(f"NDCG@{record.k}: higher is better", from_zero=True), series, dodge=True)
     return Figure("By period", chart, record.period_caption)

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 import torch
-from support import on_ranks, popshift, small_log, train
+from support import ROOT, on_ranks, popshift, small_log, train
 
 import distrib
 from distrib.errors import UserError
@@ -80,7 +80,7 @@ def test_the_first_screen_has_the_lift_the_hits_the_periods_and_examples(work, p
     lift, hits = metrics["lift"]["test"], round(100 * metrics["test"]["hit_ratio@20"], 1)
     assert f"<b>{lift['value']:+.1%}</b>" in screen and "{:+.1%} to {:+.1%}".format(*lift["interval"]) in screen
     assert f"Of every 100 users, {hits:g} went on" in screen and "It is ahead in 4 of 4 periods" in screen
-    assert len(re.findall(r">2024-0[23]-\d\d<", screen)) == 4 and screen.count("List of good") == 3
+    assert len(re.findall(r">2024-0[23]-\d\d<", screen)) == 3 and screen.count("List of good") == 3
 
 
 def test_seeds_are_repeats(work, tmp_path):
@@ -92,6 +92,34 @@ def test_seeds_are_repeats(work, tmp_path):
     assert list(row[["seeds", "ndcg@20", "ndcg@20_spread"]]) == pytest.approx([2, scores.mean(), scores.std()])
     report(tmp_path, f"runs=[{runs[1].path}]", "overwrite=true")
     assert '"\'=again","test"' in (tmp_path / "out.scores.csv").read_text()
+
+
+def test_updates_show_their_chain_of_nights(work, tmp_path):
+    rows = pd.read_parquet(work / "log.parquet").assign(rating=5.0)
+    runs = [work / "good"]
+    for night in (1, 2):
+        # The same tastes, among items that these users mostly lack.
+        day = rows.sample(600, random_state=night).assign(timestamp=rows.timestamp.max() + night * 86_400)
+        day["user_id"] = "u" + ((day.user_id.str[1:].astype(int) + 5 * night) % 400).astype(str)
+        runs.append(distrib.update(runs[-1], day, tmp_path / f"night{night}", device="cpu").path)
+    html = report(tmp_path, f"runs=[{runs[2]},{runs[1]}]")
+    assert headline(html) == "Ship invcf" and "It is ahead in 2 of 2 periods" in html and ">2024-03-11<" in html
+    nights = pd.read_csv(tmp_path / "out.scores.csv").query("candidate == 'invcf'")
+    assert list(nights["ndcg@20"]) == pytest.approx(
+        [Run(run).metrics["before"]["invcf"]["ndcg@20"] for run in runs[1:]]
+    )
+    with pytest.raises(UserError, match="is no update"):
+        report(tmp_path, f"runs=[{runs[0]},{runs[1]}]", "overwrite=true")
+
+
+def test_a_stale_test_is_never_ranked(tmp_path):
+    old = shutil.copytree(ROOT / "tests" / "formats" / "1" / "finished", tmp_path / "old")
+    shutil.copytree(ROOT / "tests" / "formats" / "1" / "dataset", old / "dataset")
+    html = report(tmp_path, f"runs=[{old}]")
+    assert "on the valid split" in html and "a whole period stale" in html
+    assert set(pd.read_csv(tmp_path / "out.scores.csv").split) == {"valid"}
+    with pytest.raises(UserError, match="cannot be ranked against lists"):
+        report(tmp_path, f"runs=[{old}]", f"recommendations=[{ROOT / 'tests/formats/1/lists.csv'}]", "overwrite=true")
 
 
 def test_the_run_that_learned_is_shipped(page):
