@@ -1,5 +1,5 @@
 # @package _global_
-# Written by `python -m benchmarks.tables presets`: the best of 4 trials on the validation split.
+# Written by `python -m benchmarks.tables presets`: the best of 16 trials on the validation split.
 defaults:
   - override /method: tide
 backbone:
@@ -8,7 +8,7 @@ train:
   max_epochs: 60
   patience: 8
 method:
-  beta_rate: 0.265
-  l2: 0.000949
-  quality_rate: 0.923
-  rate: 0.0143
+  beta_rate: 0.102
+  l2: 0.00268
+  quality_rate: 0.458
+  rate: 0.037

@@ -1,5 +1,5 @@
 # @package _global_
-# Written by `python -m benchmarks.tables presets`: the best of 4 trials on the validation split.
+# Written by `python -m benchmarks.tables presets`: the best of 16 trials on the validation split.
 defaults:
   - override /method: invcf
 backbone:
