@@ -38,7 +38,7 @@ class Ledger:
 
 def split_steps(learner: Learner, batches: Iterator[Staged]) -> Ledger:
     """Runs the learner's own step on each batch."""
-    ledger, differentiate = Ledger(learner.world.device), learner.plain_step.differentiate
+    ledger, differentiate = Ledger(learner.world.device), learner.plain_step.gradients
 
     def marked(staged: Staged, looked_up: Mapping[str, Tensor]) -> Gradients:
         ledger.begin("loss")
@@ -46,7 +46,7 @@ def split_steps(learner: Learner, batches: Iterator[Staged]) -> Ledger:
         ledger.begin("update")
         return gradients
 
-    with patch.object(learner.plain_step, "differentiate", marked), booking_collectives(ledger):
+    with patch.object(learner.plain_step, "gradients", marked), booking_collectives(ledger):
         for staged in batches:
             ledger.begin("lookup")
             learner.step(staged)

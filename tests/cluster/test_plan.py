@@ -1,12 +1,14 @@
 """`popshift plan`, and train's refusal of what cannot fit."""
 
+import gc
 import re
 import resource
 import sys
+import weakref
 
 import psutil
 import pytest
-from cluster_support import Ranks, command
+from cluster_support import Ranks, command, finish
 from support import popshift, stored
 
 from distrib import options
@@ -14,6 +16,7 @@ from distrib.commands import plan as planning
 from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.models.registry import method_names
+from distrib.parallel import placement
 from distrib.parallel.placement import try_torchrec
 from distrib.training.train import train
 
@@ -111,6 +114,24 @@ def test_it_names_the_fewest_nodes_that_fit(capsys):
 def test_mistakes(arguments, message):
     with pytest.raises(UserError, match=message):
         popshift("plan", *arguments)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "tensor"])
+def test_a_stage_of_the_walk_frees_its_tables_before_the_next_makes_its_own(
+    dataset, tmp_path, monkeypatch, request, kernels
+):
+    made, alive = [], []
+
+    def place(*arguments):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(tables := placement.place(*arguments)))
+        return tables
+
+    monkeypatch.setattr("distrib.training.learner.place", place)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    finish(dataset, tmp_path / "run", "train.max_steps=2", f"kernels={kernels}")
+    assert alive == [0, 0, 0]
 
 
 def _allow_one_more_gigabyte(rank):
