@@ -19,18 +19,18 @@ class Gradients(NamedTuple):
 
 
 class Step:
-    """A faster form of the step puts compiled or captured functions in place of `loss` and `differentiate`."""
+    """A faster form of the step puts compiled or captured functions in place of `loss` and `gradients`."""
 
     def __init__(self, model: Model, tables: Tables, dense: DenseParameters) -> None:
         self.model, self.tables, self.dense = model, tables, dense
         self.loss: Callable[..., Tensor] = model.loss
-        self.differentiate: Callable[[Staged, Mapping[str, Tensor]], Gradients] = self.gradients
+        self.captured: Callable[[Staged, Mapping[str, Tensor]], Gradients] | None = None
 
     def __call__(self, staged: Staged) -> Tensor:
         with span("lookup"):
             looked_up = self.tables.lookup(staged.lookups)
         with span("loss"):
-            gradients = self.differentiate(staged, looked_up)
+            gradients = (self.captured or self.gradients)(staged, looked_up)
         with span("apply_gradients"):
             self.tables.apply_gradients(gradients.tables)
             self.dense.apply_gradients(gradients.dense)

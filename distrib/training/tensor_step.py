@@ -38,7 +38,7 @@ class TensorStep:
         self._step, self._model, self._world = step, step.model, step.tables.world
         self._captured: Captured | None = None
         self._stage = self._model.stage
-        self._run: Callable[[Any], Tensor] = self._plain
+        self._whole: Captured | None = None  # where the graph holds all of the step
         rows = dataclasses.replace(rows, weights=torch.zeros_like(rows.weights))
         self._packing: Packing = self._choose_packing(rows)
         self.idle = self._packing.pack(self._packing.template, 1, pinned=False)[0].to(self._world.device)
@@ -94,6 +94,9 @@ class TensorStep:
     def close(self) -> None:
         self._release()
         self.compile_with(lambda function: function)
+
+    def _run(self, packed: Tensor) -> Tensor:
+        return (self._whole or self._plain)(packed)
 
     def _plain(self, packed: Tensor) -> Tensor:
         return self._step(self.stage(packed))
@@ -154,14 +157,14 @@ class TensorStep:
 
         def record() -> None:
             if step.tables.is_capturable:
-                self._run = self._captured = Captured(self._plain, self.idle)
+                self._whole = self._captured = Captured(self._plain, self.idle)
                 return
             staged = self.stage(self.idle)
             rows = {
                 name: torch.ones(len(ids), step.tables.specs[name].dim, device=ids.device)
                 for name, ids in staged.lookups.items()
             }
-            step.differentiate = self._captured = Captured(step.gradients, staged, rows)
+            step.captured = self._captured = Captured(step.gradients, staged, rows)
 
         if not self._succeeds("captured", record):
             self._release()
@@ -169,7 +172,7 @@ class TensorStep:
     def _release(self) -> None:
         if self._captured:
             self._captured.close()
-        self._captured, self._run, self._step.differentiate = None, self._plain, self._step.gradients
+        self._captured = self._whole = self._step.captured = None
 
     def _succeeds(self, what: str, work: Callable[[], Any]) -> bool:
         """On every rank."""
