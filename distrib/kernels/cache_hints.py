@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 from distrib.kernels.jit import inline_kernel
 
 CACHE_LINE = 64
-ROWS_AHEAD = 12
+ROWS_AHEAD = 32
 _MOST_BYTES = 8 * CACHE_LINE  # the processor follows a longer run by itself
 _READ, _KEEP_CLOSE, _DATA = 0, 3, 1
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from distrib.models.table import Table
 from distrib.parallel.world import World
 
-_ROWS_AT_ONCE = 32768
+_FLOATS_AT_ONCE = 1 << 21
 
 
 class Readable(Protocol):
@@ -36,8 +36,9 @@ class Shard:
         return self.start + len(self.weights)
 
     def chunks(self) -> Iterator[tuple[int, int]]:
-        for start in range(self.start, self.stop, _ROWS_AT_ONCE):
-            yield start, min(start + _ROWS_AT_ONCE, self.stop)
+        length = max(1, _FLOATS_AT_ONCE // self.weights.shape[1])
+        for start in range(self.start, self.stop, length):
+            yield start, min(start + length, self.stop)
 
     def fill(self, start: int, weights: np.ndarray, accumulators: np.ndarray) -> None:
         rows = slice(start - self.start, start - self.start + len(weights))

@@ -1,9 +1,9 @@
 """The number of ranks and the placement do not change the model."""
 
-import json
-
 import pytest
 from support import assert_same_weights, last_checkpoint, on_ranks, stored, train
+
+from distrib.runs.run import Run
 
 METHODS = ["invcf", "tide", "softmax", "bpr"]
 # Five groups, the last one short, so that the ranks' shares are unequal.
@@ -11,6 +11,7 @@ FIFTY_STEPS = ["train.max_steps=50", "train.batch_size=600", "train.patience=0",
 CASES = {method: [f"method={method}", *FIFTY_STEPS] for method in METHODS} | {
     "one_step": ["method=tide", "train.max_steps=1", "method.l2=0.1", "refit=false"],
     "idle_rank_in_time_order": ["method=invcf", "train.max_steps=25", "train.batch_size=256", "train.order=time"],
+    "in_tensors": ["method=invcf", "train.max_steps=25", "train.batch_size=256", "kernels=tensor", "refit=false"],
     "padded_width": ["method=bpr", "method.dim=6", "train.epochs=1"],
 }
 
@@ -31,9 +32,10 @@ def test_ranks_and_placements_agree(dataset, reference, tmp_path, ranks, paralle
     assert not any(on_ranks(ranks, [[*shared, f"out={tmp_path / name}", *CASES[name]] for name in names]))
     for name in names:
         expected = reference[name]
-        for phase in ["fit"] if "refit=false" in CASES[name] else ["fit", "refit"]:
-            assert_same_weights(last_checkpoint(expected, phase), last_checkpoint(tmp_path / name, phase))
-        metrics = json.loads((tmp_path / name / "metrics.json").read_text())
+        run = Run(tmp_path / name)
+        assert_same_weights(last_checkpoint(expected), last_checkpoint(run))
+        assert_same_weights(expected.weights_path("served"), run.weights_path("served"))
+        metrics = run.metrics
         assert (metrics["train"]["parallel"], metrics["train"]["ranks"]) == (parallel, ranks)
         assert metrics["test"]["users"] == expected.metrics["test"]["users"]
         assert metrics["test"]["ndcg@20"] == pytest.approx(expected.metrics["test"]["ndcg@20"], abs=1e-3)
