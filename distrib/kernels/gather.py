@@ -51,6 +51,11 @@ def bags(vectors: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
     return [total.view(*own.places.shape[:-1], rows.shape[1]) for total, own in zip(sums, vectors, strict=True)]
 
 
+def in_order_of(keys: Tensor, values: Tensor) -> Tensor:
+    """Each line of values [G, n], sorted by its distinct keys. On a CPU NumPy's sort is several times as fast."""
+    return values.gather(1, torch.from_numpy(keys.numpy().argsort(1)) if use_numba(keys) else keys.argsort(1))
+
+
 def read_rows(tables: Sequence[Tensor], places: Sequence[Tensor]) -> list[Tensor]:
     """table[places] for each table, with no gradient."""
     if not use_numba(tables[0]):

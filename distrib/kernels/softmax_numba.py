@@ -31,7 +31,7 @@ def weighted_sum(
     places = np.concatenate([parts[part].places.numpy() for part in work.order], axis=1)
     rows, totals = (
         [array_of(table.float()) for table in tables],
-        [np.zeros(table.shape, np.float32) for table in tables],
+        [np.empty(table.shape, np.float32) for table in tables],
     )
     given = [array_of(each) for each in (logits.seen.view(torch.uint8), weights, *logits[2:])]
     # Where the negatives' offsets need no gradient, a line for each group takes it and stays in the cache.
@@ -44,19 +44,23 @@ def weighted_sum(
             gather.copy_rows(table, own, task.vectors, *span)
         task.run(len(own), np.float32(1 / logits.temperature), [each[groups] for each in (*given, *found)])
 
+    def scatter(first: int, total: np.ndarray, span: tuple[int, int], low: int, high: int) -> None:
+        if not first:
+            total[low:high] = 0
+        gather.add_rows(total, places[first : first + len(work.gradients)], work.gradients, *span, low, high)
+
     for first in range(0, len(places), len(work.gradients)):
-        own = places[first : first + len(work.gradients)]
-        starts = range(first, first + len(own), _GROUPS_A_TASK)
+        starts = range(first, len(places), _GROUPS_A_TASK)
         team.run(
             differentiate,
             [(task, slice(at, at + _GROUPS_A_TASK)) for task, at in zip(work.tasks, starts, strict=False)],
         )
         scatters = [
-            (total, own, work.gradients, *span, *part)
+            (first, total, span, *part)
             for total, span in zip(totals, work.spans, strict=True)
             for part in team.ranges(len(total), work.gradients.size, among=len(totals))
         ]
-        team.run(gather.add_rows, scatters, work.gradients.size)
+        team.run(scatter, scatters, work.gradients.size)
     value = np.asarray((losses * given[1]).sum())
     return with_gradients(value, [*totals, *by_offsets], [*tables, *logits[2:]]), torch.from_numpy(losses)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import HEAD, MID, TAIL
 from distrib.data.rows import Rows
+from distrib.kernels import gather
 from distrib.kernels.distance_correlation import Samples
 from distrib.kernels.index import Index
 from distrib.models import dependence
@@ -81,7 +82,7 @@ class InvCF(CosineMethod):
         own = rows.users if side == "user" else rows.items
         draws = rows.uniform(f"other {side}", own.shape[1])
         if self.options.augmentation == "permute":
-            return own.gather(1, draws.argsort(1))
+            return gather.in_order_of(draws, own)
         ordered, starts, counts = self._lenders[side]
         return ordered[(starts[own] + (draws * counts[own]).long()) % len(ordered)]
 
