@@ -21,12 +21,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, records
-from benchmarks.speed import top_k_rate
+from benchmarks import measure, ranking, records
 from distrib import files
 from distrib.commands.printing import printing_events
 from distrib.data.synth import SynthOptions, synth
-from distrib.parallel.world import join
 from distrib.runs.run import Run
 
 Figures = dict[str, Any]
@@ -91,11 +89,8 @@ class Suite:
         return self._train(Path(sys.executable), settings, "command") | {"target_seconds": WHOLE_COMMAND_SECONDS}
 
     def _top_k(self) -> Figures:
-        with join(self._where["device"], kernels=self._where.get("kernels", "auto")) as world:
-            return {
-                "users_per_second": top_k_rate(Run(self._work / "softmax-captured"), world),
-                "target": USERS_A_SECOND,
-            }
+        run, kernels = Run(self._work / "softmax-captured"), self._where.get("kernels", "auto")
+        return {"users_per_second": ranking.rate(run, self._where["device"], kernels, None), "target": USERS_A_SECOND}
 
     def _log_for(self, method: str) -> Path:
         return self._timed_log if method == "tide" else self._log

@@ -1,10 +1,10 @@
-"""Training and ranking speed on the CPU, side by side with the textbook step, implicit and RecBole.
+"""Training speed on the CPU, side by side with the textbook step, implicit and RecBole.
 
 Run it on an idle machine. Each comparison replaces its own part of benchmarks/results/speed.json.
 
 Examples:
   python -m benchmarks.speed tencent.parquet
-  python -m benchmarks.speed tencent.parquet --only invcf bpr ranks serial
+  python -m benchmarks.speed tencent.parquet --only recbole time_to_accuracy
 """
 
 import argparse
@@ -20,8 +20,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-
 import distrib  # noqa: F401  # before PyTorch, as in the command, for its OpenMP setting
 from benchmarks import measure, peers, records, textbook
 from distrib.data.dataset import Dataset
@@ -29,8 +27,6 @@ from distrib.data.history import History
 from distrib.data.synth import SynthOptions, synth
 from distrib.evaluation.selection import SelectOptions, Validation
 from distrib.kernels import team, threads
-from distrib.parallel.world import World
-from distrib.ranking.ranker import Ranker, blocks
 from distrib.runs.run import Run
 
 Figures = dict[str, Any]
@@ -119,14 +115,6 @@ class Speed:
             figures[method] = rates | {"ratio": max(ours.values()) / max(theirs)}
         return figures
 
-    def top_k(self) -> Figures:
-        """Users a second, for everyone's top 20 with their own items masked."""
-        run = measure.trained(self._whole(), self._work / "ranking", {"method": "softmax", "train.epochs": 1})
-        return self._race(
-            popshift=lambda: top_k_rate(run, measure.CPU),
-            implicit=lambda: peers.run("implicit", "top_k_rate", self._history(), k=20),
-        )
-
     def time_to_accuracy(self) -> Figures:
         """The first epoch that passes the best validation NDCG@20 of implicit's BPR, or else the best epoch."""
         figures = {"implicit": self._implicit_best(IMPLICIT_BPR)}
@@ -198,19 +186,8 @@ class Speed:
         return measure.prepared(log, self._work / "synthetic", split="none")
 
 
-def top_k_rate(run: Run, world: World) -> float:
-    scorer, users = run.scorer("served", world), np.arange(run.dataset.num_users)
-    # The first call loads kernels and indexes.
-    Ranker(scorer).top(users[:1], 20, ["train"])
-    start = time.perf_counter()
-    ranker = Ranker(scorer)
-    for block in blocks(len(users), 20):
-        ranker.top(users[block], 20, ["train"])
-    return len(users) / (time.perf_counter() - start)
-
-
 def main() -> None:
-    usual = ["invcf", "bpr", "ranks", "serial", "top_k"]
+    usual = ["invcf", "bpr", "ranks", "serial"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("log", type=Path, help="a log without times, such as tencent.parquet")
     parser.add_argument(
