@@ -161,6 +161,7 @@ def _shortage(workload: Workload, placement: str, hardware: Hardware) -> str | N
     """What is lacking beyond doubt: only the tables' size is exact, so the rest counts half."""
     parts = estimate(workload, placement, hardware)
     working = max(parts.step, parts.ranking) // 2
+    needs: list[tuple[float, float, str]]
     if hardware.device == "cpu":
         needs = [(parts.tables + working + parts.indexes // 2, hardware.host_bytes, "memory")]
     else:

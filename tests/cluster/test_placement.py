@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from cluster_support import Ranks, assert_same_run, command, finish
+from support import assert_same_weights, last_checkpoint
 
 from distrib import resources
 from distrib.errors import UserError
@@ -68,6 +69,15 @@ def test_an_explicit_sharded_never_falls_back(dataset, tmp_path, request, fault,
     with fault, pytest.raises(UserError, match=f"parallel=sharded needs TorchRec.*{cause}"):
         finish(dataset, tmp_path / "run", "parallel=sharded")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_default_trains_and_ranks_from_tables_split_by_rows(dataset, tmp_path):
+    job = ["method=robust", "train.epochs=1", "train.patience=0"]
+    alone = finish(dataset, tmp_path / "alone", *job)
+    ranks = Ranks(2, command(dataset, tmp_path / "run", *job, "kernels=tensor"), before=_with_only_large_tables)
+    assert ranks.wait() == [0, 0] and "parallel=sharded" in ranks.output, ranks.output
+    assert_same_weights(last_checkpoint(tmp_path / "run"), last_checkpoint(alone))
+    assert Run(tmp_path / "run").metrics["test"]["ndcg@20"] == pytest.approx(alone.metrics["test"]["ndcg@20"], abs=1e-3)
 
 
 SPECS = [

@@ -9,7 +9,7 @@ import weakref
 import psutil
 import pytest
 from cluster_support import Ranks, command, finish
-from support import popshift, stored
+from support import ROOT, popshift, stored
 
 from distrib import options
 from distrib.commands import plan as planning
@@ -91,6 +91,13 @@ def test_a_login_node_whose_fbgemm_needs_a_driver_still_plans(capsys, monkeypatc
     request.addfinalizer(try_torchrec.cache_clear)
     made = plan("users=8000000", "items=8000", "method=bpr", "gpus_per_node=8", "parallel=sharded")
     assert made.footprint.tables == 1_001_000 * 65 * 4 and "split evenly" in capsys.readouterr().out
+
+
+def test_the_manuals_examples_run(dataset, capsys):
+    examples = re.findall("^popshift plan (.*)", (ROOT / "docs" / "cluster.md").read_text(), re.MULTILINE)
+    for example in examples:
+        plan(*example.replace("data=dataset", f"data={dataset.path}").split())
+    assert capsys.readouterr().out.count("Placement: ") == len(examples) > 0
 
 
 def test_it_names_the_fewest_nodes_that_fit(capsys):
