@@ -38,7 +38,7 @@ class Manifest:
     first_epochs: float | None = None  # that the fit chose
     baselines: dict[str, float | None] = field(default_factory=dict)  # their half-lives on the last split
     next_baselines: dict[str, float | None] = field(default_factory=dict)  # and on the rows after it
-    averaging: dict[str, int] | None = None  # that its stored vectors still need; see migrate.py
+    averaging: dict[str, Any] | None = None  # that its stored vectors still need; see migrate.py
     # Of an update:
     updated_from: dict[str, Any] | None = None
     updates: int = 0
