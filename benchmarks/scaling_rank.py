@@ -18,7 +18,7 @@ from distrib.commands.train_options import train_options
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.stream import open_stream
-from distrib.evaluation.selection import K
+from distrib.evaluation.metrics import K
 from distrib.models.model import Model
 from distrib.parallel.world import World, join
 from distrib.ranking.ranker import Ranker

@@ -11,3 +11,8 @@ class Diverged(UserError):
 
 class LiftTooLow(UserError):
     """An update was written, and its lift is clearly below `min_lift`. The command exits with status 3."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, cut to fit in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:400]

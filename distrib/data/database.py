@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from distrib import resources
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 # The rest is for the ids, and for what DuckDB does not count.
 SHARE_OF_MEMORY = 3 / 8
@@ -28,10 +28,6 @@ def literal(text: object) -> str:
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[0]
 
 
 class Database:

@@ -120,7 +120,7 @@ class History:
     def item_slots(self) -> Index | None:
         """To draw warm items from, so that one item more changes few draws. None where there are no keys."""
         keys = self.keys("item")
-        return None if keys is None else Index(shuffle.slots_of(keys[: self.num_items]))
+        return None if keys is None else Index(shuffle.draw_table(keys[: self.num_items]))
 
     @cached_property
     def pairs(self) -> seen.Pairs:

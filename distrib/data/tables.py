@@ -7,12 +7,11 @@ import pyarrow as pa
 
 from distrib import files
 from distrib.data.build.prepare import build_dataset
-from distrib.data.database import first_line
 from distrib.data.dataset import Dataset
 from distrib.data.logs.log import LogReader
 from distrib.data.logs.relation import Relation
 from distrib.data.prepare_options import SplitOptions
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 NAME = "the table"
 _UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)

@@ -23,7 +23,7 @@ def order_of(keys: np.ndarray) -> np.ndarray:
     return order
 
 
-def slots_of(keys: np.ndarray) -> np.ndarray:
+def draw_table(keys: np.ndarray) -> np.ndarray:
     """A table to draw from: each place of `keys` about equally often. One key more changes few of its slots.
 
     This is Maglev hashing: the keys take turns, each claiming the next free slot of its own random sequence.

@@ -16,7 +16,7 @@ from torch import Tensor
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.rows import Rows
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 from distrib.kernels import forms, gather, randomness
 from distrib.kernels.index import Index
 from distrib.models import lookups
@@ -46,7 +46,7 @@ class Model:
     def __init__(self, method: MethodOptions, backbone: BackboneOptions, history: History, seed: int) -> None:
         self.history = history
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(randomness.key_of(seed, "dense"))
+            torch.default_generator.manual_seed(randomness.key_of(seed, "dense"))
             self.method = method_class(method.name)(method, history)
         self.method.is_propagated = BACKBONES[backbone.name].propagates
         self.specs = self.method.tables()
@@ -67,7 +67,7 @@ class Model:
                 draw = self.method.draw(rows)
         except (TypeError, AttributeError, IndexError) as error:
             frame = traceback.extract_tb(error.__traceback__)[1]
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             problem = f"fails at line {frame.lineno} of {frame.filename} ({cause})"
         else:
             values = {name: value.codes if isinstance(value, Ids) else value for name, value in draw.items()}

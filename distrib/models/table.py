@@ -1,6 +1,7 @@
 """An embedding table, as a method declares it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -62,3 +63,7 @@ class Table:
         values *= self.init_std * math.sqrt(12)
         values += self.init_mean
         return values.astype(np.float32)
+
+
+def shapes_of(specs: Iterable[Table]) -> dict[str, list[int]]:
+    return {spec.name: [spec.num_rows, spec.dim] for spec in specs}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from distrib import resources
+from distrib.errors import first_line
 from distrib.models.table import Table
 from distrib.parallel.replicated import ReplicatedTables
 from distrib.parallel.tables import Tables, rows_per_rank
@@ -110,7 +111,7 @@ def try_torchrec(device: torch.device | None) -> str | None:
         if device is not None:
             try_kernels(device)
     except Exception as error:  # a mismatched binary fails in any way
-        cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0][:200]
+        cause = first_line(error.__cause__ or error)
         return f"TorchRec and FBGEMM do not work on this machine ({cause})"
     finally:
         logging.disable(disabled)

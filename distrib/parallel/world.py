@@ -152,9 +152,10 @@ def choose_device(wanted: str) -> torch.device:
     local_size, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if local_size > found:
         raise UserError(f"{local_size} rank(s) on this node need as many GPUs, and it has {found}; or add device=cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
-    return device
+    # Without a launcher, the program that calls us keeps its own choice of GPU.
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distrib.kernels import scan, team
+from distrib.kernels.index import free_bytes
 from distrib.models.scoring import Link, PairTerms
 
 # Finalists beyond k, so that float32 seldom leaves a list in doubt.
@@ -40,7 +41,7 @@ class ItemIndex:
             return self._scan(users.numpy(), k, terms)
         columns = torch.full((len(users), k), -1, device=users.device)
         scores = torch.full_like(columns, -torch.inf, dtype=torch.float64)
-        tile = TILE_SCORES[users.device.type]
+        tile = self._tile
         step = max(1, tile // max(min(count, tile // _FEWEST_USERS_IN_TILE), min(count, k + MARGIN) * dim, 1))
         for start in range(0, len(users) if count else 0, step):
             rows = slice(start, start + step)
@@ -50,7 +51,7 @@ class ItemIndex:
 
     def pair_scores(self, users: Tensor, rows: Tensor, columns: Tensor, terms: Sequence[PairTerms] = ()) -> Tensor:
         """float64 scores of these (row of `users`, column) pairs."""
-        step = max(1, TILE_SCORES[users.device.type] // users.shape[1])
+        step = max(1, self._tile // users.shape[1])
         parts = zip(rows.split(step), columns[:, None].split(step), strict=True)
         dense = torch.cat([self._exact(users[own], wanted) for own, wanted in parts])[:, 0]
         return dense + _sums(rows, columns, self._entries(terms))
@@ -68,7 +69,10 @@ class ItemIndex:
         sizes = (users.norm(dim=1) * self._largest[0] + self._largest[1]).index_add_(
             0, owners, values.abs().nan_to_num(posinf=0)
         )
-        is_sure = (lowest == -torch.inf) | (lowest + sizes * (users.shape[1] + 16) * 2.0**-23 < scores[:, -1])
+        # The program that calls us may have allowed TF32, which keeps ten bits of each factor.
+        is_tf32 = users.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        rounding = (users.shape[1] + 16) * 2.0**-23 + is_tf32 * 2.0**-9
+        is_sure = (lowest == -torch.inf) | (lowest + sizes * rounding < scores[:, -1])
         doubtful = rows[~is_sure]
         for again in doubtful.split(max(1, len(users) // 8)) if len(doubtful) else ():
             own = torch.isin(owners, again)
@@ -78,7 +82,7 @@ class ItemIndex:
 
     def _finalists(self, users: Tensor, entries: Entries, count: int) -> tuple[Tensor, Tensor]:
         (rows, columns, values), (scale, bias) = entries, self._terms[torch.float32]
-        width = max(1, TILE_SCORES[users.device.type] // len(users))
+        width = max(1, self._tile // len(users))
         finalists, best = rows.new_empty((len(users), 0)), users[:, :0]
         for start in range(0, len(self.vectors), width):
             tile = slice(start, start + width)
@@ -97,7 +101,7 @@ class ItemIndex:
 
     def _exact(self, users: Tensor, columns: Tensor) -> Tensor:
         scale, bias = self._terms[torch.float64]
-        parts = columns.split(max(1, TILE_SCORES[users.device.type] // max(1, users.numel())), 1)
+        parts = columns.split(max(1, self._tile // max(1, users.numel())), 1)
         dots = torch.cat([(self.vectors[part] * users.double()[:, None]).sum(2) for part in parts], 1)
         return scale[columns] * _linked(dots, self.link) + bias[columns]
 
@@ -113,6 +117,12 @@ class ItemIndex:
             )
         rows, columns, values = map(torch.cat, zip(*entries, strict=True))
         return rows, columns, values.float()
+
+    @cached_property
+    def _tile(self) -> int:
+        """Scores held at once. Ranking needs up to 32 bytes for each."""
+        device = self.vectors.device
+        return int(min(TILE_SCORES[device.type], max(free_bytes(device) / 32, TILE_SCORES["cpu"])))
 
     @cached_property
     def _column_of_item(self) -> Tensor:

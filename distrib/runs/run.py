@@ -26,6 +26,7 @@ from distrib.evaluation.baselines import POPULAR, Baselines, HalfLives
 from distrib.evaluation.truth import learnt_before
 from distrib.files import Location
 from distrib.models.model import Model
+from distrib.models.table import shapes_of
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
 from distrib.ranking.scorer import Scorer
@@ -206,6 +207,6 @@ def model_of(options: TrainOptions, history: History) -> Model:
 
 def open_scorer(model: Model, trained: Trained, world: World, half_life: float | None) -> Scorer:
     stored = trained.read(files.current(trained.checkpoint), world)
-    stored.check_shapes({spec.name: [spec.num_rows, spec.dim] for spec in model.specs})
+    stored.check_shapes(shapes_of(model.specs))
     trained.load_dense(stored, method_state(model.method.to(world.device)))
     return Scorer(model, stored, world, half_life)

@@ -19,6 +19,7 @@ from torch import Tensor
 from distrib import files
 from distrib.errors import UserError
 from distrib.files import Location
+from distrib.models.table import shapes_of
 from distrib.parallel.tables import Tables
 from distrib.parallel.world import World
 
@@ -119,7 +120,7 @@ class StoredWeights:
             raise UserError(f"{self.folder} holds the tables {self.shapes}, but the model has {dict(shapes)}")
 
     def load_tables(self, tables: Tables) -> None:
-        self.check_shapes({name: [spec.num_rows, spec.dim] for name, spec in tables.specs.items()})
+        self.check_shapes(shapes_of(tables.specs.values()))
         for name, shard in tables.shards.items():
             for start, stop in shard.chunks():
                 rows = np.arange(start, stop)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distrib.data.dataset import Side
-from distrib.models.table import Table
+from distrib.models.table import Table, shapes_of
 from distrib.runs.run import Trained
 from distrib.training.learner import Learner
 
@@ -15,7 +15,7 @@ def carry_over(
 ) -> None:
     """Old ids keep their rows and their Adagrad sums. New ids keep their initial values, as frozen tables do."""
     stored = earlier.read(earlier.checkpoint, learner.world)
-    stored.check_shapes({spec.name: [spec.num_rows, spec.dim] for spec in old_specs})
+    stored.check_shapes(shapes_of(old_specs))
     for old in old_specs:
         if old.frozen or (shard := learner.tables.shards.get(old.name)) is None:
             continue

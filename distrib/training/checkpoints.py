@@ -14,6 +14,7 @@ from distrib import files
 from distrib.console import logger
 from distrib.errors import UserError
 from distrib.files import Location
+from distrib.models.table import shapes_of
 from distrib.parallel.tables import Tables
 from distrib.runs import weights
 from distrib.runs.share import Share
@@ -161,7 +162,7 @@ class Checkpoints:
 
     def _commit(self, staging: Location, parts: list[Part], progress: dict[str, Any], seconds: float) -> float:
         started = time.monotonic()
-        shapes = {name: [spec.num_rows, spec.dim] for name, spec in self._tables.specs.items()}
+        shapes = shapes_of(self._tables.specs.values())
         manifest = weights.Manifest(
             popshift="checkpoint",
             format=weights.FORMAT,

@@ -15,7 +15,7 @@ from torch import Tensor
 from distrib.console import logger
 from distrib.data.rows import Rows
 from distrib.data.stream import Chunk, Stream
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 from distrib.kernels import forms, randomness
 from distrib.kernels.index import IndexTooLarge
 from distrib.models.model import Staged
@@ -111,7 +111,7 @@ class TensorStep:
         try:
             self._model.stage(on_device, True)
         except (IndexTooLarge, RuntimeError, TypeError) as error:  # or a user's draw reads something on the host
-            logger.info(f"Drawing on the host, which is slower ({_first_line(error)}).")
+            logger.info(f"Drawing on the host, which is slower ({first_line(error)}).")
             return Packing(self._draw(rows))
         return Packing(dataclasses.replace(rows, keys={each: rows.key_for(each) for each in on_device.keys}, key=None))
 
@@ -180,7 +180,7 @@ class TensorStep:
         try:
             work()
         except Exception as error:  # a compiler, a driver or a user's method can fail in any way
-            failure = _first_line(error)
+            failure = first_line(error)
         if failure := next(filter(None, self._world.gather(failure)), None):
             logger.info(f"The step could not be {what} ({failure}), so it runs without, more slowly.")
         return failure is None
@@ -192,7 +192,3 @@ class TensorStep:
         losses = [self._run(self.idle) for _ in range(_TIMED_STEPS)]
         losses[-1].item()
         return float(self._world.max(np.array([time.perf_counter() - start]))[0]) / _TIMED_STEPS
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

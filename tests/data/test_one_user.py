@@ -14,7 +14,7 @@ from distrib.data.build.coding import keys_of
 from distrib.data.build.extend import extend
 from distrib.data.history import History
 from distrib.data.stream import Layout, open_stream
-from distrib.kernels.shuffle import slots_of
+from distrib.kernels.shuffle import draw_table
 
 LOG, END = shop_log(), START + 100 * DAY
 SPREAD = np.linspace(START, END, 5000).astype(int)
@@ -118,7 +118,7 @@ def test_an_ordinary_row_leaves_the_others_in_their_order_with_their_draws(tmp_p
 
 def test_negatives_are_uniform_and_an_item_more_changes_few():
     keys = keys_of(pa.array(range(5001)))
-    with_it, without = keys[slots_of(keys)], keys[1:][slots_of(keys[1:])]
+    with_it, without = keys[draw_table(keys)], keys[1:][draw_table(keys[1:])]
     counts = np.unique(with_it, return_counts=True)[1]
     assert len(counts) == 5001 and counts.std() < 0.04 * counts.mean()
     assert (with_it != without).mean() < 0.01

@@ -17,12 +17,12 @@ from distrib.data.catalog.catalog import ALWAYS, ITEM_CODE, Catalog
 from distrib.data.catalog.features import CODE
 from distrib.data.catalog.fields import Field, find_fields, name_column
 from distrib.data.catalog.reading import ID, LISTED, Entries, check_id_forms, read_entries
-from distrib.data.database import Database, first_line, identifier, literal
+from distrib.data.database import Database, identifier, literal
 from distrib.data.ids import TEXT, exact_codes, first_text_id
 from distrib.data.limits import MAX_IDS
 from distrib.data.logs.relation import Relation
 from distrib.data.prepare_options import SplitOptions
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 
 def build_catalog(

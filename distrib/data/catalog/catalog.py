@@ -49,8 +49,9 @@ class Catalog:
         # Serving without a filter does not wait for DuckDB's import.
         import duckdb
 
-        from distrib.data.database import first_line, identifier
+        from distrib.data.database import identifier
         from distrib.data.logs.where import filter_condition, mentioned
+        from distrib.errors import first_line
 
         condition, file = str(filter_condition(sql, "items_where")), pq.ParquetFile(self.path / "table.parquet")
         names = [name for name in file.schema_arrow.names if name != ITEM_CODE]

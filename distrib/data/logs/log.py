@@ -8,7 +8,7 @@ from typing import Any
 import duckdb
 
 from distrib import console
-from distrib.data.database import Database, first_line, identifier, literal
+from distrib.data.database import Database, identifier, literal
 from distrib.data.dataset import SIDES, Side
 from distrib.data.logs import drops, names, oddities, times, weights
 from distrib.data.logs.columns import choose_columns
@@ -18,7 +18,7 @@ from distrib.data.logs.sources import Source
 from distrib.data.logs.unclear import Unclear
 from distrib.data.logs.where import filter_condition, typed_columns
 from distrib.data.prepare_options import SplitOptions
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 # Building a dictionary of ids, only to find it too large, is a third of the time that writing takes.
 SCRATCH_PARQUET = "(DICTIONARY_SIZE_LIMIT 100, PARQUET_VERSION v2)"

@@ -13,7 +13,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib.data.database import Database, first_line, identifier, literal
+from distrib.data.database import Database, identifier, literal
 from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, READ_BYTES
 from distrib.data.logs import columns, layout
 from distrib.data.logs.quoting import NO_QUOTE, Delimited, TextCopy, quote_character
@@ -21,7 +21,7 @@ from distrib.data.logs.relation import Relation
 from distrib.data.logs.sources import COMPRESSIONS, Source
 from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 HEAD_LINES = 1000
 MAX_LINE_BYTES = 4 * MAX_LINE_CHARACTERS

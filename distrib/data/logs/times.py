@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import duckdb
 
-from distrib.data.database import Database, first_line, identifier, literal
+from distrib.data.database import Database, identifier, literal
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.logs.relation import Relation
 from distrib.data.logs.unclear import Unclear
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 ORDERS = ("day_first", "month_first")

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import duckdb
 
-from distrib.data.database import first_line, identifier, literal
+from distrib.data.database import identifier, literal
 from distrib.data.logs.names import BLANKS
 from distrib.data.logs.numbers import decimal_mark, number_from
 from distrib.data.logs.relation import Relation
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 WHOLE = "0|-?[1-9][0-9]{0,17}"
 FRACTIONAL = "-?(0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}([,.\u00a0\u202f][0-9]{3}){1,2})([.,][0-9]+)?"

@@ -12,9 +12,8 @@ import pooch
 from distrib import files
 from distrib.console import logger
 from distrib.data.build.splits import LONGTAIL_GAMMAS
-from distrib.data.database import first_line
 from distrib.data.samples.public_sets import PUBLIC_SETS, File
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 FORMAT = 1
 TIMEOUT_SECONDS = 30

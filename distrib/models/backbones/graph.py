@@ -12,7 +12,7 @@ from distrib.models.backbones.sparse import Sparse
 OTHER: dict[Side, Side] = {"user": "item", "item": "user"}
 
 
-class Lists(NamedTuple):
+class Adjacency(NamedTuple):
     """Each node's neighbours on the other side, ascending."""
 
     offsets: np.ndarray  # int64 [nodes + 1]
@@ -25,7 +25,7 @@ class Graph:
     def __init__(self, history: History) -> None:
         self.sizes: dict[Side, int] = {"user": history.num_users, "item": history.num_items}
         by_user = _frozen(*_liked_pairs(history))
-        self.lists: dict[Side, Lists] = {"user": by_user, "item": _frozen(*invert(*by_user, history.num_items))}
+        self.lists: dict[Side, Adjacency] = {"user": by_user, "item": _frozen(*invert(*by_user, history.num_items))}
         # A warm node has no pair if it took back every like.
         self.scales = {
             side: (np.diff(lists.offsets).clip(1) ** -0.5).astype(np.float32) for side, lists in self.lists.items()
@@ -50,7 +50,7 @@ def _liked_pairs(history: History) -> tuple[np.ndarray, np.ndarray]:
     return offsets, items
 
 
-def _frozen(offsets: np.ndarray, neighbours: np.ndarray) -> Lists:
+def _frozen(offsets: np.ndarray, neighbours: np.ndarray) -> Adjacency:
     """Mapped arrays are read-only, and a kernel is compiled again for ones that are not."""
     offsets.flags.writeable = neighbours.flags.writeable = False
-    return Lists(offsets, neighbours)
+    return Adjacency(offsets, neighbours)
