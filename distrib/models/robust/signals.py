@@ -27,15 +27,15 @@ from distrib.models.robust import neighbours
 from distrib.models.scoring import PairTerms, ReadAt
 
 # Until held-out rows say otherwise: for returning users, for visitors, and without times. These are typical of what
-# was fitted on real logs' validation periods.
+# was fitted on real logs' validation periods, leaning to the small and slow logs that have too few rows to say.
 _DEFAULT_WEIGHTS = {
     "taste": (3.0, 2.7, 3.0),
     "content": (1.0, 1.0, 1.0),
     "new_content": (3.0, 3.0, 3.0),
-    "trend": (0.9, 0.6, 0.0),
-    "count": (-0.1, 0.1, 0.4),
+    "trend": (0.8, 0.6, 0.0),
+    "count": (0.15, 0.1, 0.4),
     "new": (0.0, 0.0, 0.0),
-    "near": (1.0, 1.8, 3.0),
+    "near": (1.8, 1.8, 3.0),
     "had": (0.7, 0.0, 0.7),
     "habit": (1.2, 0.8, 1.2),
 }
