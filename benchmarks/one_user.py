@@ -60,6 +60,7 @@ def cases(past: pd.DataFrame, start: int) -> dict[str, pd.DataFrame]:
         "one_row": rows(obscure, times(1)),
         "new_item": rows("1 new item", times(1)),
         "ordinary_user": rows(random.choice(items[:500], 30, replace=False), times(30)),
+        "bot_500": rows(random.choice(items, 500, replace=False), times(500)),
     }
 
 
@@ -75,7 +76,7 @@ def moved(cut: future_cut.Cut, clean: pd.DataFrame, lists: pd.DataFrame) -> dict
 
 
 def measure(given: OneUserOptions, name: str, method: str, command: str) -> dict[str, dict[str, float]]:
-    cut, folder = future_cut.cut(files.path_of(given.data), name), files.path_of(given.work) / name / method
+    cut, folder = future_cut.cut(files.path_of(given.data), name, "repeats"), files.path_of(given.work) / name / method
     folder.mkdir(parents=True, exist_ok=True)
     # Text ids, so that a stranger's id changes no column's type.
     start = int(cut.past.timestamp.quantile(1 - _LAST_DAY_SHARE if command != "train" else 0))

@@ -11,7 +11,7 @@ from distrib.data.build.spans import FEWEST_USERS, witnesses
 
 _BUSY_SHARE, _TIMES_BUSY = 0.01, 3
 _LEAST_ROWS, _LEAST_REPEATS = 128, 16
-_TIMES_NEXT, _LEAST_USER_FLOOD, _LEAST_PAIR_FLOOD = 3, 500, 100
+_TIMES_NEXT, _LEAST_USER_FLOOD, _LEAST_PAIR_FLOOD = 2.5, 500, 100
 _TIMES_MEAN_WEIGHT = 10
 _WINDOWS_IN_SPAN = 8
 
@@ -44,10 +44,8 @@ class Usage:
         return Limits(
             max(_LEAST_ROWS, _power_of_two(_TIMES_BUSY * _busy(rows))),
             max(_LEAST_REPEATS, _power_of_two(_TIMES_BUSY * _busy(repeats))),
-            max(
-                earlier.user_flood if earlier else _LEAST_USER_FLOOD, _TIMES_NEXT * int(np.partition(breadths, -2)[-2])
-            ),
-            max(earlier.pair_flood if earlier else _LEAST_PAIR_FLOOD, _TIMES_NEXT * int(np.partition(repeats, -2)[-2])),
+            max(earlier.user_flood if earlier else _LEAST_USER_FLOOD, _many_times_next(breadths)),
+            max(earlier.pair_flood if earlier else _LEAST_PAIR_FLOOD, _many_times_next(repeats)),
         )
 
 
@@ -133,6 +131,10 @@ class Weights:
 def _breadth(pair_lengths: np.ndarray, user_starts: np.ndarray) -> np.ndarray:
     """Each user's rows, with few for any one item, so that a flood on one pair does not take the user with it."""
     return np.add.reduceat(pair_lengths.clip(max=_LEAST_REPEATS), user_starts)
+
+
+def _many_times_next(values: np.ndarray) -> int:
+    return int(_TIMES_NEXT * np.partition(values, -2)[-2])
 
 
 def _busy(values: np.ndarray) -> float:
