@@ -14,7 +14,6 @@ from distrib.models.method import Method
 from distrib.options import option
 from distrib.ranking.ranker import Ranker
 
-K = 20
 MOST_USERS = 10_000
 FEWEST_USERS = 200
 _DIAL_STEP, _DIAL_LIMIT = 0.25, 4.0

@@ -167,7 +167,9 @@ class Ranker:
         left_out: UserHistories | None,
     ) -> tuple[Tensor, Tensor]:
         assert self.item_index is not None
-        if len(users) > (step := _USERS_FOR_A_THREAD * torch.get_num_threads()) and self.world.device.type == "cpu":
+        # Reads are collective, so ranks must cut alike, whatever their numbers of threads.
+        step = _USERS_FOR_A_THREAD * (torch.get_num_threads() if self.world.size == 1 else self.world.size)
+        if len(users) > step and self.world.device.type == "cpu":
             parts = np.split(np.arange(len(users)), range(step, len(users), step))
             found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
             return torch.cat([columns for columns, _ in found]), torch.cat([scores for _, scores in found])

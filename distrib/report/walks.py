@@ -22,6 +22,7 @@ from distrib.report.page import Page
 from distrib.report.parts import Cell, counted, pens_of
 from distrib.report.summary import Lift, Period, Record, summarize
 from distrib.runs.run import Run
+from distrib.training.nights import is_evidence
 
 _NDCG, _HIT_RATIO = f"ndcg@{K}", f"hit_ratio@{K}"
 # The verdict is on the model as it now is, so older nights drop out of it.
@@ -77,9 +78,9 @@ def latest_of_chain(runs: Sequence[Run]) -> Run:
 
 def nights_page(run: Run) -> Page:
     name, metrics = run.options.method.name, run.metrics
-    nights = [night for night in metrics["nights"] if night["scores"].get(name, {}).get("users")][-_MOST_NIGHTS:]
+    nights = list(filter(is_evidence, metrics["nights"]))[-_MOST_NIGHTS:]
     if not nights:
-        raise UserError(f"no update up to {run.path} had a row to score, so there is nothing to report")
+        raise UserError(f"no update up to {run.path} scored a fresh model, so there is nothing to report")
     sums = lift.pooled([night["sums"] for night in nights])
     names, users = list(dict.fromkeys([name, *sums])), [night["scores"][name]["users"] for night in nights]
     record = Record(

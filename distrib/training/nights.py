@@ -15,7 +15,7 @@ from distrib.ranking.ranker import Ranker
 NEW = "new"
 # One night can be a holiday, and a week would hide a model that has just broken.
 GATED_NIGHTS = 3
-_KEPT = ("users", "recall@20", "ndcg@20", "precision@20", "hit_ratio@20", "unrankable_share")
+_KEPT = ("users", "recall@20", "ndcg@20", "precision@20", "hit_ratio@20", "unrankable_share", "stale")
 
 Night = dict[str, Any]
 
@@ -35,10 +35,16 @@ def series(earlier: Sequence[Night], night: Night) -> Results:
     """An updated run's `before`, `nights` and `lift`. The series holds nothing of any one user."""
     brief = {name: {key: scores[key] for key in _KEPT if key in scores} for name, scores in night["scores"].items()}
     nights = [*earlier, night | {"scores": brief}]
-    scored = [each["sums"] for each in nights if any(scores["users"] for scores in each["scores"].values())]
-    latest = scored[-GATED_NIGHTS:]
-    lift = lift_of(pooled(latest or [night["sums"]])) | {"nights": len(latest)}
+    latest = [each["sums"] for each in nights if is_evidence(each)][-GATED_NIGHTS:]
+    no_users = {name: [0.0] * len(sums) for name, sums in night["sums"].items()}
+    lift = lift_of(pooled(latest or [no_users])) | {"nights": len(latest)}
     return {"before": night["scores"], "lift": lift, "nights": nights}
+
+
+def is_evidence(night: Night) -> bool:
+    """It had users to score, and the model had learnt all that the baselines had."""
+    scores = night["scores"].values()
+    return any(each["users"] for each in scores) and not any(each.get("stale") for each in scores)
 
 
 def is_clearly_below(lift: dict[str, Any], least: float) -> bool:

@@ -97,13 +97,15 @@ def test_seeds_are_repeats(work, tmp_path):
 def test_updates_show_their_chain_of_nights(work, tmp_path):
     rows = pd.read_parquet(work / "log.parquet").assign(rating=5.0)
     runs = [work / "good"]
-    for night in (1, 2):
+    for night in (1, 2, 3):
         # The same tastes, among items that these users mostly lack.
         day = rows.sample(600, random_state=night).assign(timestamp=rows.timestamp.max() + night * 86_400)
         day["user_id"] = "u" + ((day.user_id.str[1:].astype(int) + 5 * night) % 400).astype(str)
         runs.append(distrib.update(runs[-1], day, tmp_path / f"night{night}", device="cpu").path)
-    html = report(tmp_path, f"runs=[{runs[2]},{runs[1]}]")
-    assert headline(html) == "Ship invcf" and "It is ahead in 2 of 2 periods" in html and ">2024-03-11<" in html
+    # The first run never learnt its test rows, so its night is stale, and counts neither here nor in the gate.
+    assert [Run(run).metrics["lift"]["nights"] for run in runs[1:]] == [0, 1, 2]
+    html = report(tmp_path, f"runs=[{runs[3]},{runs[1]}]")
+    assert headline(html) == "Ship invcf" and "It is ahead in 2 of 2 periods" in html and ">2024-03-12<" in html
     nights = pd.read_csv(tmp_path / "out.scores.csv").query("candidate == 'invcf'")
     assert list(nights["ndcg@20"]) == pytest.approx(
         [Run(run).metrics["before"]["invcf"]["ndcg@20"] for run in runs[1:]]
