@@ -167,6 +167,11 @@ class Dataset:
     def catalog(self) -> Catalog | None:
         return Catalog(self.path / "catalog") if self.manifest.get("catalog") else None
 
+    @cached_property
+    def catalog_before(self) -> Catalog | None:
+        """Where an update brought a catalogue: its parent's, in this dataset's codes."""
+        return Catalog(self.path / "catalog_before") if (self.path / "catalog_before").exists() else None
+
     def ids(self, side: Side) -> pa.Array:
         return pq.ParquetFile(self.path / f"{side}s.parquet").read().column("id").combine_chunks()
 
@@ -175,8 +180,9 @@ class Dataset:
 
         None for format 1 and for the papers' splits, whose runs draw by codes.
         """
-        if self.format == 1 or not self.is_everyday:
-            return None
+        return None if self.format == 1 or not self.is_everyday else self.id_hashes(side)
+
+    def id_hashes(self, side: Side) -> np.ndarray:
         return load_array(self.path / "index" / f"{side}_keys.npy")
 
     def known_before(self, split: str) -> Sequence[str]:

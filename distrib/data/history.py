@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from distrib.data.batches import Batch, Piles, even_edges, mapped, offsets_of, order_by, take
+from distrib.data.batches import Batch, Piles, even_edges, mapped, offsets_of, order_by, run_starts, take
+from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import NANOSECONDS, Dataset, Side
 from distrib.data.parts import TYPES
 from distrib.data.user_histories import UserHistories
@@ -20,8 +21,8 @@ HEAD, MID, TAIL = range(3)
 class History:
     """Its users and items are the warm ones: those with a liked row, which are a prefix of the dataset's codes.
 
-    No single row or user can move what it gives: that was settled when the dataset was built. With repeats,
-    `item_counts` leaves out a pair's rows that come close together, so it can add up to less than `num_rows`.
+    No single row or user can move what it gives: that was settled when the dataset was built. `item_counts`
+    leaves out most of a pair's further rows, so it can add up to less than `num_rows`.
     """
 
     def __init__(self, dataset: Dataset, splits: Sequence[str]) -> None:
@@ -56,14 +57,21 @@ class History:
         """For every code of the dataset, a number to draw by that other ids do not change."""
         return self.dataset.keys(side)
 
+    @property
+    def catalog(self) -> Catalog | None:
+        """As it was then: what an update brings to it comes with the split `new`."""
+        return ("new" not in self.splits and self.dataset.catalog_before) or self.dataset.catalog
+
     @cached_property
     def rankable(self) -> np.ndarray:
-        """The codes, ascending, of the warm items and of the catalogue's that are listed by the history's end."""
-        catalog, known = self.dataset.catalog, np.arange(self.dataset.num_items) < self.num_items
+        """The warm items, and then the catalogue's that are listed by the history's end. Ties follow this order."""
+        catalog, warm = self.catalog, np.arange(self.num_items)
         if catalog is None:
-            return np.flatnonzero(known)
+            return warm
         is_listed = True if catalog.listed is None or not self.dataset.has_times else catalog.listed <= self.end_time
-        return np.flatnonzero(known | (catalog.present & is_listed))
+        new = self.num_items + np.flatnonzero((catalog.present & is_listed)[self.num_items :])
+        # Their codes tell which of them sell in a later split, so the ids' hashes order them.
+        return np.append(warm, new[self.dataset.id_hashes("item")[new].argsort(kind="stable")])
 
     @cached_property
     def item_weights(self) -> np.ndarray:
@@ -97,15 +105,28 @@ class History:
 
     @cached_property
     def user_histories(self) -> UserHistories:
-        """Of the warm users. They are sorted on first use, into temporary files if they are many."""
-        dataset = self.dataset
+        """Of the warm users. They are sorted on first use, into temporary files if they are many.
+
+        Without repeats a pair has one row, its latest, or none if a later split has taken the like back.
+        """
+        dataset, lengths = self.dataset, np.zeros(self.num_users, np.int64)
         names = ["item", *["time"] * dataset.has_times, *["weight"] * dataset.has_weights]
+        pairs_recur = dataset.is_walked and not dataset.repeats and (len(self.splits) > 1 or "new" in dataset.splits)
+        threshold = dataset.min_rating if pairs_recur else None
+
+        def by_user(rows: Batch) -> Batch:
+            rows = take(rows, order_by(rows["user"]))
+            rows = _standing_likes(rows) if pairs_recur else rows
+            np.add.at(lengths, rows["user"], 1)
+            return rows
+
         with Piles(even_edges(self.user_counts)) as piles:
-            for rows in self.liked_rows(dataset.has_times):
+            for rows in dataset.rows(self.splits, ["user", "liked", *names, *["rating"] * (threshold is not None)]):
+                has_a_say = rows["liked"] if threshold is None else rows["liked"] | (rows.pop("rating") < threshold)
+                rows = take(rows, has_a_say & (rows["user"] < self.num_users))
                 piles.add(rows, rows["user"])
-            by_user = (take(rows, order_by(rows.pop("user"))) for rows in piles.drain())
-            columns = mapped(by_user, {name: TYPES[name] for name in names})
-        return UserHistories(offsets_of(self.user_counts), columns["item"], columns.get("time"), columns.get("weight"))
+            columns = mapped(map(by_user, piles.drain()), {name: TYPES[name] for name in names})
+        return UserHistories(offsets_of(lengths), columns["item"], columns.get("time"), columns.get("weight"))
 
     def seen_own(self, users: np.ndarray, items: np.ndarray, flagged: bool = False) -> np.ndarray:
         """Whether each user [...] has each of its own items [..., K], liked or not; if `flagged`, as `seen=` says."""
@@ -126,6 +147,21 @@ class History:
     def pairs(self) -> seen.Pairs:
         """Which items each user has, liked or not, for a draw."""
         return seen.Pairs([(index.user_offsets, index.items) for index in self.indexes])
+
+
+def _standing_likes(rows: Batch) -> Batch:
+    """Of likes and dislikes by user and time: each pair's latest if it is a like, with the pair's largest weight."""
+    order = order_by(rows["user"], rows["item"])
+    starts = run_starts(rows["user"][order], rows["item"][order])
+    latest, kept = order[np.append(starts[1:], len(order)) - 1], np.zeros(len(order), bool)
+    kept[latest] = rows["liked"][latest]
+    if "weight" in rows:
+        rows["weight"][latest] = np.maximum.reduceat((rows["weight"] * rows["liked"])[order], starts)
+    # A warm user needs a history, so one who took back every like keeps the last.
+    users = run_starts(rows["user"])
+    last_likes = np.maximum.reduceat(np.arange(len(kept)) * rows["liked"], users)
+    kept[last_likes[~np.logical_or.reduceat(kept, users)]] = True
+    return take(rows, kept)
 
 
 def _warm_prefix(counts_by_split: list[np.ndarray]) -> np.ndarray:

@@ -112,5 +112,12 @@ def assert_whole(dataset):
             tuple(row[key] for key in keys) for row in liked
         )
     histories = History(dataset, dataset.splits).user_histories
-    by_user = sorted(((row["user"], row["item"]) for row in rows if row["liked"]), key=lambda pair: pair[0])
+    standing = [row for row in rows if row["liked"]]
+    if not dataset.repeats and dataset.is_walked:
+        opinions = [row for row in rows if row["liked"] or row.get("rating", 0) < (dataset.min_rating or 0)]
+        latest = {(row["user"], row["item"]): row for row in opinions}
+        last_likes = {row["user"]: row for row in standing}
+        standing = [row for row in standing if latest[row["user"], row["item"]] is row]
+        standing += [last_likes[user] for user in last_likes.keys() - {row["user"] for row in standing}]
+    by_user = sorted(((row["user"], row["item"]) for row in standing), key=lambda pair: pair[0])
     assert list(zip(histories.owners, histories.items, strict=True)) == by_user

@@ -1,19 +1,23 @@
 """A dataset continued by `update`."""
 
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
 from dataset_views import DAY, START, assert_whole, built, learnt, logged, shop_log, written
 from log_files import SECOND, from_text, write
+from support import popshift
 
+import distrib
 from distrib.data import batches
 from distrib.data.build import parent
 from distrib.data.build.extend import extend
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
+from distrib.runs.run import Run
 
 LATER = START + 101 * DAY
 
@@ -89,10 +93,10 @@ def test_many_parts_are_written_as_one(tmp_path, monkeypatch):
 def test_a_catalogues_items_come_last_and_move_up_when_they_sell(tmp_path):
     catalog = write(tmp_path / "items.csv", "item_id,colour\n" + "".join(f"{item},c{item % 3}\n" for item in range(12)))
     old = built(tmp_path, {"user": np.arange(30) % 7, "item": np.arange(30) % 10}, split="none", catalog=str(catalog))
-    assert History(old, ["train"]).rankable.tolist() == [*range(12)] and History(old, ["train"]).num_items == 10
+    assert sorted(History(old, ["train"]).rankable) == [*range(12)] and History(old, ["train"]).num_items == 10
     new = extended(old, tmp_path, {"user": 1, "item": [11, 20]}).dataset
     assert new.ids("item").to_pylist() == [*range(10), 11, 20, 10] and new.manifest["update"]["new_items"] == 2
-    assert History(new, ["train"]).rankable.tolist() == [*range(11), 12]
+    assert sorted(History(new, ["train"]).rankable) == [*range(11), 12]
     assert_whole(new)
 
 
@@ -111,7 +115,52 @@ def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):
     new = extended(old, tmp_path, "user,item,rating\n1,1,1\n2,3,1\n").dataset
     after = extended(new, tmp_path / "after", "user,item,rating\n").dataset
     assert after.indexes["train"].liked.tolist() == [False, True, False, True]
-    assert History(after, ["train"]).num_users == 3
+    for history in (History(new, new.splits), History(after, ["train"])):
+        # The first user has no other like.
+        assert after.ids("item").take(history.user_histories.items).to_pylist() == [1, 2, 3]
+        assert history.user_histories.lengths.tolist() == [1, 1, 1]
+
+
+def test_without_repeats_a_pair_counts_once_over_all_splits_and_nights(tmp_path):
+    log = shop_log(users=30, items=20, rows=600)
+    pairs, dataset = {*zip(log["user"], log["item"], strict=True)}, built(tmp_path, log)
+    for night in range(3):
+        dataset = extended(dataset, tmp_path / str(night), {"user": 0, "item": 7, "timestamp": LATER + night}).dataset
+    history = History(dataset, dataset.splits)
+    assert history.item_counts.sum() == len(history.user_histories.items) == len(pairs) + 1 < history.num_rows
+
+
+def test_the_score_before_an_update_is_that_of_the_lists_that_were_served(tmp_path):
+    """Items of one colour tie, so an order by code would put those that are about to sell first."""
+
+    def day(number):
+        random = np.random.default_rng(number)
+        users, launches = random.integers(250, size=300), 60 + 3 * random.integers(280, size=2)
+        items = np.where(random.random(300) < 0.7, random.choice(launches, 300), 3 * random.integers(20, size=300))
+        return {"user": users, "item": items + users % 3, "timestamp": START + number * DAY + np.arange(300)}
+
+    def catalog(name, colours):
+        return written(tmp_path / f"{name}.parquet", {"item_id": np.arange(len(colours)), "colour": colours})
+
+    days, tonight, colours = [day(number) for number in range(12)], day(12), np.array(["red", "green", "blue"] * 300)
+    first = {"catalog": catalog("first", colours)}
+    model = distrib.train(written(tmp_path / "log.parquet", *days), tmp_path / "run", epochs=1, options=first)
+    had = {pair for each in days for pair in zip(each["user"], each["item"], strict=True)}
+    truth = defaultdict(set)
+    for user, item in {*zip(tonight["user"], tonight["item"], strict=True)} - had:
+        truth[int(user)].add(item)
+    gains = 1 / np.log2(np.arange(20) + 2)
+    served = np.mean(
+        [gains[np.isin(model.recommend(u).items, [*own])].sum() / gains[: len(own)].sum() for u, own in truth.items()]
+    )
+    arguments = [
+        f"input={written(tmp_path / 'day.parquet', tonight)}",
+        f"catalog={catalog('next', np.roll(colours, 1))}",
+    ]
+    popshift("update", f"run={tmp_path / 'run'}", f"out={tmp_path / 'next'}", "device=cpu", *arguments)
+    assert Run(tmp_path / "next").metrics["before"]["robust"]["ndcg@20"] == pytest.approx(served, abs=1e-6)
+    with pytest.raises(UserError, match="this run has none"):
+        extended(built(tmp_path / "plain", *days), tmp_path / "plain", tonight, **first)
 
 
 def test_how_the_old_log_was_read_carries_over(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from dataset_views import START, assert_whole, built, logged, shop_log
-from log_files import csv_text, from_text, write
+from log_files import csv_text, from_text, refusal, write
 
 from distrib.data.build.extend import extend
 from distrib.data.history import History
@@ -25,11 +25,12 @@ TEXT = csv_text([(*event, START + second) for second, event in enumerate(EVENTS)
 
 @pytest.mark.parametrize("repeats", [False, True])
 def test_a_purchase_outlasts_a_later_view_or_return(repeats, tmp_path):
-    dataset = from_text(tmp_path, TEXT, *OPTIONS, f"repeats={repeats}")
+    dataset = from_text(tmp_path, TEXT, *OPTIONS[:-1], "repeats=true" if repeats else OPTIONS[-1])
     index, history = dataset.indexes["train"], History(dataset, ["train"])
     assert index.liked.tolist() == [True, True, True, True, False]
-    assert index.hits.tolist() == index.seen.tolist() == [True, False, False, True, False]
-    assert history.seen_own(np.arange(2), np.tile(np.arange(2), (2, 1)), flagged=True).tolist() == [[1, 0], [0, 1]]
+    assert index.hits.tolist() == [True, False, False, True, False]
+    seen = history.seen_own(np.arange(2), np.tile(np.arange(2), (2, 1)), flagged=True)
+    assert seen.tolist() == [[1, repeats], [repeats, 1]]
     weights = np.array([5, 1, 1, 1, 5] if repeats else [5, 1, 1, 5])
     assert history.user_histories.weights == pytest.approx(weights / weights.mean())
     assert history.item_weights * weights.mean() == pytest.approx([7 if repeats else 6, 6])
@@ -38,6 +39,10 @@ def test_a_purchase_outlasts_a_later_view_or_return(repeats, tmp_path):
         by_user = np.bincount(chunk.users.ravel(), chunk.weights.ravel() * 8)
         assert by_user * weights.mean() == pytest.approx([7 if repeats else 6, 6])
     assert_whole(dataset)
+
+
+def test_seen_events_mean_nothing_with_repeats(tmp_path):
+    assert "drop one" in refusal(write(tmp_path / "log.csv", TEXT), tmp_path / "out", *OPTIONS, "repeats=true")
 
 
 def test_rare_purchases_keep_their_weight_and_one_users_does_not(tmp_path):

@@ -51,6 +51,11 @@ class Assembly:
             self._ids["item"], entry = build_catalog(
                 database, self._folder / "catalog", options, self._ids["item"], num_warm, known_by, item_column, earlier
             )
+        if options.catalog and earlier:
+            # The old model is scored on the new rows with the catalogue that it had.
+            with open_database(self._folder.parent / "catalog_before", options.timezone) as database:
+                unchanged, folder = dataclasses.replace(options, catalog=None), self._folder / "catalog_before"
+                build_catalog(database, folder, unchanged, self._ids["item"], num_warm, known_by, item_column, earlier)
         self._catalog = entry
         self._digest.update(entry["digest"].encode())
 

@@ -40,6 +40,8 @@ def extend(
     forget_users: str | None = None,
 ) -> Extended:
     """The splits are `train`, which holds `learnt_splits`; `unlearnt`, if the dataset has others; and `new`."""
+    if catalog and not dataset.catalog:
+        raise UserError("catalog= adds to a run's catalogue, and this run has none; train a new run with catalog=")
     options, target = dataclasses.replace(carried_options(dataset), catalog=catalog), files.location_of(out)
     to_forget = read_ids(files.location_of(forget_users)) if forget_users else []
     parent = Parent(dataset, learnt_splits, _codes_among(dataset.ids("user"), to_forget))
@@ -65,6 +67,8 @@ def extend(
                 log.dropped["min_count"] = piles.keep(lambda rows: rows["time"] > filtered_until)
             settling = _settle(piles, codes, contents, {side: len(ids[side]) for side in SIDES}, dataset.num_users)
             log.dropped["duplicate"] = settling.duplicates
+            if not dataset.repeats:
+                piles.update(lambda rows: rows | {"counted": ~parent.likes(rows)})
 
             firsts = parent.firsts(settling.firsts)
             orders, finals = ({side: coding.final_order(firsts[side])[part] for side in SIDES} for part in range(2))

@@ -15,7 +15,7 @@ from distrib import files
 from distrib.data.batches import Batch, even_edges, take
 from distrib.data.build.assemble import Assembly
 from distrib.data.build.coding import ABSENT, NEVER_LIKED, note_firsts
-from distrib.data.build.indexes import merge_indexes
+from distrib.data.build.indexes import find_pairs, merge_indexes
 from distrib.data.build.settle import Contents
 from distrib.data.build.shares import Limits, Usage
 from distrib.data.build.spans import Span, UserTimes, joined_spans
@@ -64,6 +64,14 @@ class Parent:
             window=manifest.get("window"),
             time_spans={name: span for name, span in spans.items() if span},
         )
+
+    def likes(self, rows: Batch) -> np.ndarray:
+        """Whether a split already has each row's pair as liked."""
+        marks = np.zeros(len(rows["user"]), bool)
+        for index in self._dataset.indexes.values():
+            places = find_pairs(index.user_offsets, index.items, rows)
+            marks[places >= 0] |= index.liked[places[places >= 0]]
+        return marks
 
     def firsts(self, new: Codes) -> Codes:
         """Each id's first split with a liked row, given those of the new rows."""

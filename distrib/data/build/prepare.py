@@ -232,6 +232,10 @@ def _check_options(
         raise UserError("a backtest is cut by periods=, every= and start=; drop split=, ratios= and cuts=")
     if len(options.ratios) != 3 or min(options.ratios) <= 0:
         raise UserError("ratios= takes three positive numbers, for train, valid and test, such as [8,1,1]")
+    if options.seen and options.repeats:
+        raise UserError(
+            "seen= names the events that keep an item out of a list, and repeats=true keeps none out; drop one"
+        )
     if is_given and options.min_count > 1:
         raise UserError("a given split is never filtered again; drop min_count=, or choose another split=")
     if has_ratios and (is_given or options.split not in (None, "temporal", "random")):

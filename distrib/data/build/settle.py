@@ -12,7 +12,7 @@ from distrib.data.build import pairs, shares
 from distrib.data.build.coding import ABSENT, note_firsts
 from distrib.data.build.shares import Floods, Limits, Usage, Weights
 from distrib.data.build.spans import FEWEST_USERS, Span, UserTimes, joined_spans
-from distrib.data.dataset import SIDES, Side, scaled_weights
+from distrib.data.dataset import SIDES, Side, is_walked, scaled_weights
 
 
 @dataclass(kw_only=True)
@@ -45,7 +45,11 @@ class Contents:
 
     @property
     def columns(self) -> list[str]:
-        optional = {"counted": self.repeats, "time": self.has_times, "rating": self.has_ratings}
+        optional = {
+            "counted": self.repeats or is_walked(self.rule, self.splits),
+            "time": self.has_times,
+            "rating": self.has_ratings,
+        }
         optional["weight"] = self.has_weights
         return ["user", "item", "split", "liked", "hit", "seen", *(name for name in optional if optional[name])]
 

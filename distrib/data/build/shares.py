@@ -102,6 +102,14 @@ def counted(rows: Batch, window: int, times: np.ndarray | None) -> np.ndarray:
     return marks
 
 
+def first_likes(rows: Batch) -> np.ndarray:
+    """Of rows in the order of their splits, marks each pair's first liked one."""
+    liked, marks = np.flatnonzero(rows["liked"]), np.zeros(len(rows["liked"]), bool)
+    liked = liked[order_by(rows["user"][liked], rows["item"][liked])]
+    marks[liked[run_starts(rows["user"][liked], rows["item"][liked])]] = True
+    return marks
+
+
 class Weights:
     """The cap on a row's weight and the factor that makes their mean 1, gathered from liked rows sorted by user."""
 

@@ -75,6 +75,8 @@ def in_final_order(piles: Piles, codes: dict[Side, np.ndarray], contents: Conten
                 times = clip_times(rows["time"], rows["split"], spans) if contents.has_times else None
                 window = contents.window or 0
                 rows["counted"] = shares.counted(rows, window, times) if contents.is_bounded else rows["liked"]
+            elif "counted" in contents.columns:
+                rows["counted"] = shares.first_likes(rows) & rows.get("counted", True)
             by_time.add(rows | {side: codes[side][rows[side]] for side in SIDES}, keys(rows))
         for rows in by_time.drain():
             time = [rows["time"] // unit_of(rows["time"])] if contents.has_times else []
