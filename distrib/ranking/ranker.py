@@ -198,7 +198,7 @@ class Ranker:
             received = world.exchange(values, counts, [own] * world.size)
             return received.reshape(world.size, own, k).swapaxes(0, 1).reshape(own, world.size * k)
 
-        # Ranks hold ascending ranges of items, so their order breaks ties by item.
+        # Ranks hold successive ranges of `self.items`, so their order breaks ties as one rank would.
         items, scores = topk.keep_best(from_all_ranks(items), from_all_ranks(scores), k)
         return items.cpu().numpy(), scores.cpu().numpy()
 

@@ -41,7 +41,7 @@ class Scorer:
 
     @cached_property
     def rankable(self) -> np.ndarray:
-        """The items that have a score, ascending."""
+        """The items that have a score, in the order that breaks ties."""
         return self.history.rankable if self.method.ranks_new_items else np.arange(self.history.num_items)
 
     @cached_property

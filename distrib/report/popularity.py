@@ -28,7 +28,11 @@ class Mover(NamedTuple):
 
 
 def item_counts(dataset: Dataset, split: str) -> np.ndarray:
-    return np.diff(dataset.indexes[split].item_offsets)
+    """The split's liked rows, of which an index counts only some."""
+    counts = np.zeros(dataset.num_items, np.int64)
+    for rows in dataset.rows([split], ["item", "liked"]):
+        np.add.at(counts, rows["item"][rows["liked"]], 1)
+    return counts
 
 
 def shares_by_decile(history: History, split: str) -> np.ndarray:
@@ -73,7 +77,7 @@ def cohorts(dataset: Dataset, splits: Sequence[str]) -> Cohorts | None:
 
     Even rows choose the items and odd rows measure them. Otherwise luck alone would draw a peak in their own period.
     """
-    total = sum(int(dataset.indexes[split].item_offsets[-1]) for split in splits)
+    total = sum(int(dataset.indexes[split].user_counts.sum()) for split in splits)
     if not dataset.has_times or total < PERIODS * _FEWEST_ROWS_A_PERIOD:
         return None
 

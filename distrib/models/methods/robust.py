@@ -68,7 +68,7 @@ class Robust(Blended, Method):
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)
-        catalog = history.dataset.catalog
+        catalog = history.catalog
         self._content = catalog and Content(catalog)
         self.taste_width = options.dim * (2 if catalog else 1)
         self.blend = Blend(history, options.without)
