@@ -287,7 +287,9 @@ def test_which_ratings_are_liked(ratings, arguments, liked, tmp_path):
 def test_written_splits_prepare_back_into_the_same_rows(tmp_path):
     dataset = from_text(tmp_path, csv_text([(*row[:3], row[3] * SECOND + 1) for row in ROWS]))
     cli.main(["splits", f"data={dataset.path}", f"out={tmp_path / 'splits'}"])
-    assert rows_of(prepared(tmp_path / "splits", tmp_path / "again", "min_rating=3")) == rows_of(dataset)
+    names = ["user", "item", "split", "liked", "time", "rating"]
+    again = prepared(tmp_path / "splits", tmp_path / "again", "min_rating=3")
+    assert columns_of(again, *names) == columns_of(dataset, *names)
 
 
 def test_the_signature_notices_a_changed_log(tmp_path):
