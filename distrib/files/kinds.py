@@ -20,7 +20,6 @@ _GROWING = {
     "checkpoint": [_WEIGHTS],
     "run": [
         r"metrics\.json",
-        r"ranked_before\.npy",
         *(rf"{top}/(\w+-\d{{9,}}/{_WEIGHTS}|{TEMPORARY}/.*)?" for top in ("checkpoints", "models")),
         r"tensorboard/(\w+/events\.out\.tfevents\.[^/]+)?",
         r"profile/\w+-rank-\d{5}\.json",

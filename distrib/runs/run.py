@@ -4,17 +4,15 @@ manifest.json    see manifest.py
 dataset/         its own copy of the dataset
 checkpoints/     to resume or extend it; serving does not need them
 models/          the weights that were scored and those that are served
-metrics.json, tensorboard/, and after `update catalog=`, ranked_before.npy
+metrics.json, tensorboard/
 """
 
 import dataclasses
-import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,8 +32,6 @@ from distrib.runs.manifest import FORMAT, Buffers, Manifest, Role, StoredModel
 from distrib.runs.migrate import AveragedWeights
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
-
-RANKED_BEFORE = "ranked_before.npy"
 
 
 @dataclass(frozen=True)
@@ -128,12 +124,6 @@ class Run:
             for scores in (metrics, metrics["popular"], *metrics.get("modes", {}).values()):
                 scores["test"]["stale"] = True
         return metrics
-
-    @property
-    def ranked_before(self) -> np.ndarray | None:
-        """Where an update brought a catalogue: for each item, whether the old model could rank it."""
-        path = self.path / RANKED_BEFORE
-        return np.load(io.BytesIO(path.read_bytes())) if path.exists() else None
 
     def role_for(self, split: str) -> Role:
         """The model that is scored on a held-out split: the latest that has not learnt it."""

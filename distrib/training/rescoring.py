@@ -21,7 +21,7 @@ def score_held_out(run: Run, popularity: float, ks: Sequence[int], world: World)
     if not held_out:
         raise UserError(f"{run.path} holds no rows out, so there is nothing to score; give later rows as data=")
     if run.manifest.updated_from:
-        ranker = Ranker(run.scorer("before", world), allowed=run.ranked_before).dialed(dial)
+        ranker = Ranker(run.scorer("before", world)).dialed(dial)
         return _as_before(nights.score_night(ranker, run.options.method.name, run.baselines, ks, None))
     scores: Results = {}
     for role, splits in itertools.groupby(held_out, run.role_for):

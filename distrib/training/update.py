@@ -55,7 +55,7 @@ def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> No
     walk = Walk(run.path, settled, world)
     resume_walk(walk, parent, dataset)
     models: dict[Role, Trained] = {"before": walk.trained}
-    night = nights.score_night(walk.ranker(run.ranked_before), name, walk.baselines, [K], settled.train.scored_users)
+    night = nights.score_night(walk.ranker(), name, walk.baselines, [K], settled.train.scored_users)
     scored = walk.chosen
     walk.adjust(nights.NEW)
     walk.learn(dataset.splits[1:], f"update_{run.manifest.updates}", options.epochs, options.replay)

@@ -4,19 +4,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distrib import files
 from distrib.data.build.extend import extend
-from distrib.data.history import History
-from distrib.data.ids import codes_of
 from distrib.data.logs.sources import find_sources, input_signature
 from distrib.errors import UserError
 from distrib.files import Location
 from distrib.models.registry import code_digest
 from distrib.runs import weights
 from distrib.runs.claim import Job
-from distrib.runs.run import RANKED_BEFORE, Run, write_new_manifest
+from distrib.runs.run import Run, write_new_manifest
 from distrib.training.claim import Check
 from distrib.training.update_options import UpdateOptions
 
@@ -57,9 +53,6 @@ class UpdateJob(Job):
         dataset = extend(
             parent.dataset, learnt, options.input, folder / "dataset", options.catalog, options.forget_users
         ).dataset
-        if options.catalog:
-            ranked = parent.dataset.ids("item").take(History(parent.dataset, learnt).rankable)
-            np.save(folder / RANKED_BEFORE, codes_of(ranked, dataset.ids("item")) >= 0)
         write_new_manifest(
             folder,
             parent.options,

@@ -105,8 +105,8 @@ class Walk:
         self._scorer = self._scorer or open_scorer(self.model, self.trained, self._world, self.chosen.half_life)
         return self._scorer
 
-    def ranker(self, allowed: np.ndarray | None = None) -> Ranker:
-        return Ranker(self.scorer(), allowed=allowed).dialed(self.chosen.dial)
+    def ranker(self) -> Ranker:
+        return Ranker(self.scorer()).dialed(self.chosen.dial)
 
     def learn(self, splits: Sequence[str], name: str, epochs: float | None = None, replay: float = REPLAY) -> None:
         """Goes on with these splits' rows, among a sample of all so far. `name` is the stage's, and seeds it."""

@@ -125,14 +125,13 @@ def test_no_file_keeps_a_forgotten_user(method, days, tmp_path):
     assert new.metrics["before"][method]["ndcg@20"] > 1.2 * new.metrics["before"]["popular"]["ndcg@20"]
 
 
-@pytest.mark.parametrize("has_one", [True, False])
-def test_a_new_catalogue_is_ranked_from_then_on_and_not_in_before(has_one, days, tmp_path):
+def test_a_new_catalogue_is_ranked_from_then_on_and_not_in_before(days, tmp_path):
     items = [(f"i{item}", f"taste{item % TASTES}") for item in range(199)]
     first = write_log(tmp_path / "first.csv", items, ["item_id", "category"])
     more = write_log(
         tmp_path / "more.csv", [*items, ("novelty", "taste0"), ("unsold", "taste1")], ["item_id", "category"]
     )
-    old = train(days[0], tmp_path / "old", "method.dim=16", "train.epochs=2", *[f"catalog={first}"] * has_one)
+    old = train(days[0], tmp_path / "old", "method.dim=16", "train.epochs=2", f"catalog={first}")
     new = update(old, days[1], tmp_path / "new", f"catalog={more}")
     assert "unsold" in by_user(recommended(new, "k=999", users=["u1"]))["u1"]
     served = distrib.evaluate(old.path, days[1])["before"]["robust"]
