@@ -61,10 +61,10 @@ def code_of(job: str, log: Path, day: Path) -> str:
     return _FLOOR.get(job) or f"import distrib; LOG, DAY = {str(log)!r}, {str(day)!r}; {_CALLS[job]}"
 
 
-def timed(python: str, code: str, folder: Path, cache: Path) -> dict[str, Any]:
+def timed(python: str, code: str, folder: Path, cache: Path | None) -> dict[str, Any]:
     shares = folder / "shares.json"
     shares.write_text("{}")
-    started, environment = time.perf_counter(), os.environ | {"NUMBA_CACHE_DIR": str(cache)}
+    started, environment = time.perf_counter(), os.environ | ({"NUMBA_CACHE_DIR": str(cache)} if cache else {})
     ended = subprocess.run(
         [python, _STOPWATCH, shares, code], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -82,7 +82,9 @@ def cut_last_day(log: Path, folder: Path) -> None:
     pq.write_table(rows.filter(is_late), folder / "day.parquet")
 
 
-def measure(log: Path, jobs: list[str], python: str, states: list[str], folder: Path, cache: Path) -> dict[str, Any]:
+def measure(
+    log: Path, jobs: list[str], python: str, states: list[str], folder: Path, cache: Path | None
+) -> dict[str, Any]:
     found: dict[str, Any] = {}
     day = folder / "day.parquet"
     for state in states:
@@ -112,9 +114,7 @@ def main() -> None:
                 synth(SynthOptions(out=str(log), size="tencent", scale=int(name.removeprefix("synth:"))))
             for which, python in pythons.items():
                 (folder := Path(scratch) / f"{number}-{which}").mkdir()
-                cache = (
-                    Path(scratch) / which if given.cold else Path(tempfile.gettempdir()) / f"popshift-kernels-{which}"
-                )
+                cache = Path(scratch) / which if given.cold else None
                 found = measure(log, given.only, python, states, folder, cache)
                 shutil.rmtree(folder)
                 figures, key = records.load(RECORD), f"{Path(name).name}, {which}"

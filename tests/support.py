@@ -108,6 +108,8 @@ def assert_same_weights(left, right, exactly=False):
         if exactly:
             np.testing.assert_array_equal(left[name], right[name], err_msg=name)
         elif name.endswith("accumulators"):
-            np.testing.assert_allclose(left[name], right[name], rtol=1e-3, atol=1e-20, err_msg=name)
+            # Where a row's gradients all but cancel, what is left is the rounding of its much larger terms.
+            floor = 1e-20 + 1e-10 * left[name].max(initial=0)
+            np.testing.assert_allclose(left[name], right[name], rtol=1e-3, atol=floor, err_msg=name)
         else:
             np.testing.assert_allclose(left[name], right[name], rtol=0, atol=1e-4, err_msg=name)
