@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from types import FrameType
 
@@ -32,7 +32,7 @@ def part_of(frame: FrameType | None) -> str:
     return found or "other"
 
 
-def sample(seconds: Counter, thread: int, done: threading.Event) -> None:
+def sample(seconds: dict[str, float], thread: int, done: threading.Event) -> None:
     last = time.perf_counter()
     while not done.wait(_EVERY_SECONDS):
         now = time.perf_counter()
@@ -43,11 +43,12 @@ def sample(seconds: Counter, thread: int, done: threading.Event) -> None:
 if __name__ == "__main__":
     # This folder's names must not hide a library's.
     sys.path.pop(0)
-    shares: Counter = Counter()
+    shares: dict[str, float] = defaultdict(float)
     ended = threading.Event()
     sampler = threading.Thread(target=sample, args=(shares, threading.get_ident(), ended), daemon=True)
     sampler.start()
     exec(sys.argv[2], {})
     ended.set()
     sampler.join()
-    Path(sys.argv[1]).write_text(json.dumps({part: round(each, 2) for part, each in shares.most_common()}))
+    longest_first = sorted(shares, key=shares.__getitem__, reverse=True)
+    Path(sys.argv[1]).write_text(json.dumps({part: round(shares[part], 2) for part in longest_first}))

@@ -69,7 +69,8 @@ def report(options: ReportOptions) -> files.Location:
         return page.summary.text
 
     with join(options.device) as world:
-        world.on_first(lambda: [each.check() for each in (output, *[scores] * is_page)])
+        for each in (output, scores) if is_page else (output,):
+            world.on_first(each.check)
         runs = open_runs(options.runs, options.recommendations, options.data)
         if any(run.manifest.updated_from for run in runs):
             if options.recommendations or not is_page:

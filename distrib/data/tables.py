@@ -46,7 +46,7 @@ def _as_one_type(column: Any) -> Any:
 
 
 def prepare_table(
-    table: Any, out: str | os.PathLike[str], options: SplitOptions | None = None, overwrite: bool = False
+    table: Any, out: str | os.PathLike[str] | files.S3Path, options: SplitOptions | None = None, overwrite: bool = False
 ) -> Dataset:
     """Like `prepare`, for a pandas or Polars data frame, an Arrow table, or a dict of columns."""
     options = options or SplitOptions()
