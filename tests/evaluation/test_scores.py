@@ -38,13 +38,15 @@ def plain_metrics(run, dial, k):
     users = scorer.user_vectors(np.arange(history.num_users), "default").double().numpy()
     items = scorer.item_index(np.arange(history.num_items), "default").vectors.double().numpy()
     had, held_out, counts, recent = defaultdict(set), defaultdict(dict), Counter(), np.zeros(history.num_items)
-    end = history.end_time
+    end, counted = history.end_time, set()
     for row in rows:
         if row["split"] < 2:
             had[row["user"]].add(row["item"])
         elif row["item"] not in had[row["user"]]:
             held_out[row["user"]][row["item"]] = row
-        if row["split"] < 2 and row["liked"]:
+        # A pair counts once, however many splits have it.
+        if row["split"] < 2 and row["liked"] and (row["user"], row["item"]) not in counted:
+            counted.add((row["user"], row["item"]))
             counts[row["item"]] += 1
             recent[row["item"]] += 0.5 ** ((end - row["time"]) / 1e9 / (run.manifest.scored_half_life or math.inf))
     head = set(sorted(counts, key=lambda item: (-counts[item], item))[: math.ceil(len(counts) / 3)])

@@ -212,7 +212,7 @@ def test_the_weights_that_score_a_period_know_nothing_of_it(plain_run, log, tmp_
 def test_a_visitor_gets_their_taste_and_a_known_history_its_users_list(plain_run, log, tmp_path):
     rows = pd.read_parquet(log)
     visit = pd.DataFrame({"user_id": "u1002", "item_id": ["i2", "i7"], "rating": 5.0, "timestamp": 1_800_000_000})
-    again = rows.query("user_id == 'u7'").drop_duplicates("item_id").assign(user_id="u1007")
+    again = rows.query("user_id == 'u7'").drop_duplicates("item_id", keep="last").assign(user_id="u1007")
     pd.concat([visit, again]).to_parquet(tmp_path / "history.parquet")
     lists = lists_of(plain_run, tmp_path, f"history={tmp_path / 'history.parquet'}", "k=10")
     assert (tastes(lists.item_id) == tastes(lists.user_id)).mean() >= 0.9
