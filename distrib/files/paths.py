@@ -164,6 +164,11 @@ def filesystem_of(location: Location) -> tuple[fs.FileSystem, str]:
     return fs.LocalFileSystem(), str(location)
 
 
+def locate(text: str) -> tuple[fs.FileSystem, str]:
+    """The file system that holds what `text` names, and the path inside it."""
+    return filesystem_of(location_of(text))
+
+
 def info_of(location: Location) -> fs.FileInfo:
     filesystem, path = filesystem_of(location)
     return filesystem.get_file_info(path)

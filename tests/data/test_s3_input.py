@@ -9,7 +9,7 @@ import pytest
 from log_files import HEADER, csv_text, from_text, prepared, read, refusal, sample_rows, unread
 
 from distrib.data.build.prepare import input_signature
-from distrib.data.locations import locate
+from distrib.files.paths import locate
 
 pytest_plugins = ["s3_server"]
 

@@ -12,8 +12,8 @@ from pyarrow import fs
 from served_lists import by_user, contents, recommended, write_ids
 from support import assert_same_weights, on_ranks, popshift
 
-from distrib.data.locations import locate
 from distrib.errors import UserError
+from distrib.files.paths import locate
 from distrib.parallel.placement import has_torchrec
 from distrib.ranking import ranker
 from distrib.runs.run import Run

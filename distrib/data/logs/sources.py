@@ -12,10 +12,10 @@ from pyarrow import fs
 
 from distrib import files
 from distrib.console import logger
-from distrib.data import locations
 from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
 from distrib.files.kinds import holds
+from distrib.files.paths import S3_PREFIX, locate
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
 NOT_DATA = re.compile(r"(?i)^[._]|\.(crc|md|html)$|_\$folder\$$|^manifest\.json$|^(readme|licen[sc]e)(\.|$)")
@@ -88,7 +88,7 @@ def find_sources(
         others = {str(source) for source in find_sources(apart)}
         sources = [source for source in sources if str(source) not in others]
     kept = [source for source in sources if with_outputs or not _is_own_file(source)]
-    if sources and not kept and (not may_be_empty or sources[0].path == locations.locate(input)[1]):
+    if sources and not kept and (not may_be_empty or sources[0].path == locate(input)[1]):
         raise UserError(f"{input} holds popshift's own output, not a log")
     if not kept and not may_be_empty:
         raise UserError(f"{input} has no data files")
@@ -96,7 +96,7 @@ def find_sources(
 
 
 def _list(input: str) -> list[Source]:
-    filesystem, path = locations.locate(input)
+    filesystem, path = locate(input)
     info = filesystem.get_file_info(path)
     if info.type == fs.FileType.File:
         return [Source(filesystem, path, info.base_name, info.size, info.mtime_ns)]
@@ -170,7 +170,7 @@ def _is_own_file(source: Source) -> bool:
 
 
 def _address(filesystem: fs.FileSystem, path: str) -> str:
-    return path if isinstance(filesystem, fs.LocalFileSystem) else locations.S3_PREFIX + path
+    return path if isinstance(filesystem, fs.LocalFileSystem) else S3_PREFIX + path
 
 
 def given_splits(sources: list[Source], insisted: bool = False) -> dict[str, list[Source]]:
