@@ -56,7 +56,7 @@ def main() -> None:
         model, history, dim = distrib.load(run.path), run.model("served").history, run.options.method.dim  # type: ignore[attr-defined,arg-type]
         users = random.integers(history.num_users, size=given.users)
         visitors = random.choice(np.flatnonzero(history.user_counts >= VISITED), given.users)
-        visited = history.user_histories.take(visitors).latest(VISITED).items
+        visited = history.of_users(visitors).latest(VISITED).items
         asked = {"users": users.tolist(), "histories": visited.reshape(-1, VISITED).tolist()}
         user_ids = history.dataset.ids("user").take(users).to_pylist()
         item_ids = np.array(history.dataset.ids("item").take(visited)).reshape(-1, VISITED).tolist()

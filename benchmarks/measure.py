@@ -43,6 +43,9 @@ class _Vectors:
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(self.tables[table][rows])
 
+    def whole(self, table: str) -> None:
+        return None
+
 
 def ranker_of(vectors: Path, history: History, half_life: float | None = None) -> Ranker:
     """Ranks by the dot product of a peer's stored vectors. Cold users get `popular`'s list, as they do from ours."""

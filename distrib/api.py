@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
 import pyarrow.parquet as pq
 
+from distrib.commands.importing import without_collecting
 from distrib.commands.printing import printing_events
 from distrib.data.dataset import Dataset
 from distrib.files import S3Path
@@ -92,7 +93,8 @@ def train(
     options: Mapping[str, Any] | None = None,
 ) -> "Recommender":
     """Trains a run at `out`, or resumes it. `options` takes any option of `popshift train`: {"method.dim": 32}."""
-    from distrib.commands import train as command
+    with without_collecting():
+        from distrib.commands import train as command
 
     given = flatten(options or {}) | _given(**{"train.epochs": epochs}, out=out, overwrite=overwrite or None)
     given |= _given(method=method, backbone=backbone, experiment=experiment, seed=seed, device=device)
@@ -102,7 +104,8 @@ def train(
 
 def load(run: Location, *, device: Device = "cpu") -> "Recommender":
     """Opens a finished run for serving in this process."""
-    from distrib.serving.recommender import Recommender
+    with without_collecting():
+        from distrib.serving.recommender import Recommender
 
     return Recommender(run, device)
 
@@ -125,7 +128,8 @@ def update(
 
     With `min_lift`, it raises `LiftTooLow` where the command exits with status 3.
     """
-    from distrib.commands import update as command
+    with without_collecting():
+        from distrib.commands import update as command
 
     given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
     given |= _given(forget_users=forget_users, min_lift=min_lift)
@@ -154,7 +158,8 @@ def backtest(
 
     `options` takes any option of `popshift backtest`: {"method.dim": 32}.
     """
-    from distrib.commands import backtest as command
+    with without_collecting():
+        from distrib.commands import backtest as command
 
     given = flatten(options or {}) | flatten(reading) | _given(out=out, device=device, overwrite=overwrite or None)
     given |= _given(methods=methods, seeds=seeds, periods=periods, every=every, start=start)
@@ -172,7 +177,8 @@ def evaluate(
     device: Device = "auto",
 ) -> dict[str, Any]:
     """A run's metrics over all users, on its held-out rows or on the later rows in `log`, as in metrics.json."""
-    from distrib.commands import evaluate as command
+    with without_collecting():
+        from distrib.commands import evaluate as command
 
     given = _given(run=_folder(run), k=k, popularity=popularity, device=device)
     with nullcontext() if log is None else _located(log) as location:
@@ -190,7 +196,8 @@ def export(
     overwrite: bool = False,
 ) -> None:
     """Writes the vectors and their scoring rule to the folder `out`."""
-    from distrib.commands import export as command
+    with without_collecting():
+        from distrib.commands import export as command
 
     given = _given(run=_folder(run), out=out, mode=mode, popularity=popularity, device=device, overwrite=overwrite)
     command.export(build(command.ExportOptions, given))

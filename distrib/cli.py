@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import get_type_hints
 
 from distrib import console, options
+from distrib.commands.importing import spare_pandas, without_collecting
 from distrib.commands.printing import printing_events, say
 from distrib.errors import LiftTooLow, UserError
 
@@ -77,12 +78,9 @@ def dispatch(arguments: list[str]) -> None:
 
 
 def _imported(module: str) -> ModuleType:
-    """What an import makes stays, so the garbage collector need not look at it, then or later."""
     if module not in sys.modules:
-        gc.disable()
-        try:
+        with without_collecting():
+            spare_pandas()
             importlib.import_module(module)
             gc.freeze()
-        finally:
-            gc.enable()
     return sys.modules[module]

@@ -3,10 +3,17 @@
 import contextlib
 import os
 import resource
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+import pyarrow as pa
+
+Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 # By cgroup version: the controller's name in /proc/self/cgroup, the file with the limit, and the key of what is in use.
 _CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
@@ -28,6 +35,25 @@ def most_host_bytes(local_ranks: int) -> int:
 def cores_per_rank(local_ranks: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // local_ranks)
+
+
+def on_cores(work: Callable[[Value], Result], values: Sequence[Value], most: int = 16) -> Iterator[Result]:
+    """`map` on this rank's cores, for work that frees the interpreter lock. At most `most` results wait."""
+    # Arrow's count follows OMP_NUM_THREADS.
+    count = min(cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))), pa.cpu_count(), len(values), most)
+    if count < 2:
+        yield from map(work, values)
+        return
+    threads, ahead = ThreadPoolExecutor(count, "cores"), deque[Future]()
+    try:
+        for value in values:
+            ahead.append(threads.submit(work, value))
+            if len(ahead) >= min(2 * count, most):
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _slurm_bytes() -> int:

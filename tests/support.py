@@ -22,6 +22,10 @@ ROOT = Path(__file__).parent.parent
 TASTES = 5
 
 
+def all_histories(history):
+    return history.of_users(np.arange(history.num_users))
+
+
 def small_log(path, users=401, items=199, rows=9000, seed=0):
     """User `uN` mostly picks items `iM` with M ≡ N (mod TASTES), and low M more often."""
     random = np.random.default_rng(seed)

@@ -1,16 +1,23 @@
 """Rows as a dict of NumPy columns, and how more of them than fit in memory are sorted and kept."""
 
+import itertools
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Batch = dict[str, np.ndarray]
 # How many rows are sorted or worked on at once.
 PILE_ROWS = 2_000_000
+# How many rows of a few bytes each are kept in memory, rather than in temporary files.
+MOST_HELD = 32_000_000
+# So many rows stay in a core's cache through a few passes.
+CACHED_ROWS = 1 << 17
 
 
 def size(batch: Batch) -> int:
@@ -53,6 +60,14 @@ def order_by(*keys: np.ndarray) -> np.ndarray:
     return places.view(np.int64) if order is None else order
 
 
+def best_first(scores: np.ndarray) -> np.ndarray:
+    """The stable order by falling score. NumPy's own stable sort of floats takes five times as long."""
+    order = np.argsort(-scores)
+    ordered = scores[order]
+    levels = np.cumsum(np.append(False, ordered[1:] != ordered[:-1]))[: len(order)]
+    return np.sort(levels << 32 | order) & 0xFFFFFFFF
+
+
 def _digits(keys: Sequence[np.ndarray], width: int) -> Iterator[np.ndarray]:
     """The keys as one long number, `width` bits at a time from the lowest."""
     digits, used = np.zeros(len(keys[0]), np.uint64), 0
@@ -72,10 +87,16 @@ def _digits(keys: Sequence[np.ndarray], width: int) -> Iterator[np.ndarray]:
         yield digits
 
 
-def even_edges(counts: np.ndarray) -> np.ndarray:
-    """Where to cut ids, given each one's rows, so that a range holds about a pile of rows."""
-    totals = np.cumsum(counts)
-    return np.unique(totals.searchsorted(np.arange(PILE_ROWS, totals[-1] if len(totals) else 0, PILE_ROWS), "right"))
+def even_edges(counts: np.ndarray, rows: int | None = None) -> np.ndarray:
+    """Where to cut ids, given each one's rows, so that a range holds about that many rows, or else a pile."""
+    totals, rows = np.cumsum(counts), rows or PILE_ROWS
+    return np.unique(totals.searchsorted(np.arange(rows, totals[-1] if len(totals) else 0, rows), "right"))
+
+
+def ranges_of(counts: np.ndarray) -> list[slice]:
+    """All ids, given each one's rows, in ranges whose rows about fit in the cache."""
+    edges = [0, *even_edges(counts, CACHED_ROWS).tolist(), len(counts)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
 
 
 class Piles:
@@ -170,26 +191,39 @@ class Piles:
         return batch
 
 
-def mapped(batches: Iterable[Batch], types: dict[str, str], scratch: Path | None = None) -> Batch:
-    """Those columns of all the batches, read-only. Past one batch they are temporary files, mapped into memory."""
-    first: Batch = {name: np.empty(0, dtype) for name, dtype in types.items()}
-    spilled: dict = {}
-    for batch in filter(size, batches):
-        if not size(first):
-            first = {name: np.ascontiguousarray(batch[name], dtype) for name, dtype in types.items()}
-            continue
-        for name, dtype in types.items():
-            if name not in spilled:
-                spilled[name] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-                spilled[name].write(first[name].data)
-            spilled[name].write(np.ascontiguousarray(batch[name], dtype).data)
-    for name, file in spilled.items():
-        with file:
-            file.flush()
-            first[name] = np.asarray(np.memmap(file, types[name], "r"))
-    for column in first.values():
+def mapped(
+    batches: Iterable[Batch], types: Mapping[str, DTypeLike], most_rows: int | None = None, scratch: Path | None = None
+) -> Batch:
+    """Those columns of all the batches, read-only. Unless the rows are known to be few, they are temporary files."""
+    if most_rows is not None and most_rows <= MOST_HELD:
+        columns, count = {name: np.empty(most_rows, dtype) for name, dtype in types.items()}, 0
+        for batch in batches:
+            for name, column in columns.items():
+                column[count : count + size(batch)] = batch[name]
+            count += size(batch)
+        columns = take(columns, slice(count))
+    else:
+        with ExitStack() as held:
+            files = {name: held.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in types}
+            for batch in batches:
+                for name, file in files.items():
+                    np.ascontiguousarray(batch[name], types[name]).tofile(file)
+            columns = {
+                name: np.asarray(np.memmap(file, types[name], "r")) if file.tell() else np.empty(0, types[name])
+                for name, file in files.items()
+            }
+    for column in columns.values():
         column.flags.writeable = False
-    return first
+    return columns
+
+
+def joined_lists(
+    parts: Iterable[tuple[np.ndarray, Batch]], types: Mapping[str, DTypeLike], most_rows: int
+) -> tuple[np.ndarray, Batch]:
+    """The offsets and the `mapped` rows of some lists, from their lengths and rows in parts."""
+    lengths: list[np.ndarray] = []
+    rows = mapped((lengths.append(own) or rows for own, rows in parts), types, most_rows)  # type: ignore[func-returns-value]
+    return offsets_of(np.concatenate(lengths)), rows
 
 
 def spread(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

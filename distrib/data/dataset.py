@@ -121,7 +121,8 @@ class SplitIndex:
         if self._format == 1:
             return load_array(self._folder / {"liked": "liked.npy", "rating": "ratings.npy"}[name])
         if name not in self._unpacked:
-            self._unpacked |= mapped(ParquetFile(self._folder / "pairs.parquet").batches([name]), {name: TYPES[name]})
+            batches = ParquetFile(self._folder / "pairs.parquet").batches([name])
+            self._unpacked |= mapped(batches, {name: TYPES[name]}, len(self.items))
         return self._unpacked[name]
 
 

@@ -1,19 +1,23 @@
 """What a model may learn from: some of a dataset's splits, seen as one."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
-from distrib.data.batches import Batch, Piles, even_edges, mapped, offsets_of, order_by, run_starts, take
+from distrib.data.batches import Batch, order_by, ranges_of, take
 from distrib.data.catalog.catalog import Catalog
-from distrib.data.dataset import NANOSECONDS, Dataset, Side
-from distrib.data.parts import TYPES
+from distrib.data.dataset import NANOSECONDS, Dataset, Side, SplitIndex
+from distrib.data.rows_by_user import RowsByUser
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.kernels import seen, shuffle
 from distrib.kernels.index import Index
+from distrib.resources import on_cores
+
+Result = TypeVar("Result")
 
 HEAD, MID, TAIL = range(3)
 
@@ -50,7 +54,7 @@ class History:
         """HEAD, MID or TAIL for each warm user or item: equal numbers of each, by count and then code."""
         counts = self.counts(side)
         thirds = np.empty(len(counts), np.int8)
-        thirds[np.argsort(-counts, kind="stable")] = np.arange(len(counts)) * 3 // len(counts)
+        thirds[order_by(-counts)] = np.arange(len(counts)) * 3 // len(counts)
         return thirds
 
     def keys(self, side: Side) -> np.ndarray | None:
@@ -86,16 +90,24 @@ class History:
         for index in self.indexes:
             lengths = np.diff(index.item_offsets)
             items = np.flatnonzero(lengths)
-            for some in filter(len, np.split(items, even_edges(lengths[items]))):
-                starts = index.item_offsets[some]
-                rows = slice(starts[0], index.item_offsets[some[-1] + 1])
-                values = 1.0 if index.time_weights is None else index.time_weights[rows].astype(np.float64)
-                if half_life_seconds is not None and index.times is not None:
-                    # Unsigned, as two int64 times can be more than 2^63 apart.
-                    ages = (self.end_time - index.times[rows]).view(np.uint64)
-                    values = values * np.exp(ages * (-math.log(2) / (half_life_seconds * NANOSECONDS)))
-                counts[some] += np.add.reduceat(values, starts - starts[0])
+            ranges = [items[each] for each in ranges_of(lengths[items])]
+            for some, sums in zip(ranges, on_cores(partial(self._sums, index, half_life_seconds), ranges), strict=True):
+                counts[some] += sums
         return counts
+
+    def _sums(self, index: SplitIndex, half_life_seconds: float | None, items: np.ndarray) -> np.ndarray:
+        starts = index.item_offsets[items]
+        rows = slice(starts[0], index.item_offsets[items[-1] + 1])
+        if half_life_seconds is None or index.times is None:
+            values = np.ones(rows.stop - rows.start)
+        else:
+            # Unsigned, as two int64 times can be more than 2^63 apart.
+            ages = (self.end_time - index.times[rows]).view(np.uint64)
+            values = ages * (-math.log(2) / (half_life_seconds * NANOSECONDS))
+            np.exp(values, out=values)
+        if index.time_weights is not None:
+            values *= index.time_weights[rows]
+        return np.add.reduceat(values, starts - starts[0])
 
     def liked_rows(self, with_times: bool) -> Iterator[Batch]:
         """In time order: user, item, time if asked for, and weight if the log has them."""
@@ -103,30 +115,17 @@ class History:
         for rows in self.dataset.rows(self.splits, [*names, "liked"]):
             yield take(rows, rows.pop("liked"))
 
-    @cached_property
-    def user_histories(self) -> UserHistories:
-        """Of the warm users. They are sorted on first use, into temporary files if they are many.
+    def of_users(self, users: np.ndarray) -> UserHistories:
+        """In that order; −1 and a cold user have an empty one. The dataset's rows are sorted on first use.
 
         Without repeats a pair has one row, its latest, or none if a later split has taken the like back.
         """
-        dataset, lengths = self.dataset, np.zeros(self.num_users, np.int64)
-        names = ["item", *["time"] * dataset.has_times, *["weight"] * dataset.has_weights]
-        pairs_recur = dataset.is_walked and not dataset.repeats and (len(self.splits) > 1 or "new" in dataset.splits)
-        threshold = dataset.min_rating if pairs_recur else None
+        return RowsByUser.of(self.dataset).liked(self.splits, users)
 
-        def by_user(rows: Batch) -> Batch:
-            rows = take(rows, order_by(rows["user"]))
-            rows = _standing_likes(rows) if pairs_recur else rows
-            np.add.at(lengths, rows["user"], 1)
-            return rows
-
-        with Piles(even_edges(self.user_counts)) as piles:
-            for rows in dataset.rows(self.splits, ["user", "liked", *names, *["rating"] * (threshold is not None)]):
-                has_a_say = rows["liked"] if threshold is None else rows["liked"] | (rows.pop("rating") < threshold)
-                rows = take(rows, has_a_say & (rows["user"] < self.num_users))
-                piles.add(rows, rows["user"])
-            columns = mapped(map(by_user, piles.drain()), {name: TYPES[name] for name in names})
-        return UserHistories(offsets_of(lengths), columns["item"], columns.get("time"), columns.get("weight"))
+    def of_all_users(self, work: Callable[[UserHistories], Result]) -> Iterator[Result]:
+        """For successive ranges of the warm users, side by side."""
+        rows, ranges = RowsByUser.of(self.dataset), ranges_of(self.user_counts)
+        return on_cores(lambda users: work(rows.liked(self.splits, np.arange(users.start, users.stop))), ranges)
 
     def seen_own(self, users: np.ndarray, items: np.ndarray, flagged: bool = False) -> np.ndarray:
         """Whether each user [...] has each of its own items [..., K], liked or not; if `flagged`, as `seen=` says."""
@@ -147,21 +146,6 @@ class History:
     def pairs(self) -> seen.Pairs:
         """Which items each user has, liked or not, for a draw."""
         return seen.Pairs([(index.user_offsets, index.items) for index in self.indexes])
-
-
-def _standing_likes(rows: Batch) -> Batch:
-    """Of likes and dislikes by user and time: each pair's latest if it is a like, with the pair's largest weight."""
-    order = order_by(rows["user"], rows["item"])
-    starts = run_starts(rows["user"][order], rows["item"][order])
-    latest, kept = order[np.append(starts[1:], len(order)) - 1], np.zeros(len(order), bool)
-    kept[latest] = rows["liked"][latest]
-    if "weight" in rows:
-        rows["weight"][latest] = np.maximum.reduceat((rows["weight"] * rows["liked"])[order], starts)
-    # A warm user needs a history, so one who took back every like keeps the last.
-    users = run_starts(rows["user"])
-    last_likes = np.maximum.reduceat(np.arange(len(kept)) * rows["liked"], users)
-    kept[last_likes[~np.logical_or.reduceat(kept, users)]] = True
-    return take(rows, kept)
 
 
 def _warm_prefix(counts_by_split: list[np.ndarray]) -> np.ndarray:

@@ -17,6 +17,7 @@ Ids: TypeAlias = Iterable[str | int] | np.ndarray | pa.Array | pa.ChunkedArray
 TEXT = pa.large_string()
 # What an editor, a CSV writer, pandas and our own guard against formulas put around an id, and what is left of it.
 _WRAPPINGS = [(r"^\s+|\s+$", ""), (r'(?s)^"(.*)"$', r"\1"), (r"^(-?[0-9]+)\.0+$", r"\1"), (r"^'([=+\-@\t\r])", r"\1")]
+_KNOWN_FOR_AN_ID = 4
 _WRAPPED = r"""^[\s"']|\s$|\.0+$"""
 
 
@@ -47,6 +48,7 @@ def codes_of(known: pa.Array, ids: Ids, loosely: bool = False) -> np.ndarray:
     if not isinstance(ids, pa.Array | pa.ChunkedArray):
         is_integers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu"
         ids = pa.array(ids) if is_integers else pa.array([str(id) for id in ids], TEXT)
+    is_plain = pa.types.is_integer(known.type)
     if ids.type != known.type:
         known, ids = known.cast(TEXT), ids.cast(TEXT)
     codes = exact_codes(known, ids)
@@ -55,7 +57,9 @@ def codes_of(known: pa.Array, ids: Ids, loosely: bool = False) -> np.ndarray:
     others = ids.take(missed)
     if (bare := unwrapped(others)) is not others:
         codes[missed] = exact_codes(known, bare)
-    if loosely:
+    if loosely and is_plain:
+        codes[missed] = np.where(codes[missed] < 0, exact_codes(known, _unpadded(bare)), codes[missed])
+    elif loosely:
         keys = unwrapped(known)
         unpadded = _unpadded(keys)
         if len(pc.unique(unpadded)) == len(known):
@@ -69,7 +73,18 @@ def codes_of(known: pa.Array, ids: Ids, loosely: bool = False) -> np.ndarray:
 
 
 def exact_codes(known: pa.Array, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    return np.array(pc.index_in(ids, value_set=known).fill_null(-1), np.int64)
+    if len(known) < _KNOWN_FOR_AN_ID * len(ids):
+        return _places(ids, known)
+    # The few ids make the hash table, and not the many known ones.
+    distinct = pc.unique(ids)
+    places, codes = _places(known, distinct), np.full(len(distinct), -1)
+    found = np.flatnonzero(places >= 0)[::-1]
+    codes[places[found]] = found
+    return codes[_places(ids, distinct)]
+
+
+def _places(values: pa.Array | pa.ChunkedArray, among: pa.Array) -> np.ndarray:
+    return np.array(pc.index_in(values, value_set=among).fill_null(-1), np.int64)
 
 
 def unwrapped(ids: pa.Array) -> pa.Array:

@@ -11,11 +11,13 @@ import pyarrow.parquet as pq
 
 from distrib.data.batches import Batch, joined, size, take
 from distrib.errors import UserError
+from distrib.resources import on_cores
 
 TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "hit": "bool", "seen": "bool"}
 TYPES |= {"counted": "bool", "time": "int64", "rating": "float32", "weight": "float32"}
 ROW_GROUP = 1 << 20
 SHUFFLED_ROW_GROUP = 8192
+_GROUPS_AHEAD = 3
 # The key in a shuffled file's metadata of the nanoseconds in which it counts time.
 TIME_UNIT = b"time_unit"
 
@@ -84,22 +86,25 @@ class Part:
         places = np.array([splits.index(split) if split in splits else -1 for split in self.splits], np.int8)
         if places.max() < 0:
             return
-        file, wanted = ParquetFile(root / self.folder / "rows.parquet"), np.flatnonzero(places >= 0)
-        groups = set(file.groups_within("split", wanted[0], wanted[-1]))
+        path, wanted = root / self.folder / "rows.parquet", np.flatnonzero(places >= 0)
+        groups = set((file := ParquetFile(path)).groups_within("split", wanted[0], wanted[-1]))
         groups &= groups if since is None else set(file.groups_within("time", since, 2**63))
         moved = {side: self.moved_codes(root, side) for side in ("user", "item") if side in names}
         spans = span_array(self.time_spans)
-        for batch in file.batches(list(dict.fromkeys([*names, "split"])), sorted(groups)):
-            batch = take(batch, places[batch["split"]] >= 0)
+
+        def read(group: int) -> Batch:
+            (batch,) = ParquetFile(path).batches(list(dict.fromkeys([*names, "split"])), [group])
             if clipped and "time" in batch:
                 batch["time"] = clip_times(batch["time"], batch["split"], spans)
+            batch["split"] = places.take(batch["split"])
+            batch = take(batch, batch["split"] >= 0)
             for side, codes in moved.items():
                 if codes is not None and len(cold := np.flatnonzero(batch[side] >= codes[0])):
                     batch[side] = batch[side].copy()
                     batch[side][cold] = codes[1 + batch[side][cold] - codes[0]]
-            batch["split"] = places[batch["split"]]
-            if size(batch):
-                yield {name: batch[name] for name in names}
+            return {name: batch[name] for name in names}
+
+        yield from filter(size, on_cores(read, sorted(groups), _GROUPS_AHEAD))
 
 
 def span_array(spans: Sequence[list[int] | None]) -> np.ndarray:

@@ -140,7 +140,7 @@ class BuyAgain:
     def _own_rows(self, users: np.ndarray, masked: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each liked row of these users: its user's place, its item and its decayed weight."""
         history = self.history
-        own = history.user_histories.take(np.where(users < history.num_users, users, -1))
+        own = history.of_users(users)
         rows, items = np.repeat(np.arange(len(users)), np.diff(own.offsets)), own.items.astype(np.int64)
         weights = np.ones(len(rows)) if own.weights is None else own.weights.astype(np.float64)
         if self._half_life and own.times is not None:

@@ -101,7 +101,7 @@ def _visits(scorer: Scorer, truth: Truth) -> _Cases:
     times = rows["time"].clip(min=history.end_time + 1)
     shown = UserHistories(offsets, rows["item"], times, rows.get("weight")).take(kept)
     # What a stranger really had before is no hit, so it must be no candidate.
-    left_out = None if lists_own_items(truth.dataset) else history.user_histories.take(users).followed_by(shown)
+    left_out = None if lists_own_items(truth.dataset) else history.of_users(users).followed_by(shown)
     is_stranger = (users >= history.num_users) | (np.arange(len(kept)) % 2 == 0)
     return _Cases(np.where(is_stranger, -1, users), hits, np.ones(len(hits)), shown, left_out)
 
@@ -137,7 +137,7 @@ def _choices(
     places = keys.searchsorted(asked).clip(max=len(keys) - 1)
     gains = np.where(keys[places] == asked, _gains(cases, history.item_counts, flattening)[places], 0)
     has_hit = np.flatnonzero(gains.any(1))
-    histories = history.user_histories.take(cases.users[own[has_hit]])
+    histories = history.of_users(cases.users[own[has_hit]])
     if cases.shown is not None:
         histories = histories.followed_by(cases.shown.take(own[has_hit]))
     items, parts = items[has_hit], []

@@ -53,29 +53,6 @@ def pool(
 
 
 @kernel
-def list_neighbours(
-    items: np.ndarray,
-    places: np.ndarray,
-    weights: np.ndarray,
-    bits: np.ndarray,
-    id_shift: int,
-    num_items: int,
-    with_own: bool,
-    ranges: np.ndarray,
-) -> None:
-    """Turns the first half of each table row, in `bits`, into ids, and gives each row its range and id left out."""
-    width = bits.shape[1] // 2
-    for place in range(len(bits)):
-        for column in range(width):
-            bits[place, column] = min(max(bits[place, column], id_shift - 1) - id_shift, num_items - 1)
-    for row in range(len(items)):
-        counts = items[row] < num_items and weights[row] > 0
-        ranges[0, row] = 2 * width * places[row]
-        ranges[1, row] = ranges[0, row] + width * counts
-        ranges[2, row] = items[row] if counts and not with_own else -1
-
-
-@kernel
 def weigh_near(sums: np.ndarray, scale: float, weights: np.ndarray) -> None:
     for user in range(len(sums)):
         total = 1e-30

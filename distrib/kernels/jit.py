@@ -13,6 +13,8 @@ from typing import Any
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from distrib.console import logger
@@ -25,11 +27,11 @@ _FLOAT_OPTIONS: dict[str, Any] = _OPTIONS | {"fastmath": {"reassoc", "contract",
 
 
 def kernel(function: Function) -> Function:
-    return numba.njit(cache=True, nogil=True, **_OPTIONS)(_stamped(function))
+    return _cached(function, _OPTIONS)
 
 
 def float_kernel(function: Function) -> Function:
-    return numba.njit(cache=True, nogil=True, **_FLOAT_OPTIONS)(_stamped(function))
+    return _cached(function, _FLOAT_OPTIONS)
 
 
 def inline_kernel(function: Function) -> Function:
@@ -37,10 +39,21 @@ def inline_kernel(function: Function) -> Function:
     return register_jitable(forceinline=True, **_FLOAT_OPTIONS)(function)
 
 
-def _stamped(function: Function) -> Function:
-    """numba names a cache file after the function, and does not notice a change in what it inlines from other files."""
+def _cached(function: Function, options: dict[str, Any]) -> Function:
+    # numba names a cache file after the function, and does not notice a change in what it inlines from other files.
     function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)))
-    return function
+    compiled = numba.njit(nogil=True, **options)(function)
+    compiled._cache = _Cache(function)
+    return compiled
+
+
+class _Cache(FunctionCache):
+    """numba's own sets up the whole compiler before it loads anything, which takes a fifth of a second."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
 
 
 @cache

@@ -19,6 +19,10 @@ _IDENTITY, _SOFTPLUS = 0, 1
 # What is known of some vectors: the size of a level, the largest norm, and the largest norm of what rounding lost.
 # A tile has also its items' highest bias, and their highest and lowest scale.
 _STEP, _NORM, _ERROR, _BIAS, _MOST_SCALE, _LEAST_SCALE = range(6)
+# A tile's figures are its own, and then those of it and all later tiles together.
+_OWN, _ONWARD = 0, 1
+# No inner product is as low. It hides an item that has a term.
+_HIDDEN = -32768
 
 
 def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, Arrays]:
@@ -28,14 +32,17 @@ def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.nd
     places, scale, bias = np.empty(len(order), np.int32), scale[order], bias[order]
     places[order] = np.arange(len(order))
     starts = np.arange(0, len(order), TILE)
-    tiles = np.empty((len(starts), 6))
-    tiles[:, _BIAS], tiles[:, _MOST_SCALE] = bias[starts], np.maximum.reduceat(scale, starts)
-    tiles[:, _LEAST_SCALE] = np.minimum.reduceat(scale, starts)
+    tiles = np.empty((2, len(starts), 6))
+    own, onward = tiles
+    own[:, _BIAS], own[:, _MOST_SCALE] = bias[starts], np.maximum.reduceat(scale, starts)
+    own[:, _LEAST_SCALE] = np.minimum.reduceat(scale, starts)
     shape = (len(starts), TILE // ITEMS, -(-vectors.shape[1] // 2), ITEMS, 2)
     # A load that straddles two cache lines costs double.
     room = np.empty(np.prod(shape) + 64, np.uint8)
     levels = room[-room.ctypes.data % 64 :][: np.prod(shape)].reshape(shape)
-    _pack_items(vectors, order, np.zeros((TILE, 2 * shape[2]), np.int8), levels, tiles)
+    _pack_items(vectors, order, np.zeros((TILE, 2 * shape[2]), np.int8), levels, own)
+    onward[::-1] = np.maximum.accumulate(own[::-1])
+    onward[::-1, _LEAST_SCALE] = np.minimum.accumulate(own[::-1, _LEAST_SCALE])
     return places, (vectors, order, scale, bias, levels, tiles)
 
 
@@ -44,79 +51,106 @@ def scan(users: np.ndarray, packed: Arrays, link: int, place_of_item: np.ndarray
     count, (num_tiles, _, pairs, _, _), num_terms = len(users), packed[4].shape, len(terms[1])
     rough = np.empty((count, pairs, 4), np.int8), np.empty((count, 3)), np.empty(count, np.int16)
     _pack_users(users, np.arange(count), np.zeros((1, 2 * pairs), np.int8), *rough)
-    by_tile = np.zeros(count * num_tiles + 2, np.int64), np.empty(num_terms, np.uint8), np.empty(num_terms, np.float32)
-    _sort_by_tile(*terms, place_of_item, num_tiles, *by_tile)
-    of_users = np.zeros(count + USERS, np.int64), np.empty(count, np.int16)
-    of_tile = np.empty((USERS, TILE), np.int16), np.zeros(TILE), np.zeros(TILE // 64, np.int64)
-    _scan(users, link, *packed, *rough, *by_tile, *of_users, *of_tile, *lists)
+    by_tile = np.zeros(num_tiles + 2, np.int64), np.empty(num_terms, np.int32), np.empty(num_terms)
+    _sort_by_tile(*terms, place_of_item, np.empty(num_terms, np.int32), np.empty(TILE, np.int64), *by_tile)
+    of_users = np.arange(count), np.zeros(count + USERS, np.int64), np.empty(count, np.int16)
+    _scan(users, link, *packed, *rough, *by_tile, *of_users, np.empty((USERS, TILE), np.int16), *lists)
 
 
 @float_kernel
 def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
-    vectors, order, scale, bias, levels, tiles, user_levels, about, firsts, starts, lanes, amounts = arrays[:12]
-    active, floors, products, extras, marks, columns, scores = arrays[12:]
+    vectors, order, scale, bias, levels, tiles, user_levels, about, firsts, starts, keys, amounts = arrays[:12]
+    alive, active, floors, products, columns, scores = arrays[12:]
     count, pairs, levels_at = len(users), levels.shape[2], np.int64(levels.ctypes.data)
     users_at, products_at = np.int64(user_levels.ctypes.data), np.int64(products.ctypes.data)
-    vectors_at = vectors.ctypes.data
+    vectors_at, num_alive = vectors.ctypes.data, count
     for row in range(count):
         for place in range(scores.shape[1]):
             columns[row, place], scores[row, place] = -1, -np.inf
-    for tile in range(len(tiles)):
-        step, norm, error = tiles[tile, _STEP], tiles[tile, _NORM], tiles[tile, _ERROR]
-        limits = tiles[tile, _BIAS], tiles[tile, _MOST_SCALE], tiles[tile, _LEAST_SCALE]
+    for tile in range(tiles.shape[1]):
+        step, norm, error = tiles[_OWN, tile, _STEP], tiles[_OWN, tile, _NORM], tiles[_OWN, tile, _ERROR]
         ahead = tile + _TILES_AHEAD
-        if count == 1 and ahead < len(tiles):
+        if count == 1 and ahead < tiles.shape[1]:
             # Among many users, one has usually brought an item's vector into the cache for the next.
             for term in range(starts[ahead], starts[ahead + 1]):
-                will_read(vectors_at, order[ahead * TILE + lanes[term]] * vectors.strides[0], vectors.strides[0])
-        # First come the users who need the products, and then those whom only a term could give one of these items.
-        held = lifted = 0
-        for row in range(count):
-            needed = _least_dot(scores[row, 0], limits, link)
-            if about[row, _NORM] * norm < needed:
-                active[len(active) - 1 - lifted] = row
-                lifted += starts[row * len(tiles) + tile] < starts[row * len(tiles) + tile + 1]
-            else:
+                will_read(vectors_at, order[ahead * TILE + keys[term]] * vectors.strides[0], vectors.strides[0])
+        held, turns, num_alive = 0, num_alive, 0
+        for turn in range(turns):
+            row = alive[turn]
+            needed = _least_dot(scores[row, 0], tiles, _OWN, tile, link)
+            if not about[row, _NORM] * norm < needed:
                 floor = (needed - _slack(about, row, norm, error)) / (about[row, _STEP] * step) - 1
-                active[held], floors[held] = row, min(floor, 32767.0) if floor > -32768 else -32768.0
+                active[held], floors[held] = row, min(floor, 32767.0) if floor > _HIDDEN + 1 else _HIDDEN + 1.0
                 held += 1
-        for turn in range(held + lifted):
-            member, is_held = turn % USERS, turn < held
-            if is_held and not member:
+            elif about[row, _NORM] * tiles[_ONWARD, tile, _NORM] < _least_dot(
+                scores[row, 0], tiles, _ONWARD, tile, link
+            ):
+                continue
+            alive[num_alive] = row
+            num_alive += 1
+        term = starts[tile]
+        for turn in range(held + 1):
+            member, row = turn % USERS, active[turn] if turn < held else count
+            # Only a term can give one of these items to a user who has skipped the tile.
+            while term < starts[tile + 1] and keys[term] < row * TILE:
+                other, place = keys[term] // TILE, tile * TILE + keys[term] % TILE
+                bound = np.copysign(about[other, _NORM] * norm, scale[place])
+                if scale[place] * _linked(bound, link) + bias[place] + amounts[term] >= scores[other, 0]:
+                    _offer(users, other, vectors, order, scale, bias, link, place, amounts[term], columns, scores)
+                term += 1
+            if turn == held:
+                break
+            if not member:
                 a, b, c, d, size = active[turn], active[turn + 1], active[turn + 2], active[turn + 3], 4 * pairs
                 addresses = users_at + a * size, users_at + b * size, users_at + c * size, users_at + d * size
                 own = firsts[a], firsts[b], firsts[c], firsts[d]
                 for lane in range(0, TILE, ITEMS):
                     strip = levels_at + (tile * TILE + lane) * 2 * pairs
                     byte_products.multiply(strip, addresses, own, pairs, products_at + 2 * lane, 2 * TILE)  # type: ignore[call-arg]
-            row = active[turn if is_held else len(active) - 1 - (turn - held)]
-            for term in range(starts[row * len(tiles) + tile], starts[row * len(tiles) + tile + 1]):
-                extras[lanes[term]] += amounts[term]
-                marks[lanes[term] >> 6] |= 1 << (lanes[term] & 63)
-            unit = about[row, _STEP] * step * is_held
-            slack = _slack(about, row, norm, error) if is_held else about[row, _NORM] * norm
+            unit, slack = about[row, _STEP] * step, _slack(about, row, norm, error)
+            while term < starts[tile + 1] and keys[term] < (row + 1) * TILE:
+                lane = keys[term] % TILE
+                place, product, products[member, lane] = tile * TILE + lane, products[member, lane], _HIDDEN
+                bound = product * unit + np.copysign(slack, scale[place])
+                if scale[place] * _linked(bound, link) + bias[place] + amounts[term] >= scores[row, 0]:
+                    _offer(users, row, vectors, order, scale, bias, link, place, amounts[term], columns, scores)
+                term += 1
             for word in range(TILE // 64):
-                bits, marks[word] = marks[word], 0
-                if is_held:
-                    bits |= byte_products.at_least(products_at + 2 * (member * TILE + 64 * word), floors[turn])  # type: ignore[call-arg]
+                bits = byte_products.at_least(products_at + 2 * (member * TILE + 64 * word), floors[turn])  # type: ignore[call-arg]
                 while bits:
                     lane = 64 * word + byte_products.lowest_bit(bits)  # type: ignore[call-arg]
                     bits &= bits - 1
-                    place, extra = tile * TILE + lane, extras[lane]
-                    extras[lane] = 0
-                    if place >= len(order) or extra == -np.inf:
-                        continue
-                    bound = products[member, lane] * unit + np.copysign(slack, scale[place])
-                    if scale[place] * _linked(bound, link) + bias[place] + extra >= scores[row, 0]:
-                        dot = _exact_dot(users, row, vectors, order[place])
-                        score = scale[place] * _linked(dot, link) + bias[place] + extra
-                        if _is_worse(scores[row, 0], columns[row, 0], score, order[place]):
-                            _replace_root(columns, scores, row, scores.shape[1], order[place], score)
+                    place = tile * TILE + lane
+                    if place < len(order):
+                        bound = products[member, lane] * unit + np.copysign(slack, scale[place])
+                        if scale[place] * _linked(bound, link) + bias[place] >= scores[row, 0]:
+                            _offer(users, row, vectors, order, scale, bias, link, place, 0.0, columns, scores)
     for row in range(count):
         for last in range(scores.shape[1] - 1, 0, -1):
             column, score = columns[row, last], scores[row, last]
             columns[row, last], scores[row, last] = columns[row, 0], scores[row, 0]
             _replace_root(columns, scores, row, last, column, score)
+
+
+@inline_kernel
+def _offer(
+    users: np.ndarray,
+    row: int,
+    vectors: np.ndarray,
+    order: np.ndarray,
+    scale: np.ndarray,
+    bias: np.ndarray,
+    link: int,
+    place: int,
+    extra: float,
+    columns: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    """Scores the item in full, and lists it if it is better than the worst."""
+    if extra > -np.inf:
+        score = scale[place] * _linked(_exact_dot(users, row, vectors, order[place]), link) + bias[place] + extra
+        if _is_worse(scores[row, 0], columns[row, 0], score, order[place]):
+            _replace_root(columns, scores, row, scores.shape[1], order[place], score)
 
 
 @inline_kernel
@@ -132,10 +166,10 @@ def _linked(dot: float, link: int) -> float:
 
 
 @inline_kernel
-def _least_dot(score: float, limits: tuple[float, float, float], link: int) -> float:
+def _least_dot(score: float, tiles: np.ndarray, kind: int, tile: int, link: int) -> float:
     """Below this inner product no item of a tile has that score. NaN, like −inf, rules nothing out."""
-    bias, most_scale, least_scale = limits
-    linked = score - bias - 1e-12 * abs(score)
+    most_scale, least_scale = tiles[kind, tile, _MOST_SCALE], tiles[kind, tile, _LEAST_SCALE]
+    linked = score - tiles[kind, tile, _BIAS] - 1e-12 * abs(score)
     if least_scale < 0 or (least_scale == 0 and linked <= 0):
         return -np.inf
     linked /= most_scale if linked > 0 else least_scale
@@ -177,25 +211,38 @@ def _sort_by_tile(
     items: np.ndarray,
     values: np.ndarray,
     place_of_item: np.ndarray,
-    num_tiles: int,
+    places: np.ndarray,
+    latest: np.ndarray,
     starts: np.ndarray,
-    lanes: np.ndarray,
+    keys: np.ndarray,
     amounts: np.ndarray,
 ) -> None:
-    """A counting sort: where each (user, tile) starts, and its terms' places in the tile and values."""
-    for filling in range(2):
-        for row in range(offsets.shape[1] - 1):
-            for source in range(len(offsets)):
-                for term in range(offsets[source, row], offsets[source, row + 1]):
-                    item = items[term]
-                    place = place_of_item[item] if item >= 0 and item < len(place_of_item) else -1
-                    if place >= 0:
-                        key = row * num_tiles + place // TILE + 2 - filling
-                        if filling:
-                            lanes[starts[key]], amounts[starts[key]] = place % TILE, values[term]
-                        starts[key] += 1
-        for key in range(1, 0 if filling else len(starts)):
-            starts[key] += starts[key - 1]
+    """A counting sort, which keeps the users' order. A key is the user × `TILE` + the item's place in its tile.
+
+    A pair's first term takes their sum, and the others become −inf.
+    """
+    for term in range(len(items)):
+        places[term] = place_of_item[min(np.uint64(items[term]), np.uint64(len(place_of_item) - 1))]
+    for term in range(len(items)):
+        starts[places[term] // TILE + 2] += places[term] >= 0
+    for tile in range(1, len(starts)):
+        starts[tile] += starts[tile - 1]
+    for row in range(offsets.shape[1] - 1):
+        for source in range(len(offsets)):
+            for term in range(np.uint64(offsets[source, row]), np.uint64(offsets[source, row + 1])):
+                if places[term] >= 0:
+                    cursor = np.uint64(places[term] // TILE + 1)
+                    at = np.uint64(starts[cursor])
+                    keys[at], amounts[at], starts[cursor] = row * TILE + places[term] % TILE, values[term], at + 1
+    for lane in range(TILE):
+        latest[lane] = -1
+    for tile in range(len(starts) - 2):
+        for term in range(starts[tile], starts[tile + 1]):
+            first = latest[np.uint64(keys[term] % TILE)]
+            if (first >= starts[tile]) & (keys[first] == keys[term]):
+                amounts[first], amounts[term] = amounts[first] + amounts[term], -np.inf
+            else:
+                latest[np.uint64(keys[term] % TILE)] = term
 
 
 @float_kernel

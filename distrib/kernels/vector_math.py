@@ -27,6 +27,21 @@ def maximum(context: Any, left: Any, right: Any) -> Any:
     return types.float32(types.float32, types.float32), generate
 
 
+@intrinsic
+def eight_places(context: Any, ids: Any, first: Any, shift: Any, most: Any) -> Any:
+    """Of int32 ids from `first` on, each less `shift`; or `most` where that is negative or larger."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data, kind = context.make_array(signature.args[0])(context, builder, arguments[0]).data, ir.IntType(32)
+        shift, most = (builder.trunc(each, kind) for each in arguments[2:])
+        at = builder.gep(data, [arguments[1]])
+        places = [builder.sub(builder.load(builder.gep(at, [kind(place)])), shift) for place in range(8)]
+        places = [builder.select(builder.icmp_unsigned("<", each, most), each, most) for each in places]
+        return context.make_tuple(builder, signature.return_type, places)
+
+    return types.UniTuple(types.uint32, 8)(ids, types.uint64, types.int64, types.int64), generate
+
+
 @inline_kernel
 def exp_nonpositive(x: np.float32) -> np.float32:
     """To float32 rounding; 0 below −60, before results turn subnormal and slow."""

@@ -6,7 +6,6 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,7 +125,7 @@ class Model:
 
     def vector_sources(self, read: Callable[[str, np.ndarray], Tensor]) -> dict[str, VectorSource]:
         """For ranking: by table, a function from nodes to their vectors after the backbone."""
-        sources: dict[str, VectorSource] = {spec.name: partial(_read_nodes, read, spec) for spec in self.specs}
+        sources: dict[str, VectorSource] = {spec.name: _Stored(read, spec) for spec in self.specs}
         for pair in self._encoders.values():
             inferred = self.backbone.infer({side: sources[spec.name] for side, spec in pair.items()})
             sources |= {spec.name: inferred[side] for side, spec in pair.items()}
@@ -139,5 +138,15 @@ def _read_by(specs: list[Table], ids: Mapping[str, Ids]) -> tuple[str, ...]:
     return tuple([name for name, own in ids.items() if (names & set(own.tables) if own.tables else own.side in sides)])
 
 
-def _read_nodes(read: Callable[[str, np.ndarray], Tensor], spec: Table, nodes: np.ndarray) -> Tensor:
-    return read(spec.name, spec.rows_of(nodes))
+@dataclass(frozen=True)
+class _Stored:
+    read: Callable[[str, np.ndarray], Tensor]
+    spec: Table
+
+    def __call__(self, nodes: np.ndarray) -> Tensor:
+        return self.read(self.spec.name, self.spec.rows_of(nodes))
+
+
+def is_plain(source: VectorSource) -> bool:
+    """Whether node n's vector is the table's row n, as it stands."""
+    return isinstance(source, _Stored) and source.spec.categories is None

@@ -16,6 +16,8 @@ Link = Literal["identity", "softplus", "elu_plus_one"]
 Read = Callable[[str], Tensor]
 # The same for any nodes. All ranks call it together.
 ReadAt = Callable[[str, np.ndarray], Tensor]
+# For the CPU's kernels: read-only rows that include those nodes', and each node's place among them.
+Pick = Callable[[str, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class ItemTerms(NamedTuple):
@@ -72,7 +74,7 @@ class Scoring:
         """What a method that ranks by history adds to the scores of a few items for each user."""
         return None
 
-    def compiled_terms(self, read_at: ReadAt, histories: UserHistories) -> tuple[Tensor, list[PairTerms]] | None:
+    def compiled_terms(self, pick: Pick, histories: UserHistories) -> tuple[Tensor, list[PairTerms]] | None:
         """Both of those, where the method has a faster form for the CPU."""
         return None
 

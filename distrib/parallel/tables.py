@@ -20,6 +20,9 @@ class Readable(Protocol):
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         """Those rows, on the device. All ranks call it together, each with its own rows."""
 
+    def whole(self, table: str) -> np.ndarray | None:
+        """All rows, read-only, if every rank has them in one piece on the host."""
+
 
 @dataclass
 class Shard:
@@ -80,10 +83,19 @@ class Tables(ABC):
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         """See `Readable`."""
 
+    def whole(self, table: str) -> np.ndarray | None:
+        """See `Readable`."""
+        return None
+
     def initialise(self, seed: int) -> None:
         for name, shard in self.shards.items():
+            spec = self.specs[name]
+            shard.accumulators.zero_()
+            if not spec.init_std:
+                shard.weights.fill_(spec.init_mean)
+                continue
             for start, stop in shard.chunks():
-                shard.fill(start, self.specs[name].initial_rows(seed, start, stop), np.zeros(stop - start))
+                shard.fill(start, spec.initial_rows(seed, start, stop), np.zeros(stop - start))
 
     def owned_range(self, table: str) -> tuple[int, int]:
         """The rows that this rank saves and, if the table is sharded, holds."""

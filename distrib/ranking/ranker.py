@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.batches import offsets_of, spread
+from distrib.data.batches import best_first, offsets_of, spread
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
@@ -44,7 +44,7 @@ class FixedRanker:
 
     def __init__(self, history: History, world: World, items: np.ndarray, scores: np.ndarray) -> None:
         self.history, self.world = history, world
-        self._order = items[np.argsort(-scores, kind="stable")]
+        self._order = items[best_first(scores)]
         self._places = places_of(self._order, history.dataset.num_items + 1)
         # The extra place is for the −1 that pads a list.
         self._scores = np.full(history.dataset.num_items + 1, -np.inf)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from distrib.data.user_histories import UserHistories
 from distrib.errors import Diverged
+from distrib.kernels import gather
 from distrib.kernels.forms import use_numba
-from distrib.models.model import Model
+from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
@@ -37,6 +38,8 @@ class Scorer:
             self._sources = model.vector_sources(tables.read)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
         self._is_compiled = is_large and use_numba(world.device)
+        plain = [name for name, source in self._sources.items() if self._is_compiled and is_plain(source)]
+        self._whole = {name: tables.whole(name) for name in plain}
         self._fold_ins: dict[str, FoldIn] = {}
 
     @cached_property
@@ -70,7 +73,7 @@ class Scorer:
             users = np.where(users < self.history.num_users, users, -1)
         if method.ranks_by_history:
             histories = self._histories(users, extra)
-            if self._is_compiled and (found := method.compiled_terms(self.read_at, histories)):
+            if self._is_compiled and (found := method.compiled_terms(self._pick, histories)):
                 vectors, terms = found
             else:
                 vectors = method.history_vectors(self.read_at, users, histories, mode).float()
@@ -123,10 +126,18 @@ class Scorer:
         parts = self._in_chunks(self.world.share(np.arange(self.history.num_items)), self.method.item_traits)
         return {name: np.concatenate(self.world.gather(_join([part[name] for part in parts]))) for name in parts[0]}  # type: ignore[arg-type]
 
+    def _pick(self, table: str, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._whole.get(table)
+        if rows is None:
+            distinct, nodes = gather.distinct(nodes)
+            rows = self.read_at(table, distinct).numpy()
+            rows.flags.writeable = False
+        return rows, nodes
+
     def _histories(self, users: np.ndarray, extra: UserHistories | None) -> UserHistories:
         if extra is not None and users.max() < 0:
             return extra
-        own = self.history.user_histories.take(users)
+        own = self.history.of_users(users)
         return own if extra is None else own.followed_by(extra)
 
     def _own_vectors(self, mode: str, users: np.ndarray) -> Tensor:

@@ -16,7 +16,7 @@ from distrib.models.scoring import Link, PairTerms
 MARGIN = 12
 TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
 _FEWEST_USERS_IN_TILE, _GROUP = 256, 32
-_SCANNED_USERS, _SCANNED_USER_TILES = 1024, 1 << 21
+_SCANNED_USERS = 256
 
 # The rows, columns and values of pair terms.
 Entries = tuple[Tensor, Tensor, Tensor]
@@ -149,14 +149,12 @@ class ItemIndex:
     def _packed(self) -> tuple[scan.Arrays, int, np.ndarray]:
         counts = np.zeros(len(self.vectors)) if self.counts is None else self.counts
         places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms, counts)
-        return packed, scan.LINKS.index(self.link), np.append(places, np.int32(-1))[self.column_of_item]
+        return packed, scan.LINKS.index(self.link), np.append(places, np.int32(-1))[np.append(self.column_of_item, -1)]
 
     def _scan(self, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
         columns, scores = np.empty((len(users), k), np.int64), np.empty((len(users), k))
         packed, cores = self._packed, team.size() if len(users) > 16 else 1
-        step = max(
-            1, min(_SCANNED_USERS, _SCANNED_USER_TILES * scan.TILE // len(self.vectors), -(-len(users) // cores))
-        )
+        step = max(1, min(_SCANNED_USERS, -(-len(users) // cores)))
 
         def scan_rows(rows: slice) -> None:
             own = np.ascontiguousarray(users[rows])

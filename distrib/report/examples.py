@@ -39,7 +39,7 @@ def item_names(dataset: Dataset, items: np.ndarray) -> list[str]:
 def examples_of(truth: Truth, users: np.ndarray, lists: Mapping[str, Sequence[Sequence[int]]]) -> list[Example]:
     """Each list shows its first items, and its hits further down."""
     dataset, users = truth.dataset, users[:_USERS]
-    past, pairs = History(dataset, truth.learnt).user_histories.take(users).latest(_ITEMS), truth.pairs(users)
+    past, pairs = History(dataset, truth.learnt).of_users(users).latest(_ITEMS), truth.pairs(users)
     examples = []
     for row, user in enumerate(dataset.ids("user").take(users).to_pylist()):
         latest = past.items[past.owners == row][::-1]

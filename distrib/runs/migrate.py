@@ -57,6 +57,9 @@ class AveragedWeights(StoredWeights):
             sources = Inference(graph, hops, {side: partial(_unit, sources[side]) for side in SIDES}).sources()
         self._sources = sources
 
+    def whole(self, table: str) -> None:
+        return None
+
     def array(self, table: str, kind: str, rows: np.ndarray) -> np.ndarray:
         if kind != "weights":
             return super().array(table, kind, rows)

@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -97,12 +98,13 @@ def _write_file(path: Location, tensors: Mapping[str, _Scaled]) -> tuple[int, st
     text += b" " * (-len(text) % 8)
     digest = hashlib.sha256()
     start = memoryview(len(text).to_bytes(8, "little") + text)
-    with files.create_part(path) as stream:
+    with files.create_part(path) as stream, ThreadPoolExecutor(1, "digest") as beside:
         for piece in itertools.chain([start], *map(_Scaled.pieces, tensors.values())):
-            digest.update(piece)
+            digesting = beside.submit(digest.update, piece)
             stream.write(piece)
             # Uploads would otherwise queue up in memory.
             stream.flush()
+            digesting.result()
     files.flush(path)
     weights.trust(path, digest.hexdigest())
     return 8 + len(text) + offset, digest.hexdigest()

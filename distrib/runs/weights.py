@@ -28,7 +28,7 @@ FORMAT = 1
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BOOL": "bool", "U8": "uint8"}
 DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
-# Files that this process has written, which it need not read again while they are unchanged.
+# Files that this process has written or checked, which it need not read again while they are unchanged.
 _intact: set[tuple[str, int, int, int]] = set()
 
 
@@ -99,6 +99,10 @@ class StoredWeights:
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(self.array(table, "weights", rows)).to(self._device)
 
+    def whole(self, table: str) -> np.ndarray | None:
+        places = self._ranges[table][2]
+        return self._part(places[0])[f"{table}.weights"] if len(places) == 1 else None
+
     def array(self, table: str, kind: str, rows: np.ndarray) -> np.ndarray:
         """Those rows' `weights` or `accumulators`."""
         (starts, stops, places), name = self._ranges[table], f"{table}.{kind}"
@@ -143,6 +147,7 @@ class StoredWeights:
             def check(path: Path) -> None:
                 if _identity(path, part["sha256"]) not in _intact and _digest(path) != part["sha256"]:
                     raise Damaged(f"{stored} is damaged: its checksum does not match")
+                trust(path, part["sha256"])
 
             self._mapped[place] = _map(files.local_file(stored, part["sha256"], self, check))
         return self._mapped[place]

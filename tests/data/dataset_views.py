@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from support import all_histories
 
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import SIDES
@@ -60,7 +61,7 @@ def logged(dataset, *names, splits=None):
 def learnt(dataset, splits):
     """All that a model of these splits can read."""
     history = History(dataset, splits)
-    histories = history.user_histories
+    histories = all_histories(history)
     arrays = [history.user_counts, history.item_counts, history.decayed_counts(DAY).round(9), histories.items]
     arrays += [each for each in (histories.times, histories.weights) if each is not None]
     ids = [dataset.ids(side).to_pylist()[: len(history.counts(side))] for side in SIDES]
@@ -111,7 +112,7 @@ def assert_whole(dataset):
         assert sorted(tuple(row.values()) for row in shuffled) == sorted(
             tuple(row[key] for key in keys) for row in liked
         )
-    histories = History(dataset, dataset.splits).user_histories
+    histories = all_histories(History(dataset, dataset.splits))
     standing = [row for row in rows if row["liked"]]
     if not dataset.repeats and dataset.is_walked:
         opinions = [row for row in rows if row["liked"] or row.get("rating", 0) < (dataset.min_rating or 0)]

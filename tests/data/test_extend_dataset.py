@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from dataset_views import DAY, START, assert_whole, built, learnt, logged, shop_log, written
 from log_files import SECOND, from_text, write
-from support import popshift
+from support import all_histories, popshift
 
 import distrib
 from distrib.data import batches
@@ -117,8 +117,8 @@ def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):
     assert after.indexes["train"].liked.tolist() == [False, True, False, True]
     for history in (History(new, new.splits), History(after, ["train"])):
         # The first user has no other like.
-        assert after.ids("item").take(history.user_histories.items).to_pylist() == [1, 2, 3]
-        assert history.user_histories.lengths.tolist() == [1, 1, 1]
+        assert after.ids("item").take(all_histories(history).items).to_pylist() == [1, 2, 3]
+        assert all_histories(history).lengths.tolist() == [1, 1, 1]
 
 
 def test_without_repeats_a_pair_counts_once_over_all_splits_and_nights(tmp_path):
@@ -127,7 +127,7 @@ def test_without_repeats_a_pair_counts_once_over_all_splits_and_nights(tmp_path)
     for night in range(3):
         dataset = extended(dataset, tmp_path / str(night), {"user": 0, "item": 7, "timestamp": LATER + night}).dataset
     history = History(dataset, dataset.splits)
-    assert history.item_counts.sum() == len(history.user_histories.items) == len(pairs) + 1 < history.num_rows
+    assert history.item_counts.sum() == len(all_histories(history).items) == len(pairs) + 1 < history.num_rows
 
 
 def test_the_score_before_an_update_is_that_of_the_lists_that_were_served(tmp_path):

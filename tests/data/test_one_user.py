@@ -8,6 +8,7 @@ import pytest
 from dataset_views import DAY, START, assert_whole, built, learnt, logged, shop_log, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import all_histories
 
 import distrib
 from distrib.data.build.coding import keys_of
@@ -95,7 +96,7 @@ def test_any_users_rows_leave_now_and_the_popular_list(weighted, tmp_path_factor
     spoilt = built(tmp_path_factory.mktemp("spoilt"), log, rows, repeats=True, weight="weight")
     before, after = (History(dataset, dataset.splits) for dataset in (clean, spoilt))
     assert abs(after.end_time - before.end_time) + abs(after.start_time - before.start_time) < DAY / 2 * 10**9
-    assert after.num_rows - before.num_rows <= 3 * 256 and after.user_histories.weights.max() < 2
+    assert after.num_rows - before.num_rows <= 3 * 256 and all_histories(after).weights.max() < 2
     for half_life in (None, 10 * DAY):
         tops = [
             {*history.dataset.ids("item").take(np.argsort(-history.decayed_counts(half_life))[:20]).to_pylist()}

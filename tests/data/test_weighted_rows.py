@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from dataset_views import START, assert_whole, built, logged, shop_log
 from log_files import csv_text, from_text, refusal, write
+from support import all_histories
 
 from distrib.data.build.extend import extend
 from distrib.data.history import History
@@ -32,7 +33,7 @@ def test_a_purchase_outlasts_a_later_view_or_return(repeats, tmp_path):
     seen = history.seen_own(np.arange(2), np.tile(np.arange(2), (2, 1)), flagged=True)
     assert seen.tolist() == [[1, repeats], [repeats, 1]]
     weights = np.array([5, 1, 1, 1, 5] if repeats else [5, 1, 1, 5])
-    assert history.user_histories.weights == pytest.approx(weights / weights.mean())
+    assert all_histories(history).weights == pytest.approx(weights / weights.mean())
     assert history.item_weights * weights.mean() == pytest.approx([7 if repeats else 6, 6])
     for order in ("time", "shuffle"):
         (chunk,) = open_stream(history, order, Layout(8, 8), np.arange(1), 0, False).chunks(0, 1)
@@ -48,7 +49,7 @@ def test_seen_events_mean_nothing_with_repeats(tmp_path):
 def test_rare_purchases_keep_their_weight_and_one_users_does_not(tmp_path):
     log = shop_log(users=3000) | {"weight": np.where(np.arange(6000) % 400, 1.0, 5.0)}
     dataset = built(tmp_path, log, {"user": 1, "item": 2, "timestamp": START, "weight": 1e9}, weight="weight")
-    weights = History(dataset, ["train"]).user_histories.weights
+    weights = all_histories(History(dataset, ["train"])).weights
     assert weights.max() / weights.min() == pytest.approx(5) and weights.mean() == pytest.approx(1)
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from method_cases import open_model, rows_at
-from support import TASTES, assert_same_weights, on_ranks, popshift, small_log, train
+from support import TASTES, all_histories, assert_same_weights, on_ranks, popshift, small_log, train
 
 from distrib.data import batches
 from distrib.data.history import History
@@ -76,7 +76,7 @@ def test_both_forms_keep_a_sums_largest_entries(limit, monkeypatch):
         sums[parts.left_out[own]] = 0
         sums[sums <= np.sort(np.append(sums, np.zeros(limit)))[-limit - 1]] = 0
     for found_ids, found in (
-        strongest.on_host(parts, ids, values, 50, limit),
+        map(torch.from_numpy, strongest.on_host(parts, ids, values, 50, limit)),
         strongest.on_device(parts, torch.from_numpy(ids), torch.from_numpy(values), 50, limit),
     ):
         np.testing.assert_array_equal(torch.zeros(6, 51).scatter_add(1, found_ids.long() % 51, found), expected)
@@ -84,10 +84,10 @@ def test_both_forms_keep_a_sums_largest_entries(limit, monkeypatch):
 
 def test_the_neighbours_follow_their_formula_in_any_shard(shop_run, monkeypatch):
     monkeypatch.setattr(neighbours, "WINDOW", 4)
-    monkeypatch.setattr(neighbours, "_ITEMS_AT_ONCE", 16)
-    monkeypatch.setattr(batches, "PILE_ROWS", 1500)
+    monkeypatch.setattr(neighbours, "_WINDOWS_AT_ONCE", 1500)
+    monkeypatch.setattr(batches, "CACHED_ROWS", 400)
     history, half_life = History(shop_run.dataset, ["train"]), 2e6
-    histories, count = history.user_histories, history.num_items
+    histories, count = all_histories(history), history.num_items
     expected = np.zeros((count, count))
     for user in range(history.num_users):
         latest = {histories.items[row]: row for row in range(*histories.offsets[user : user + 2])}
@@ -117,7 +117,7 @@ def test_the_neighbours_follow_their_formula_in_any_shard(shop_run, monkeypatch)
 def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
     small = ["method.dim=4", "method.context=3", "train.batch_size=24", "train.group_size=12"]
     chosen, model, stream = open_model(shop_run.dataset, *small)
-    rows, histories = rows_at(stream, 1), model.history.user_histories
+    rows, histories = rows_at(stream, 1), all_histories(model.history)
     torch.manual_seed(0)
     tables = {spec.name: torch.randn(spec.num_rows, spec.dim, requires_grad=True) for spec in model.specs}
     with forms.chosen(kernels):
@@ -169,7 +169,7 @@ def test_the_lists_are_the_best_by_the_weighted_signals(name, kernels, request):
     method, history, users = scorer.method, scorer.history, np.array([3, 40, 41, -1])
     later = history.end_time + np.array([5, 5, 6, 7])
     extra = UserHistories(np.array([0, 0, 0, 1, 4]), np.array([2, 9, 14, scorer.rankable[-1]], np.int32), later)
-    histories = history.user_histories.take(users).followed_by(extra)
+    histories = history.of_users(users).followed_by(extra)
     assert method.blend.kinds(histories).tolist() == [0, 0, 1, 1]
     with forms.chosen(kernels):
         lists = Ranker(scorer).top(users, 30, (), extra)

@@ -112,8 +112,7 @@ def _joint_ids(dataset: Dataset, own_ids: dict[Side, coding.Ids]) -> tuple[dict[
     for side in SIDES:
         old = dataset.ids(side)
         own = own_ids[side].values.cast(old.type)
-        # The day's few ids make the hash table, and not the dataset's many.
-        places = _inverse(exact_codes(own, old), len(own))
+        places = exact_codes(old, own)
         is_new = places < 0
         places[is_new] = len(old) + np.arange(is_new.sum())
         ids[side], codes[side] = pa.concat_arrays([old, own.filter(is_new)]), places

@@ -11,7 +11,9 @@ from distrib.data.build.pairs import is_dislike, merge_pairs, pair_keys, runs
 from distrib.data.build.settle import Contents
 from distrib.data.build.writer import ParquetWriter, PartWriter
 from distrib.data.dataset import Side, SplitIndex
+from distrib.resources import on_cores
 
+_MERGED_AT_ONCE = 1 << 18
 _PAIR_COLUMNS = ("liked", "hit", "seen", "rating", "weight")
 
 
@@ -93,20 +95,28 @@ def merge_indexes(
     """One index from those of successive splits. `codes` are their ids' codes today, the same for every liked id."""
     num_users = len(indexes[0].user_counts)
     users = codes["user"][:num_users].argsort(kind="stable")
-    with _IndexWriter(folder, contents, sizes) as writer:
+
+    def merge_by_user(writer: _IndexWriter) -> None:
         writer.user_counts[codes["user"][:num_users]] = sum(index.user_counts for index in indexes)
         lengths = np.sum([np.diff(index.user_offsets) for index in indexes], axis=0)
-        for some in filter(len, np.split(users, even_edges(lengths[users]))):
+        for some in filter(len, np.split(users, even_edges(lengths[users], _MERGED_AT_ONCE))):
             rows = joined([_pairs_of(index, some, codes, writer.names) for index in indexes])
             # A few sorted runs, which NumPy's stable sort merges in one pass.
             writer.add_pairs(take(rows, pair_keys(rows).argsort(kind="stable")))
+
+    def merge_by_item(writer: _IndexWriter) -> None:
         lengths = np.sum([np.diff(index.item_offsets) for index in indexes], axis=0)
-        for items in filter(len, np.split(np.arange(len(lengths), dtype=np.int32), even_edges(lengths))):
+        for items in filter(
+            len, np.split(np.arange(len(lengths), dtype=np.int32), even_edges(lengths, _MERGED_AT_ONCE))
+        ):
             rows = joined([_counted_of(index, items) for index in indexes])
             rows = take(rows, rows["item"].argsort(kind="stable"))
             if "time" in rows and ((rows["time"][1:] < rows["time"][:-1]) & (np.diff(rows["item"]) == 0)).any():
                 rows = take(rows, order_by(rows["item"], rows["time"]))
             writer.add_counted(rows)
+
+    with _IndexWriter(folder, contents, sizes) as writer:
+        list(on_cores(lambda merge: merge(writer), [merge_by_user, merge_by_item]))
 
 
 def find_pairs(user_offsets: np.ndarray, items: np.ndarray, rows: Batch) -> np.ndarray:

@@ -56,7 +56,7 @@ class Ranks:
                 lengths.append(len(part))
                 yield {"key": np.sort(part)}
 
-        keys = mapped(in_order(), {"key": "int64"}, scratch)["key"]
+        keys = mapped(in_order(), {"key": "int64"}, scratch=scratch)["key"]
         self.total = len(keys)
         self.parts = np.split(keys, offsets_of(np.array(lengths, np.int64))[1:-1])
 

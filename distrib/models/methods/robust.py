@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, normalize
 
+from distrib.data.batches import joined_lists
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.data.rows import Rows
@@ -33,7 +34,7 @@ from distrib.models.robust import compiled, content, neighbours, signals
 from distrib.models.robust.blend import RETURNING, Blend, Blended
 from distrib.models.robust.content import Content
 from distrib.models.robust.signals import OF_ITEMS, OfPairs
-from distrib.models.scoring import ItemTerms, PairTerms, Read, ReadAt
+from distrib.models.scoring import ItemTerms, PairTerms, Pick, Read, ReadAt
 from distrib.models.table import Table
 from distrib.options import option
 
@@ -96,7 +97,7 @@ class Robust(Blended, Method):
         shard, half_life = tables.shards[neighbours.TABLE], signals.neighbours_half_life(self.options.time_scale)
         runs = neighbours.table_rows(self.history, shard.start, shard.stop, self.options.neighbours, half_life)
         for start, rows in runs:
-            shard.fill(start, rows, np.zeros(len(rows)))
+            shard.weights[start - shard.start :][: len(rows)] = torch.from_numpy(rows)
 
     def needs(self, sizes: Sizes) -> Needs:
         dim, ids = self.options.dim, {"item": sizes.rows * (1 + self.options.context), neighbours.TABLE: 0}
@@ -157,10 +158,10 @@ class Robust(Blended, Method):
     def pair_terms(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> PairTerms:
         return self._of_pairs(read_at, histories).weighted(self.blend.of_users(histories))
 
-    def compiled_terms(self, read_at: ReadAt, histories: UserHistories) -> tuple[Tensor, list[PairTerms]]:
+    def compiled_terms(self, pick: Pick, histories: UserHistories) -> tuple[Tensor, list[PairTerms]]:
         weights = self.blend.of_users(histories).numpy()
         beyond_bias = weights[:, OF_ITEMS] - self.blend.weights.numpy()[RETURNING, 0, OF_ITEMS]
-        return compiled.terms(read_at, histories, self.history, weights, self.options.dim, beyond_bias * _COLUMN_SCALE)
+        return compiled.terms(pick, histories, self.history, weights, self.options.dim, beyond_bias * _COLUMN_SCALE)
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         tastes, own = self._of_items(read("item"), items)
@@ -211,5 +212,6 @@ class Robust(Blended, Method):
 
     @cached_property
     def _histories(self) -> tuple[Index, Index]:
-        histories = self.history.user_histories
-        return Index(histories.offsets), Index(histories.items)
+        parts = self.history.of_all_users(lambda histories: (histories.lengths, {"item": histories.items}))
+        offsets, rows = joined_lists(parts, {"item": "int32"}, self.history.num_rows)
+        return Index(offsets), Index(rows["item"])

@@ -6,41 +6,43 @@ from torch import Tensor
 
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
-from distrib.kernels import history_terms, strongest
+from distrib.kernels import history_terms, strongest, team
 from distrib.models.robust import neighbours, signals
-from distrib.models.scoring import PairTerms, ReadAt
+from distrib.models.scoring import PairTerms, Pick
 
-# Up to this many rows, reading an item twice costs less than finding that out.
-_FEW_ROWS = 256
+_USERS_A_TASK = 128
 _NO_TIMES = np.empty(0, np.int64)
 
 
 def terms(
-    read_at: ReadAt, histories: UserHistories, history: History, weights: np.ndarray, dim: int, last: np.ndarray
+    pick: Pick, histories: UserHistories, history: History, weights: np.ndarray, dim: int, last: np.ndarray
 ) -> tuple[Tensor, list[PairTerms]]:
     """`weights` are the users' for each signal, and `last` the last columns of their vectors."""
-    offsets, items, count = histories.offsets, histories.items.astype(np.int64), len(histories)
-    distinct, places = items, np.arange(len(items))
-    if len(items) > _FEW_ROWS:
-        distinct, places = np.unique(items, return_inverse=True)
+    items, count, with_own = histories.items.astype(np.int64), len(histories), signals.lists_own_items(history.dataset)
     by_row, times = histories.weights_or_ones.copy(), _NO_TIMES if histories.times is None else histories.times
-    history_terms.weigh_rows(offsets, times, signals.LATEST_ROWS, by_row)
+    history_terms.weigh_rows(histories.offsets, times, signals.LATEST_ROWS, by_row)
+    vectors, places = pick("item", items)
+    tastes = np.zeros((count, dim * (1 if vectors.shape[1] == dim else 3)), np.float32)
 
-    read = read_at("item", distinct).numpy()
-    width = dim * (1 if read.shape[1] == dim else 3)
-    tastes = np.zeros((count, width), np.float32)
-    history_terms.pool(offsets, places, by_row, read, dim, weights, tastes)
+    is_counted = (items < history.num_items) & (by_row > 0)
+    table, rows = pick(neighbours.TABLE, items * is_counted)
+    most, entries = table.shape[1] // 2, table.ravel()
+    starts, left_out = rows * (2 * most), np.where(is_counted & (not with_own), items, -1)
+    stops, by_near = starts + most * is_counted, weights[:, signals.NEAR].copy()
+    ids, values = np.empty((count, most), np.int32), np.empty((count, most), np.float32)
 
-    rows = read_at(neighbours.TABLE, distinct * (distinct < history.num_items)).numpy()
-    bits, ranges, most = rows.view(np.int32), np.empty((3, len(items)), np.int64), rows.shape[1] // 2
-    with_own = signals.lists_own_items(history.dataset)
-    history_terms.list_neighbours(items, places, by_row, bits, neighbours.ID_SHIFT, history.num_items, with_own, ranges)
-    parts = strongest.Parts(offsets, ranges[0], ranges[1], by_row, ranges[2])
-    best = strongest.on_host(parts, bits.ravel(), rows.ravel()[most:], history.num_items, most)
-    ids, sums = best[0].numpy(), best[1].numpy()
-    history_terms.weigh_near(sums, signals.NEAR_SCALE, weights[:, signals.NEAR].copy())
+    def work(first: int, stop: int) -> None:
+        offsets, users = histories.offsets[first : stop + 1], slice(first, stop)
+        history_terms.pool(offsets, places, by_row, vectors, dim, weights[users], tastes[users])
+        own = slice(offsets[0], offsets[-1])
+        parts = strongest.Parts(offsets - offsets[0], starts[own], stops[own], by_row[own], left_out[own])
+        ids[users], values[users] = strongest.on_host(
+            parts, entries.view(np.int32), entries[most:], history.num_items, most, neighbours.ID_SHIFT
+        )
+        history_terms.weigh_near(values[users], signals.NEAR_SCALE, by_near[users])
 
-    found = [PairTerms(np.arange(0, (count + 1) * most, most), ids.ravel(), sums.ravel())]
+    team.run(work, [(first, first + _USERS_A_TASK) for first in range(0, count, _USERS_A_TASK)])
+    found = [PairTerms(np.arange(0, (count + 1) * most, most), ids.ravel(), values.ravel())]
     if with_own:
         keys, own = signals.of_own(histories)
         values = (own * weights[keys >> 32, signals.OF_OWN]).sum(1)

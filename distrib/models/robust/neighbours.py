@@ -5,25 +5,29 @@
 over the users who have i within `WINDOW` rows of j. w is a row's weight, and a user's pair counts once.
 """
 
+import math
 from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.batches import Batch, Piles, even_edges, mapped, offsets_of, order_by, run_starts, take
+from distrib.data.batches import Batch, even_edges, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
-from distrib.kernels import strongest
+from distrib.kernels import strongest, windows
 from distrib.kernels.forms import use_numba
 from distrib.models.scoring import ReadAt
+from distrib.resources import on_cores
 
 TABLE = "neighbours"
 WINDOW = 50
 _SOURCE_POWER, _TARGET_POWER = 0.7, 0.5
 _OLDEST_RECENCY = 0.03
-_ITEMS_AT_ONCE = 16384
+_WINDOWS_AT_ONCE, _MOST_PASSES = 2_000_000, 16
 # A table holds floats. An id is stored as the float with its bits, raised past those that a processor may round to 0.
 ID_SHIFT = 1 << 24
 
@@ -32,20 +36,33 @@ def table_rows(
     history: History, start: int, stop: int, width: int, half_life: float | None
 ) -> Iterator[tuple[int, np.ndarray]]:
     """For the items [start, stop), in runs: the first item, and rows of `width` ids followed by their values."""
+    offsets, entries = _entries(history, half_life)
     by_source = ((1 + history.item_weights) ** -_SOURCE_POWER).astype(np.float32)
-    edges = start + even_edges(history.item_counts[start:stop])
-    with Piles(edges) as piles:
-        entries = mapped(_entries(history, half_life, piles, start, stop), {"item": "int32", "value": "float32"})
-        for pile in piles.drain():
-            pile = take(pile, order_by(pile["item"]))
-            for first in range(pile["item"][0], pile["item"][-1] + 1, _ITEMS_AT_ONCE):
-                items = np.arange(first, min(first + _ITEMS_AT_ONCE, pile["item"][-1] + 1) + 1, dtype=np.int32)
-                offsets = pile["item"].searchsorted(items)
-                own = take(pile, slice(offsets[0], offsets[-1]))
-                weights = own["weight"] * by_source[own["item"]]
-                parts = strongest.Parts(offsets - offsets[0], own["start"], own["stop"], weights, own["item"])
-                ids, values = strongest.on_host(parts, entries["item"], entries["value"], history.num_items, width)
-                yield first, torch.cat([(ids + ID_SHIFT).view(torch.float32), values], 1).numpy()
+    counts, weights = np.zeros(history.num_items, np.int64), entries.get("weight", entries["value"][:0])
+    np.add.at(counts, entries["item"], 1)
+
+    def listed(first: int, last: int) -> tuple[int, np.ndarray, np.ndarray]:
+        bounds = offsets_of(counts[first:last])
+        found = np.empty(bounds[-1], windows.WINDOW)
+        windows.list_windows(offsets, entries["item"], weights, WINDOW, first, bounds[:-1].copy(), found)
+        return first, bounds, found
+
+    def sums(first: int, bounds: np.ndarray, found: np.ndarray, some: slice) -> tuple[int, np.ndarray]:
+        bounds, first = bounds[some.start : some.stop + 1], first + some.start
+        found, sources = (
+            found[bounds[0] : bounds[-1]],
+            np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds)),
+        )
+        starts, by_window = found["start"], found["weight"] * by_source.take(sources)
+        parts = strongest.Parts(bounds - bounds[0], starts, starts + found["length"], by_window, sources)
+        ids, values = strongest.on_host(parts, entries["item"], entries["value"], history.num_items, width)
+        return first, np.concatenate([(ids + ID_SHIFT).view(np.float32), values], 1)
+
+    # Each range of items takes a pass over all entries, which spares holding every window at once.
+    edges = even_edges(counts[start:stop], max(_WINDOWS_AT_ONCE, len(entries["item"]) // _MOST_PASSES))
+    for first, bounds, found in on_cores(lambda ends: listed(*ends), [*pairwise([start, *start + edges, stop])], 2):
+        # An item with few windows still has a row to write.
+        yield from on_cores(partial(sums, first, bounds, found), ranges_of(np.diff(bounds) + width // 4))
 
 
 def summed(
@@ -61,36 +78,30 @@ def summed(
     ids = (rows[:, :width].view(torch.int32) - ID_SHIFT).clamp_(-1, num_items - 1).ravel()
     values = rows[:, width:].ravel()
     if use_numba(rows):
-        return strongest.on_host(parts, ids.numpy(), values.numpy(), num_items, limit)
+        best_ids, sums = strongest.on_host(parts, ids.numpy(), values.numpy(), num_items, limit)
+        return torch.from_numpy(best_ids), torch.from_numpy(sums)
     return strongest.on_device(parts, ids, values, num_items, limit)
 
 
-def _entries(history: History, half_life: float | None, piles: Piles, start: int, stop: int) -> Iterator[Batch]:
-    """Every user's pairs in order, as neighbours. Those of the items [start, stop) also go to `piles`, with windows."""
+def _entries(history: History, half_life: float | None) -> tuple[np.ndarray, Batch]:
+    """Every user's pairs in order: their offsets, and each one's item, value as a neighbour, and any weight."""
     recent = history.decayed_counts(half_life) + _OLDEST_RECENCY * history.item_weights
     by_target = (1 + recent * (history.item_weights.sum() / recent.sum())) ** -_TARGET_POWER
-    done = 0
-    for users in filter(len, np.split(np.arange(history.num_users), even_edges(history.user_counts))):
-        histories = history.user_histories.take(users)
-        rows = {"user": histories.owners, "item": histories.items, "weight": histories.weights_or_ones}
-        rows["value"] = rows["weight"] * by_target[histories.items]
+
+    def of(histories: UserHistories) -> tuple[np.ndarray, Batch]:
+        rows, lengths = {"item": histories.items, "weight": histories.weights_or_ones}, histories.lengths
+        rows["value"] = rows["weight"] * by_target.take(histories.items)
         if half_life and histories.times is not None:
-            ages = (history.end_time - histories.times).view(np.uint64) / NANOSECONDS
-            rows["value"] *= np.exp2(-ages / half_life) + _OLDEST_RECENCY
+            ages = (history.end_time - histories.times).view(np.uint64)
+            rows["value"] *= np.exp(ages * (-math.log(2) / NANOSECONDS / half_life)) + _OLDEST_RECENCY
         if history.dataset.repeats:
-            rows = take(rows, _latest_of_each_pair(rows))
-        lengths = np.bincount(rows["user"])
-        offsets, places = done + offsets_of(lengths), done + np.arange(len(rows["user"]))
-        windows = {
-            "item": rows["item"],
-            "start": np.maximum(places - WINDOW, offsets[rows["user"]]),
-            "stop": np.minimum(places + WINDOW + 1, offsets[rows["user"] + 1]),
-            "weight": (rows["weight"] / np.sqrt(lengths)[rows["user"]]).astype(np.float32),
-        }
-        windows = take(windows, (rows["item"] >= start) & (rows["item"] < stop))
-        piles.add(windows, windows["item"])
-        done = offsets[-1]
-        yield rows
+            owners = histories.owners
+            latest = _latest_of_each_pair({"user": owners, "item": histories.items})
+            rows, lengths = take(rows, latest), np.bincount(owners[latest])
+        return lengths, rows
+
+    types = {"item": "int32", "value": "float32"} | ({"weight": "float32"} if history.dataset.has_weights else {})
+    return joined_lists(history.of_all_users(of), types, history.num_rows)
 
 
 def _latest_of_each_pair(rows: Batch) -> np.ndarray:
