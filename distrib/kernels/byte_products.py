@@ -6,18 +6,16 @@ products with AVX2, and for 64 with AVX-512, and needs no VNNI. Memory is passed
 
 from typing import Any
 
-import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from distrib.kernels.matrices import repeated
+from distrib.kernels.processor import HAS_AVX2, HAS_AVX512
+
 _BYTE, _SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-_FEATURES = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
-_FEATURES = binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES
 _LANES, _INSTRUCTION = (
-    (32, "llvm.x86.avx512.pmaddubs.w.512")
-    if "+avx512bw" in _FEATURES
-    else (16, "llvm.x86.avx2.pmadd.ub.sw" if "+avx2" in _FEATURES else None)
+    (32, "llvm.x86.avx512.pmaddubs.w.512") if HAS_AVX512 else (16, "llvm.x86.avx2.pmadd.ub.sw" if HAS_AVX2 else None)
 )
 # The users and items of one call of `multiply`, whose sums stay in registers.
 USERS, ITEMS = 4, 2 * _LANES
@@ -37,7 +35,7 @@ def multiply(_: Any, items: Any, users: Any, starts: Any, pairs: Any, products: 
     def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         items, users, starts, pairs, products, stride = arguments
         levels, sums = ir.VectorType(_BYTE, 2 * _LANES), ir.VectorType(_SHORT, _LANES)
-        firsts = [_repeated(builder, builder.extract_value(starts, user), _LANES) for user in range(USERS)]
+        firsts = [repeated(builder, builder.extract_value(starts, user), _LANES) for user in range(USERS)]
         before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)
         builder.position_at_end(loop)
@@ -46,7 +44,7 @@ def multiply(_: Any, items: Any, users: Any, starts: Any, pairs: Any, products: 
         halves = [builder.load(_at(builder, of_items, _LONG(half * ITEMS), levels), align=1) for half in (0, 1)]
         for user in range(USERS):
             address = _at(builder, builder.extract_value(users, user), builder.mul(pair, _LONG(4)), _INT)
-            of_user = builder.bitcast(_repeated(builder, builder.load(address, align=1), _LANES // 2), levels)
+            of_user = builder.bitcast(repeated(builder, builder.load(address, align=1), _LANES // 2), levels)
             for half, total in zip(halves, totals[2 * user :], strict=False):
                 added.append(builder.add(total, _pair_products(builder, half, of_user)))
                 total.add_incoming(firsts[user], before)
@@ -70,7 +68,7 @@ def at_least(_: Any, products: Any, floor: Any) -> Any:
 
     def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
         values = builder.load(_at(builder, arguments[0], _LONG(0), ir.VectorType(_SHORT, 64)), align=1)
-        return builder.bitcast(builder.icmp_signed(">=", values, _repeated(builder, arguments[1], 64)), _LONG)
+        return builder.bitcast(builder.icmp_signed(">=", values, repeated(builder, arguments[1], 64)), _LONG)
 
     return types.int64(types.int64, types.int16), generate
 
@@ -96,8 +94,3 @@ def _pair_products(builder: Any, unsigned: Any, signed: Any) -> Any:
 
 def _at(builder: Any, address: Any, offset: Any, kind: Any) -> Any:
     return builder.inttoptr(builder.add(address, offset), kind.as_pointer())
-
-
-def _repeated(builder: Any, value: Any, count: int) -> Any:
-    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, count), None), value, _INT(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT, count), None))

@@ -3,7 +3,9 @@
 It is in float64, since float32 distances alone would make the result depend on the number of ranks.
 """
 
+import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,10 @@ from torch import Tensor
 from distrib.kernels import gather, team
 from distrib.kernels.forms import array_of, use_numba, with_gradients
 from distrib.kernels.gather import Picked
-from distrib.kernels.jit import float_kernel
+from distrib.kernels.jit import float_kernel, piece
+from distrib.kernels.matrices import multiply, padded
+
+Both = tuple[np.ndarray, np.ndarray]
 
 # Below this share of two vectors' squared norms, their squared distance is rounding: they are the same vector.
 _SAME = 1e-12
@@ -62,17 +67,15 @@ def _with_numba(samples: Sequence[Samples], weights: Tensor) -> Tensor:
     rows, places = [array_of(part.rows) for part in parts], [array_of(part.places) for part in parts]
     factors, size = weights.tolist(), places[0].shape[1]
     gradients = np.empty((len(parts), len(factors), size, rows[0].shape[1]), rows[0].dtype)
-    correlations = np.empty((len(samples), len(factors)))
+    correlations, even = np.empty((len(samples), len(factors))), np.full(size, 1 / size)
+    scratch = _scratch(correlations.size, size, rows[0].shape[1], threading.get_ident())
 
     def correlate(pair: int, sample: int) -> None:
-        sides, counted = slice(2 * pair, 2 * pair + 2), samples[pair].counted
-        shares = np.ones(size) if counted is None else counted.numpy()[sample]
-        vectors = [own.take(at[sample], axis=0) for own, at in zip(rows[sides], places[sides], strict=True)]
-        points = torch.from_numpy(np.array(vectors, np.float64))
-        gram = torch.bmm(points, points.mT)
-        scratch = np.empty((2, size, size)), np.empty((2, size))
-        correlations[pair, sample] = _correlate(gram.numpy(), shares / shares.sum(), factors[sample], *scratch)
-        gradients[sides, sample] = torch.bmm(gram, points).numpy()
+        left, right, counted = 2 * pair, 2 * pair + 1, samples[pair].counted
+        shares = even if counted is None else (own := counted.numpy()[sample]) / own.sum()
+        given = (rows[left], rows[right]), (places[left][sample], places[right][sample]), shares, factors[sample]
+        found = gradients[left, sample], gradients[right, sample]
+        correlations[pair, sample] = _pass(*given, found, *scratch[pair * len(factors) + sample])
 
     team.run(correlate, list(np.ndindex(correlations.shape)))
     totals = [np.zeros_like(own) for own in rows]
@@ -83,24 +86,52 @@ def _with_numba(samples: Sequence[Samples], weights: Tensor) -> Tensor:
     )
 
 
+@lru_cache(maxsize=4)
+def _scratch(count: int, size: int, dim: int, caller: int) -> list[list[np.ndarray]]:
+    """Kept from step to step, for each calling thread."""
+    shapes = (2 * size, dim), (dim, size), (size, dim), (2 * size, size), (2 * size, size), (2, size)
+    return [[padded(*shape, dtype=np.float64) for shape in shapes] for _ in range(count)]
+
+
 @float_kernel
+def _pass(rows: Both, places: Both, shares: np.ndarray, factor: float, gradients: Both, *scratch: np.ndarray) -> float:
+    points, turned, pulled, gram, distances, means = scratch
+    size, dim = gradients[0].shape
+    for side in range(2):
+        for row in range(size):
+            for column in range(dim):
+                points[side * size + row, column] = rows[side][places[side][row], column]
+        for column in range(dim):
+            for row in range(size):
+                turned[column, row] = points[side * size + row, column]
+        multiply((gram, side * size), (points, side * size), (turned, 0), (size, dim), False, False)  # type: ignore[call-arg]
+    correlation = _correlate(gram, shares, factor, distances, means)
+    for side in range(2):
+        multiply((pulled, 0), (gram, side * size), (points, side * size), (size, size), False, False)  # type: ignore[call-arg]
+        for row in range(size):
+            for column in range(dim):
+                gradients[side][row, column] = pulled[row, column]
+    return correlation
+
+
+@piece
 def _correlate(gram: np.ndarray, shares: np.ndarray, factor: float, distances: np.ndarray, means: np.ndarray) -> float:
-    """It leaves in `gram` [2, n, n] the matrices whose products with the points are the gradients of factor × dCor."""
+    """It leaves in `gram` [2n, n] the matrices whose products with the points are the gradients of factor × dCor."""
     size = len(shares)
     for side in range(2):
         for row in range(size):
-            means[side, row] = gram[side, row, row]
+            means[side, row] = gram[side * size + row, row]
         for row in range(size):
             own = means[side, row]
             for column in range(size):
                 both = own + means[side, column]
-                squared = both - 2 * gram[side, row, column]
-                distances[side, row, column] = np.sqrt(0.0 if squared <= _SAME * both else squared)
+                squared = both - 2 * gram[side * size + row, column]
+                distances[side * size + row, column] = np.sqrt(0.0 if squared <= _SAME * both else squared)
         whole = 0.0
         for row in range(size):
             total = 0.0
             for column in range(size):
-                total += distances[side, row, column] * shares[column]
+                total += distances[side * size + row, column] * shares[column]
             means[side, row] = total
             whole += total * shares[row]
         for row in range(size):
@@ -108,8 +139,8 @@ def _correlate(gram: np.ndarray, shares: np.ndarray, factor: float, distances: n
     left_variance = right_variance = covariance = 0.0
     for row in range(size):
         for column in range(size):
-            left = distances[0, row, column] - means[0, row] - means[0, column]
-            right = distances[1, row, column] - means[1, row] - means[1, column]
+            left = distances[row, column] - means[0, row] - means[0, column]
+            right = distances[size + row, column] - means[1, row] - means[1, column]
             share = shares[row] * shares[column]
             left_variance += share * left * left
             right_variance += share * right * right
@@ -122,10 +153,10 @@ def _correlate(gram: np.ndarray, shares: np.ndarray, factor: float, distances: n
         for row in range(size):
             shift, share, total = by_own * means[side, row] - by_other * means[1 - side, row], shares[row], 0.0
             for column in range(size):
-                distance = distances[side, row, column]
+                distance = distances[side * size + row, column]
                 pull = by_own * (distance - means[side, column]) - shift
-                pull -= by_other * (distances[1 - side, row, column] - means[1 - side, column])
-                gram[side, row, column] = pull = share * shares[column] * pull / distance if distance > 0 else 0.0
+                pull -= by_other * (distances[(1 - side) * size + row, column] - means[1 - side, column])
+                gram[side * size + row, column] = pull = share * shares[column] * pull / distance if distance > 0 else 0.0
                 total += pull
-            gram[side, row, row] = -total
+            gram[side * size + row, row] = -total
     return correlation

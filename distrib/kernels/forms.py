@@ -29,7 +29,7 @@ def use_numba(place: Tensor | torch.device) -> bool:
 
 def array_of(tensor: Tensor) -> np.ndarray:
     """What a kernel takes: one memory layout, so that it is compiled once and vectorised."""
-    return tensor.detach().contiguous().numpy()
+    return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
 
 
 def with_gradients(value: np.ndarray, gradients: Sequence[np.ndarray], inputs: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core import config, event
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import register_jitable
@@ -21,7 +21,7 @@ from distrib.console import logger
 
 Function = Callable[..., Any]
 
-_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # Reordering lets sums vectorise. NaN and infinity keep their meaning, as divergence checks and masks need them.
 _FLOAT_OPTIONS: dict[str, Any] = _OPTIONS | {"fastmath": {"reassoc", "contract", "nsz", "arcp"}}
 
@@ -37,6 +37,11 @@ def float_kernel(function: Function) -> Function:
 def inline_kernel(function: Function) -> Function:
     """A piece of other kernels' loops."""
     return register_jitable(forceinline=True, **_FLOAT_OPTIONS)(function)
+
+
+def piece(function: Function) -> Function:
+    """A large part of one other kernel. It is compiled only there, and so only once."""
+    return numba.njit(inline="always")(function)
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
@@ -62,19 +67,24 @@ def _digest(own_file: Path) -> str:
     return hashlib.blake2b(b"".join(path.read_bytes() for path in sources), digest_size=6).hexdigest()
 
 
-class _Announcer(event.Listener):
-    """numba sends these events only for what is not in its cache."""
+class _Compiling(event.Listener):
+    """numba sends these events, under its compiler's lock, only for what is not in its cache."""
 
-    has_spoken = False
+    def __init__(self) -> None:
+        self._has_spoken, self._levels = False, list[Any]()
 
     def on_start(self, started: Any) -> None:
+        self._levels.append(config.OPT)
         module = started.data["dispatcher"].py_func.__module__ or ""
-        if not self.has_spoken and module.partition(".")[0] == __name__.partition(".")[0]:
-            self.has_spoken = True
-            logger.info("Compiling kernels for this processor, which takes a few seconds the first time.")
+        if module.partition(".")[0] == __name__.partition(".")[0]:
+            # Level 3 takes a fifth longer, for kernels that are no faster. numba has no setting for one function.
+            config.OPT = min(config.OPT, type(config.OPT)(2))
+            if not self._has_spoken:
+                self._has_spoken = True
+                logger.info("Compiling kernels for this processor, which takes a few seconds the first time.")
 
     def on_end(self, ended: Any) -> None:
-        pass
+        config.OPT = self._levels.pop()
 
 
-event.register("numba:compile", _Announcer())
+event.register("numba:compile", _Compiling())
