@@ -16,7 +16,7 @@ from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.external_file import Entries, read_entries
 from distrib.evaluation.results import Results, compare, merged
 from distrib.evaluation.truth import Truth
-from distrib.kernels.jit import kernel
+from distrib.kernels.jit import allocating_kernel
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, blocks
 
@@ -104,7 +104,7 @@ def _tally(counts: dict[str, int], faults: dict[str, str]) -> str:
     return "; ".join(f"{words}: {counts[key]:,}" for key, words in faults.items() if counts[key])
 
 
-@kernel
+@allocating_kernel
 def _fill(
     offsets: np.ndarray,
     items: np.ndarray,

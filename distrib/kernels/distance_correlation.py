@@ -156,7 +156,9 @@ def _correlate(gram: np.ndarray, shares: np.ndarray, factor: float, distances: n
                 distance = distances[side * size + row, column]
                 pull = by_own * (distance - means[side, column]) - shift
                 pull -= by_other * (distances[(1 - side) * size + row, column] - means[1 - side, column])
-                gram[side * size + row, column] = pull = share * shares[column] * pull / distance if distance > 0 else 0.0
+                gram[side * size + row, column] = pull = (
+                    share * shares[column] * pull / distance if distance > 0 else 0.0
+                )
                 total += pull
             gram[side * size + row, row] = -total
     return correlation

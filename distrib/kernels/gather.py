@@ -125,10 +125,21 @@ class _Bags(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         rows, *saved = ctx.saved_tensors
-        found: list = [torch.zeros_like(rows, memory_format=torch.contiguous_format)]
-        for places, weights, gradient in zip(saved[::2], saved[1::2], gradients, strict=True):
-            arguments = found[0].numpy(), *map(array_of, (places, weights, gradient))
-            team.run(_spread, [(*arguments, *part) for part in team.ranges(len(rows), places.numel() * rows.shape[1])])
+        bags, total = (
+            list(zip(saved[::2], saved[1::2], gradients, strict=True)),
+            torch.empty(rows.shape, dtype=rows.dtype),
+        )
+        arrays = [[*map(array_of, bag)] for bag in bags]
+
+        def spread(sums: np.ndarray, low: int, high: int) -> None:
+            sums[low:high] = 0
+            for own in arrays:
+                _spread(sums, *own, low, high)
+
+        floats = sum(places.numel() for places, _, _ in bags) * rows.shape[1]
+        team.run(spread, [(total.numpy(), *part) for part in team.ranges(len(rows), floats)])
+        found: list = [total]
+        for places, _, gradient in bags:
             found += [None, None]
             if ctx.needs_input_grad[len(found) - 1]:
                 found[-1], _ = pair_dots.of_places(gradient, torch.arange(len(gradient)), rows, places)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from distrib.kernels.jit import kernel
+from distrib.kernels.jit import allocating_kernel
 
 
-@kernel
+@allocating_kernel
 def merge(
     offsets: np.ndarray,
     items: np.ndarray,
@@ -33,7 +33,7 @@ def merge(
     return merged_offsets
 
 
-@kernel
+@allocating_kernel
 def invert(offsets: np.ndarray, items: np.ndarray, num_items: int) -> tuple[np.ndarray, np.ndarray]:
     cursors = np.zeros(num_items + 2, np.int64)
     for item in items:
@@ -48,7 +48,7 @@ def invert(offsets: np.ndarray, items: np.ndarray, num_items: int) -> tuple[np.n
     return cursors[:-1], users
 
 
-@kernel
+@allocating_kernel
 def normalised_rows(
     offsets: np.ndarray, neighbours: np.ndarray, scales: np.ndarray, other_scales: np.ndarray, nodes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -64,7 +64,7 @@ def normalised_rows(
     return starts, columns, weights
 
 
-@kernel
+@allocating_kernel
 def transpose(
     offsets: np.ndarray, columns: np.ndarray, weights: np.ndarray, num_columns: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

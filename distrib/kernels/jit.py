@@ -22,16 +22,22 @@ from distrib.console import logger
 Function = Callable[..., Any]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+# Without numba's runtime a kernel cannot make an array, and counts no references, which can be half of its time.
+_BARE = {"_nrt": False}
 # Reordering lets sums vectorise. NaN and infinity keep their meaning, as divergence checks and masks need them.
 _FLOAT_OPTIONS: dict[str, Any] = _OPTIONS | {"fastmath": {"reassoc", "contract", "nsz", "arcp"}}
 
 
 def kernel(function: Function) -> Function:
+    return _cached(function, _OPTIONS | _BARE)
+
+
+def allocating_kernel(function: Function) -> Function:
     return _cached(function, _OPTIONS)
 
 
 def float_kernel(function: Function) -> Function:
-    return _cached(function, _FLOAT_OPTIONS)
+    return _cached(function, _FLOAT_OPTIONS | _BARE)
 
 
 def inline_kernel(function: Function) -> Function:

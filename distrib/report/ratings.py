@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distrib.data.batches import order_by
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.evaluation import traits
@@ -55,14 +56,15 @@ class Ratings:
         ]
         items, times, ratings = (np.concatenate(column) for column in zip(*parts, strict=True))
         # Rows are in time order, so a row's number stands for its time, and fits in one key beside its item.
-        prefixes = items.astype(np.int64) << 32
-        keys = np.sort(prefixes | np.arange(len(items)))
+        order = order_by(items)
+        prefixes, ratings = items[order].astype(np.int64) << 32, ratings[order]
         until, since = (
-            keys.searchsorted(prefixes | times.searchsorted(edge))
+            (prefixes | order).searchsorted(prefixes | times.searchsorted(edge)[order])
             for edge in (times, times - int(window * NANOSECONDS))
         )
         rated = np.isfinite(ratings)
-        groups, pairs = np.unique(items[rated], return_inverse=True)[1], ((until - since)[rated], ratings[rated])
+        groups = np.cumsum(np.diff(prefixes[rated], prepend=-1) > 0) - 1
+        pairs = (until - since)[rated], ratings[rated]
         x, y = (each - (np.bincount(groups, each) / np.bincount(groups))[groups] for each in pairs)
         spread = np.sqrt(np.bincount(groups, x * x) * np.bincount(groups, y * y))
         values = np.bincount(groups, x * y)[spread > 0] / spread[spread > 0]
