@@ -8,7 +8,7 @@ from distrib.commands.printing import say
 from distrib.commands.score_tables import describe_before, describe_lift, describe_splits
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
-from distrib.evaluation import external, results
+from distrib.evaluation import results
 from distrib.evaluation.baselines import POPULAR
 from distrib.options import option
 from distrib.parallel.world import World, join
@@ -79,6 +79,9 @@ def _score_run(path: str, log: str | None, popularity: float, ks: list[int], wor
 
 
 def _score_lists(location: str, data: str, ks: list[int], world: World) -> results.Results:
+    # DuckDB is slow to load, and scoring a run does without it.
+    from distrib.evaluation import external
+
     dataset = Dataset(files.location_of(data))
     if len(dataset.splits) == 1:
         raise UserError(f"{dataset.path} has no held-out rows, so there is nothing to score")

@@ -128,7 +128,7 @@ def _sum(
             will_read(ids_at, ahead, 128)
             will_read(values_at, ahead, 128)
             ahead = 4 * starts[min(part + 1, len(starts) - 1)] + 128
-            # Where a processor may not guess that a load misses earlier stores, their addresses must be known first.
+            # A processor in a virtual machine often holds each load until it knows where earlier stores go.
             while entry + np.uint64(8) <= stop:
                 prefetch(ids_at, ahead)  # type: ignore[call-arg]
                 prefetch(values_at, ahead)  # type: ignore[call-arg]

@@ -44,7 +44,7 @@ class Blend(torch.nn.Module):
         own = self.weights.cpu().numpy()[self.kinds(histories)]
         weights = own[:, 0] + self.slopes(histories)[:, None] * own[:, 1]
         # Among items that the fit saw few of, such as one category's, a negative weight would list the worst first.
-        weights[:, signals.COSINES] = weights[:, signals.COSINES].clip(min=0)
+        np.maximum(cosines := weights[:, signals.COSINES], 0, out=cosines)
         return torch.from_numpy(weights).to(self.weights.device)
 
 
