@@ -1,6 +1,6 @@
 """Times each command and each Python call from a fresh process, and shows where the wall time goes.
 
-Usage: python -m benchmarks.commands LOG… [--only train recommend] [--cold] [--against PYTHON]
+Usage: python -m benchmarks.commands LOG… [--only train recommend] [--cold] [--repeats 3] [--against PYTHON]
 
 A log is a file with times, or `synth:SCALE` for that multiple of the synthetic log of Tencent's size. Cold runs come
 first, in order, with no kernel compiled yet, as after installing. --against times another installation beside this one.
@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks import records
+from distrib import files
 from distrib.console import table
 from distrib.data.build.prepare import prepare
 from distrib.data.build.split_files import write_splits
@@ -61,16 +63,20 @@ def code_of(job: str, log: Path, day: Path) -> str:
     return _FLOOR.get(job) or f"import distrib; LOG, DAY = {str(log)!r}, {str(day)!r}; {_CALLS[job]}"
 
 
-def timed(python: str, code: str, folder: Path, cache: Path | None) -> dict[str, Any]:
-    shares = folder / "shares.json"
+def timed(python: str, code: str, folder: Path, cache: Path | None, repeats: int = 0) -> dict[str, Any]:
+    """One run under the stopwatch gives the parts. It slows that run a little, so any `repeats` give the time."""
+    shares, environment = folder / "shares.json", os.environ | ({"NUMBA_CACHE_DIR": str(cache)} if cache else {})
     shares.write_text("{}")
-    started, environment = time.perf_counter(), os.environ | ({"NUMBA_CACHE_DIR": str(cache)} if cache else {})
-    ended = subprocess.run(
-        [python, _STOPWATCH, shares, code], cwd=folder, env=environment, capture_output=True, text=True
-    )
-    if ended.returncode:
-        return {"error": ended.stderr.strip().splitlines()[-1]}
-    return {"seconds": round(time.perf_counter() - started, 2), "parts": json.loads(shares.read_text())}
+    seconds, before = [], set(folder.iterdir())
+    for arguments in [[str(_STOPWATCH), str(shares), code], *[["-c", code]] * repeats]:
+        for written in set(folder.iterdir()) - before:
+            files.remove(written)
+        started = time.perf_counter()
+        ended = subprocess.run([python, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+        seconds.append(time.perf_counter() - started)
+        if ended.returncode:
+            return {"error": ended.stderr.strip().splitlines()[-1]}
+    return {"seconds": round(statistics.median(seconds[1:] or seconds), 2), "parts": json.loads(shares.read_text())}
 
 
 def cut_last_day(log: Path, folder: Path) -> None:
@@ -83,7 +89,7 @@ def cut_last_day(log: Path, folder: Path) -> None:
 
 
 def measure(
-    log: Path, jobs: list[str], python: str, states: list[str], folder: Path, cache: Path | None
+    log: Path, jobs: list[str], python: str, states: list[str], folder: Path, cache: Path | None, repeats: int
 ) -> dict[str, Any]:
     found: dict[str, Any] = {}
     day = folder / "day.parquet"
@@ -93,7 +99,7 @@ def measure(
             if job.endswith("update") and not (folder / "before").exists():
                 cut_last_day(log, folder)
                 timed(python, "import distrib; distrib.train('past.parquet', 'before')", folder, cache)
-            found[f"{job}, {state}"] = timed(python, code_of(job, log, day), work, cache)
+            found[f"{job}, {state}"] = timed(python, code_of(job, log, day), work, cache, repeats * (state == "warm"))
         shutil.rmtree(work)
     return found
 
@@ -104,6 +110,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[*_COMMANDS, *_CALLS, *_FLOOR])
     parser.add_argument("--cold", action="store_true", help="also time the first log with nothing compiled")
     parser.add_argument("--against", help="the Python of another installation")
+    parser.add_argument("--repeats", type=int, default=3, help="warm runs, of which the median counts")
     given = parser.parse_args()
     pythons = {"this": sys.executable} | ({"against": given.against} if given.against else {})
     with tempfile.TemporaryDirectory() as scratch:
@@ -115,7 +122,7 @@ def main() -> None:
             for which, python in pythons.items():
                 (folder := Path(scratch) / f"{number}-{which}").mkdir()
                 cache = Path(scratch) / which if given.cold else None
-                found = measure(log, given.only, python, states, folder, cache)
+                found = measure(log, given.only, python, states, folder, cache, given.repeats)
                 shutil.rmtree(folder)
                 figures, key = records.load(RECORD), f"{Path(name).name}, {which}"
                 records.save(RECORD, figures | {key: figures.get(key, {}) | found})

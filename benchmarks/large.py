@@ -3,7 +3,7 @@
 `memory` runs prepare, 1,000 training steps with their checkpoint, and recommend for 10,000 users, and prints each one's
 peak memory, disk and time. It keeps finished stages in the work folder, so the same command goes on after a failure.
 `speed` compares prepare's time and the rows/s at batch 4,096 with those at scale 1; run it on an idle machine.
-`update` times prepare on the whole log, and an update with its last day.
+`update` times prepare on the whole log, and an update with each of its last two days.
 
 Examples:
   python -m benchmarks.large memory work=/scratch/large scale=100 methods=[invcf]
@@ -30,7 +30,6 @@ import pyarrow.dataset as ds
 
 from benchmarks import records
 from distrib import console, files, options
-from distrib.data.build.extend import extend
 from distrib.data.dataset import Dataset
 from distrib.data.synth import SIZES
 from distrib.errors import UserError
@@ -201,40 +200,29 @@ def speed(given: LargeOptions) -> None:
 def update(given: LargeOptions) -> None:
     whole = _log(given, given.scale)
     stages, log = Stages(whole.with_name(f"update-{given.size}-{given.scale}"), given), ds.dataset(whole)
-    before, day = stages.folder / "before", stages.folder / "day"
-    if not day.exists():
+    before, days = stages.folder / "before", [stages.folder / f"day-{number}" for number in (1, 2)]
+    if not days[-1].exists():
         last = max(pc.max(batch[0]).as_py() for batch in log.to_batches(columns=["timestamp"]) if len(batch))
-        is_last_day = pc.field("timestamp") > last - _DAY
-        for path, kept in ((before, ~is_last_day), (day, is_last_day)):
-            ds.write_dataset(log.scanner(filter=kept), path, format="parquet", existing_data_behavior="delete_matching")
-    # A log that is not split is as a run's after its first night, which is the usual case.
+        edges = itertools.pairwise([-(2**63), last - 2 * _DAY, last - _DAY, last])
+        for path, (start, end) in zip([before, *days], edges, strict=True):
+            rows = log.scanner(filter=(pc.field("timestamp") > start) & (pc.field("timestamp") <= end))
+            ds.write_dataset(rows, path, format="parquet", existing_data_behavior="delete_matching")
     dataset = stages.run("prepare", "dataset", ["prepare", f"input={before}", "split=none", *given.prepare])
-    with tempfile.TemporaryDirectory(dir=stages.folder) as scratch:
-        first = extend(Dataset(dataset), ["train"], str(day), Path(scratch) / "first").dataset
-        start = time.monotonic(), time.process_time()
-        extend(first, first.splits, str(day), Path(scratch) / "second")
-        figures = {"prepare": stages.usage["prepare"][4:], "an update's dataset alone": _since(*start)}
+    figures = {"prepare": stages.usage["prepare"][4:]}
     for method in given.methods:
-        run = stages.run(
-            f"train {method}", f"run-{method}", [*_train(dataset, method, given.steps), *given.train], "prepare"
-        )
-        stages.run(
-            f"update {method}",
-            f"next-{method}",
-            ["update", f"run={run}", f"input={day}", "device=cpu"],
-            f"train {method}",
-        )
-        figures[f"update {method}"] = stages.usage[f"update {method}"][4:]
+        stage, train = f"train {method}", [*_train(dataset, method, given.steps), *given.train]
+        run = stages.run(stage, f"run-{method}", train, "prepare")
+        # The second night is the usual case: it also merges the first one's indexes.
+        for day in days:
+            stage, earlier, arguments = f"update {method}, {day.name}", stage, [f"run={run}", f"input={day}"]
+            run = stages.run(stage, f"{day.name}-{method}", ["update", *arguments, "device=cpu"], earlier)
+            figures[stage] = stages.usage[stage][4:]
     _record("update", given, {name: {"seconds": each[0], "cpu_seconds": each[1]} for name, each in figures.items()})
     rows = [
         [name, f"{seconds:,.1f} s", f"{cpu:,.1f} s", f"{seconds / figures['prepare'][0]:.0%}"]
         for name, (seconds, cpu) in figures.items()
     ]
     print(console.table([f"Scale {given.scale}", "Time", "CPU", "Of prepare's time"], rows))
-
-
-def _since(wall: float, cpu: float) -> tuple[float, ...]:
-    return time.monotonic() - wall, time.process_time() - cpu
 
 
 def _record(mode: str, given: LargeOptions, figures: dict) -> None:

@@ -38,6 +38,7 @@ class Method(Scoring, torch.nn.Module):
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     needs_times: ClassVar[bool] = False
+    draws_slowly: ClassVar[bool] = False  # a third of a step or so; on the CPU other threads then draw ahead
     is_propagated = False  # whether the backbone mixes users and items; set before `tables` is called
 
     def __init__(self, options: Any, history: History) -> None:

@@ -61,7 +61,7 @@ class Learner:
     ) -> Iterator[Iterator[Staged | Tensor]]:
         """What `step` takes for steps [start, stop). All ranks enter it together, and it is warmed up by then."""
         num_rows = len(stream.groups) * stream.layout.group_size
-        num_threads, workers = loader.share_cores(self.world, num_rows, workers, self.model.backbone.propagates)
+        num_threads, workers = loader.share_cores(self.world, num_rows, workers, self.model)
         with ExitStack() as held:
             held.enter_context(threads.torch_threads(num_threads))
             self.model.check_draw(stream.idle(start))

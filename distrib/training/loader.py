@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distrib import resources
+from distrib.models.model import Model
 from distrib.parallel.world import World
 
 Read = TypeVar("Read")
@@ -21,12 +22,15 @@ _MOST_WORKERS = 12
 _ROWS_A_THREAD, _ROWS_A_WORKER = 512, 4096
 
 
-def share_cores(world: World, num_rows: int, workers: int | None, whole_tables: bool) -> tuple[int, int]:
+def share_cores(world: World, num_rows: int, workers: int | None, model: Model) -> tuple[int, int]:
     """How many threads run a step of that many rows, and how many load it. Those of the step spin when idle."""
     cores = resources.cores_per_rank(world.local_size)
     if world.device.type != "cpu":
         return 1, min(cores - 1, _MOST_WORKERS) if workers is None else workers
+    whole_tables = model.backbone.propagates
     threads = min(torch.get_num_threads(), cores if whole_tables else max(1, num_rows // _ROWS_A_THREAD))
+    if workers is None and model.method.draws_slowly and not whole_tables:
+        workers = min(max(1, min(threads, cores) // 3), cores - 1, _MOST_WORKERS)
     if workers is None:
         # Loading is about a tenth of a step's work, so it needs a core of its own where the step has many.
         workers = int(num_rows >= _ROWS_A_WORKER and (cores > threads or cores >= 6))

@@ -65,7 +65,7 @@ class RobustOptions(EmbeddingOptions):
 
 class Robust(Blended, Method):
     Options = RobustOptions
-    ranks_by_history = ranks_new_items = True
+    ranks_by_history = ranks_new_items = draws_slowly = True
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)

@@ -48,7 +48,7 @@ class TideOptions(PairwiseOptions):
 class TIDE(PairwiseMethod):
     Options = TideOptions
     modes = ("full", "int", "e")
-    needs_times = True
+    needs_times = draws_slowly = True
 
     @classmethod
     def derive(cls, options: TideOptions, history: History) -> dict[str, Any]:
