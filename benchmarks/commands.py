@@ -111,7 +111,9 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="also time the first log with nothing compiled")
     parser.add_argument("--against", help="the Python of another installation")
     parser.add_argument("--repeats", type=int, default=3, help="warm runs, of which the median counts")
+    parser.add_argument("--train", nargs="+", default=[], help="more options for the train command")
     given = parser.parse_args()
+    _COMMANDS["train"] = " ".join([_COMMANDS["train"], *given.train])
     pythons = {"this": sys.executable} | ({"against": given.against} if given.against else {})
     with tempfile.TemporaryDirectory() as scratch:
         for number, name in enumerate(given.logs):

@@ -1,4 +1,4 @@
-"""The memory and cores that a rank may use."""
+"""The memory and cores that a rank may use, and their sharing among its threads."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import psutil
 import pyarrow as pa
@@ -32,6 +32,10 @@ def most_host_bytes(local_ranks: int) -> int:
     return _within_ulimit(min(limits) // local_ranks)
 
 
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def cores_per_rank(local_ranks: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // local_ranks)
@@ -40,7 +44,7 @@ def cores_per_rank(local_ranks: int) -> int:
 def on_cores(work: Callable[[Value], Result], values: Sequence[Value], most: int = 16) -> Iterator[Result]:
     """`map` on this rank's cores, for work that frees the interpreter lock. At most `most` results wait."""
     # Arrow's count follows OMP_NUM_THREADS.
-    count = min(cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))), pa.cpu_count(), len(values), most)
+    count = min(cores_per_rank(local_ranks()), pa.cpu_count(), len(values), most)
     if count < 2:
         yield from map(work, values)
         return
@@ -54,6 +58,23 @@ def on_cores(work: Callable[[Value], Result], values: Sequence[Value], most: int
             yield ahead.popleft().result()
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+class Spares(Generic[Value]):
+    """Things that are slow to make, and serve one thread at a time. There are as many as were ever in use at once."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make, self._idle = make, list[Value]()
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Value]:
+        """After an error it is not lent again."""
+        try:
+            spare = self._idle.pop()
+        except IndexError:
+            spare = self._make()
+        yield spare
+        self._idle.append(spare)
 
 
 def _slurm_bytes() -> int:

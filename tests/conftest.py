@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 from support import small_log
 
+from distrib import resources
 from distrib.commands.printing import printing_events
 from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.parallel.placement import has_torchrec
@@ -49,3 +50,10 @@ def log(tmp_path_factory):
 def dataset(log, tmp_path_factory):
     """`log` on the temporal split, with enough validation users to stop early."""
     return prepare(PrepareOptions(input=str(log), out=str(tmp_path_factory.mktemp("dataset") / "dataset")))
+
+
+@pytest.fixture
+def several_cores(monkeypatch):
+    """The tests run with one thread each, on which `on_cores` is a plain `map`."""
+    monkeypatch.setattr(resources, "cores_per_rank", lambda _: 3)
+    monkeypatch.setattr(resources.pa, "cpu_count", lambda: 3)

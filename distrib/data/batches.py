@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from distrib.resources import local_ranks
+
 Batch = dict[str, np.ndarray]
 # How many rows are sorted or worked on at once.
 PILE_ROWS = 2_000_000
-# How many rows of a few bytes each are kept in memory, rather than in temporary files.
+# How many rows of a few bytes each a node keeps in memory, rather than in temporary files.
 MOST_HELD = 32_000_000
 # So many rows stay in a core's cache through a few passes.
 CACHED_ROWS = 1 << 17
@@ -191,11 +193,16 @@ class Piles:
         return batch
 
 
+def is_held(num_rows: int) -> bool:
+    """Whether that many rows stay in memory. A node's ranks each have their own."""
+    return num_rows * local_ranks() <= MOST_HELD
+
+
 def mapped(
     batches: Iterable[Batch], types: Mapping[str, DTypeLike], most_rows: int | None = None, scratch: Path | None = None
 ) -> Batch:
     """Those columns of all the batches, read-only. Unless the rows are known to be few, they are temporary files."""
-    if most_rows is not None and most_rows <= MOST_HELD:
+    if most_rows is not None and is_held(most_rows):
         columns, count = {name: np.empty(most_rows, dtype) for name, dtype in types.items()}, 0
         for batch in batches:
             for name, column in columns.items():
@@ -207,7 +214,8 @@ def mapped(
             files = {name: held.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in types}
             for batch in batches:
                 for name, file in files.items():
-                    np.ascontiguousarray(batch[name], types[name]).tofile(file)
+                    file.write(np.ascontiguousarray(batch[name], types[name]).view(np.uint8).data)
+                    file.flush()
             columns = {
                 name: np.asarray(np.memmap(file, types[name], "r")) if file.tell() else np.empty(0, types[name])
                 for name, file in files.items()

@@ -1,6 +1,5 @@
 """The Parquet files of a dataset. `prepare` writes one part, and each update adds one and links the others."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ import pyarrow.parquet as pq
 
 from distrib.data.batches import Batch, joined, size, take
 from distrib.errors import UserError
-from distrib.resources import on_cores
+from distrib.resources import Spares, on_cores
 
 TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "hit": "bool", "seen": "bool"}
 TYPES |= {"counted": "bool", "time": "int64", "rating": "float32", "weight": "float32"}
@@ -23,24 +22,27 @@ TIME_UNIT = b"time_unit"
 
 
 class ParquetFile:
-    """Reads one row group at a time; pyarrow's dataset scanner would read ahead without bound."""
+    """Reads a row group at a time, for any thread; pyarrow's dataset scanner would read ahead without bound."""
 
     def __init__(self, path: Path) -> None:
-        # A GPU's loader reads several epochs at once.
-        self._path, self._reading = path, threading.Lock()
+        self._path = path
         try:
-            self._file = pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
+            # It stays open, so a reader that comes later reads the same file, whatever is at the path by then.
+            source = pa.OSFile(str(path))
+            self._metadata = metadata = pq.read_metadata(source)
         except (pa.ArrowInvalid, FileNotFoundError) as error:
             raise UserError(f"{path} is damaged; prepare the dataset again") from error
-        metadata, schema = self._file.metadata, self._file.schema_arrow
+        self._readers = Spares(
+            lambda: pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+        )
         self.sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-        self.names: list[str] = schema.names
-        self._time_unit = int((schema.metadata or {}).get(TIME_UNIT, 1))
+        self.names: list[str] = metadata.schema.names
+        self._time_unit = int((metadata.metadata or {}).get(TIME_UNIT, 1))
 
     def read(self, group: int, names: Sequence[str]) -> Batch:
         try:
-            with self._reading:
-                table = self._file.read_row_group(group, names, use_threads=False)
+            with self._readers.lent() as reader:
+                table = reader.read_row_group(group, names, use_threads=False)
         except (pa.ArrowInvalid, OSError) as error:
             raise UserError(f"cannot read {self._path}: {error}") from error
         batch = {name: table.column(name).to_numpy() for name in names}
@@ -60,7 +62,7 @@ class ParquetFile:
 
     def groups_within(self, name: str, low: int, high: int) -> list[int]:
         """The row groups that may hold such a value."""
-        metadata, column = self._file.metadata, self.names.index(name)
+        metadata, column = self._metadata, self.names.index(name)
         ranges = (metadata.row_group(group).column(column).statistics for group in range(len(self.sizes)))
         return [group for group, held in enumerate(ranges) if held and held.max >= low and held.min <= high]
 
@@ -86,14 +88,14 @@ class Part:
         places = np.array([splits.index(split) if split in splits else -1 for split in self.splits], np.int8)
         if places.max() < 0:
             return
-        path, wanted = root / self.folder / "rows.parquet", np.flatnonzero(places >= 0)
-        groups = set((file := ParquetFile(path)).groups_within("split", wanted[0], wanted[-1]))
+        file, wanted = ParquetFile(root / self.folder / "rows.parquet"), np.flatnonzero(places >= 0)
+        groups = set(file.groups_within("split", wanted[0], wanted[-1]))
         groups &= groups if since is None else set(file.groups_within("time", since, 2**63))
         moved = {side: self.moved_codes(root, side) for side in ("user", "item") if side in names}
         spans = span_array(self.time_spans)
 
         def read(group: int) -> Batch:
-            (batch,) = ParquetFile(path).batches(list(dict.fromkeys([*names, "split"])), [group])
+            (batch,) = file.batches(list(dict.fromkeys([*names, "split"])), [group])
             if clipped and "time" in batch:
                 batch["time"] = clip_times(batch["time"], batch["split"], spans)
             batch["split"] = places.take(batch["split"])

@@ -6,11 +6,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from distrib.data import batches as limits
-from distrib.data.batches import Batch, Piles, even_edges, mapped, offsets_of, size
+from distrib import files
+from distrib.data.batches import Batch, Piles, even_edges, is_held, mapped, offsets_of, size
 from distrib.data.dataset import Dataset
 from distrib.data.parts import TYPES
 from distrib.data.user_histories import UserHistories
+from distrib.errors import UserError
 from distrib.kernels import records
 from distrib.kernels.records import DISLIKE, LIKE, SPLIT
 
@@ -26,7 +27,7 @@ class RowsByUser:
         self._may_recur = dataset.is_walked and not dataset.repeats
         counts = np.zeros(dataset.num_users, np.int64)
         for part in dataset.parts:
-            for rows in part.rows(dataset.path, dataset.splits, ["user"]):
+            for rows in _own(dataset, part.rows(dataset.path, dataset.splits, ["user"])):
                 np.add.at(counts, rows["user"], 1)
         self._offsets = offsets_of(counts)
         self._words = records.words_of(self._by_user(self._batches(dataset)))
@@ -39,9 +40,9 @@ class RowsByUser:
         return _sorted[dataset]
 
     def liked(self, splits: tuple[str, ...], users: np.ndarray) -> UserHistories:
-        """The user −1 has no rows."""
-        starts = self._offsets[users]
-        stops = np.maximum(self._offsets[users + 1], starts)
+        """−1, or any other user who is not here, has no rows."""
+        known = (users >= 0) & (users < len(self._offsets) - 1)
+        starts, stops = self._offsets[users * known], self._offsets[(users + 1) * known]
         offsets, kept = np.empty(len(users) + 1, np.int64), np.empty((stops - starts).sum(), self._record)
         # Inside one split of a prepared log a pair has one row.
         pairs_recur = self._may_recur and (len(splits) > 1 or "new" in self._splits)
@@ -52,7 +53,7 @@ class RowsByUser:
         return UserHistories(offsets, columns["item"], columns.get("time"), columns.get("weight"))
 
     def _by_user(self, batches: Iterator[Batch]) -> np.ndarray:
-        if self._offsets[-1] <= limits.MOST_HELD:
+        if is_held(self._offsets[-1]):
             return self._dealt(batches, 0, len(self._offsets) - 1)
         with Piles(even_edges(np.diff(self._offsets))) as piles:
             for batch in batches:
@@ -71,7 +72,7 @@ class RowsByUser:
     def _batches(self, dataset: Dataset) -> Iterator[Batch]:
         threshold = dataset.min_rating if self._may_recur else None
         names = ["user", "split", "liked", *self._names, *["rating"] * (threshold is not None)]
-        for rows in dataset.rows(dataset.splits, names):
+        for rows in _own(dataset, dataset.rows(dataset.splits, names)):
             rows["tag"] = rows["split"] * np.int16(SPLIT) + rows["liked"] * np.int8(LIKE)
             if threshold is not None:
                 rows["tag"] += (rows["rating"] < threshold) * np.int8(DISLIKE)
@@ -79,6 +80,14 @@ class RowsByUser:
             for name in ("tag", *self._names):
                 found[name] = rows[name]
             yield {"user": rows["user"], "record": found}
+
+
+def _own(dataset: Dataset, batches: Iterator[Batch]) -> Iterator[Batch]:
+    """A loaded run reads its rows only when first asked. The kernels must not get another dataset's codes."""
+    for batch in batches:
+        if files.read_json(dataset.path / "manifest.json")["fingerprint"] != dataset.fingerprint:
+            raise UserError(f"{dataset.path} has been replaced since it was opened; open it again")
+        yield batch
 
 
 @lru_cache(maxsize=64)

@@ -127,8 +127,8 @@ def _sort(database: Database, dataset: Dataset, by_rank: bool, counts: dict[str,
     with open(path, "wb") as file:
         for batch in database.batches(query):
             np.add.at(lengths, batch["user_code"] + 1, 1)
-            np.stack([batch["item"], batch["place"]], axis=1).tofile(file)
+            file.write(np.stack([batch["item"], batch["place"]], axis=1).tobytes())
         # An empty file cannot be mapped.
-        np.zeros(2, np.int32).tofile(file)
+        file.write(np.zeros(2, np.int32).tobytes())
     both = np.asarray(np.memmap(path, np.int32, "r")).reshape(-1, 2)
     return Entries(lengths.cumsum(), both[:, 0], both[:, 1], counts)

@@ -3,7 +3,6 @@
 It is in float64, since float32 distances alone would make the result depend on the number of ranks.
 """
 
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from distrib.kernels.forms import array_of, use_numba, with_gradients
 from distrib.kernels.gather import Picked
 from distrib.kernels.jit import float_kernel, piece
 from distrib.kernels.matrices import multiply, padded
+from distrib.resources import Spares
 
 Both = tuple[np.ndarray, np.ndarray]
 
@@ -68,14 +68,15 @@ def _with_numba(samples: Sequence[Samples], weights: Tensor) -> Tensor:
     factors, size = weights.tolist(), places[0].shape[1]
     gradients = np.empty((len(parts), len(factors), size, rows[0].shape[1]), rows[0].dtype)
     correlations, even = np.empty((len(samples), len(factors))), np.full(size, 1 / size)
-    scratch = _scratch(correlations.size, size, rows[0].shape[1], threading.get_ident())
+    scratch = _scratch(size, rows[0].shape[1])
 
     def correlate(pair: int, sample: int) -> None:
         left, right, counted = 2 * pair, 2 * pair + 1, samples[pair].counted
         shares = even if counted is None else (own := counted.numpy()[sample]) / own.sum()
         given = (rows[left], rows[right]), (places[left][sample], places[right][sample]), shares, factors[sample]
         found = gradients[left, sample], gradients[right, sample]
-        correlations[pair, sample] = _pass(*given, found, *scratch[pair * len(factors) + sample])
+        with scratch.lent() as room:
+            correlations[pair, sample] = _pass(*given, found, *room)
 
     team.run(correlate, list(np.ndindex(correlations.shape)))
     totals = [np.zeros_like(own) for own in rows]
@@ -87,10 +88,9 @@ def _with_numba(samples: Sequence[Samples], weights: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _scratch(count: int, size: int, dim: int, caller: int) -> list[list[np.ndarray]]:
-    """Kept from step to step, for each calling thread."""
+def _scratch(size: int, dim: int) -> Spares[list[np.ndarray]]:
     shapes = (2 * size, dim), (dim, size), (size, dim), (2 * size, size), (2 * size, size), (2, size)
-    return [[padded(*shape, dtype=np.float64) for shape in shapes] for _ in range(count)]
+    return Spares(lambda: [padded(*shape, dtype=np.float64) for shape in shapes])
 
 
 @float_kernel

@@ -1,7 +1,7 @@
 """The CPU's form of the default method's work on histories. For one user, its many small tensor operations cost far
 more than their arithmetic.
 
-Histories are `offsets` into rows, and `places` gives each row's item in the arrays that were read for them.
+Histories are `offsets` into rows, and `places` gives each row's item among the vectors.
 """
 
 import numpy as np

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import config, event
+from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import register_jitable
@@ -20,6 +20,7 @@ from numba.extending import register_jitable
 from distrib.console import logger
 
 Function = Callable[..., Any]
+_config: Any = numba.config  # type: ignore[attr-defined]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # Without numba's runtime a kernel cannot make an array, and counts no references, which can be half of its time.
@@ -80,17 +81,17 @@ class _Compiling(event.Listener):
         self._has_spoken, self._levels = False, list[Any]()
 
     def on_start(self, started: Any) -> None:
-        self._levels.append(config.OPT)
+        self._levels.append(_config.OPT)
         module = started.data["dispatcher"].py_func.__module__ or ""
         if module.partition(".")[0] == __name__.partition(".")[0]:
             # Level 3 takes a fifth longer, for kernels that are no faster. numba has no setting for one function.
-            config.OPT = min(config.OPT, type(config.OPT)(2))
+            _config.OPT = min(_config.OPT, type(_config.OPT)(2))
             if not self._has_spoken:
                 self._has_spoken = True
                 logger.info("Compiling kernels for this processor, which takes a few seconds the first time.")
 
     def on_end(self, ended: Any) -> None:
-        config.OPT = self._levels.pop()
+        _config.OPT = self._levels.pop()
 
 
 event.register("numba:compile", _Compiling())

@@ -40,7 +40,7 @@ def multiply(_: Any, product: Any, left: Any, right: Any, shape: Any, is_turned:
         (product, columns), (left, left_width), (right, right_width) = (
             _matrix(context, builder, kind, value) for kind, value in zip(signature.args[:3], arguments, strict=False)
         )
-        (num_rows, length), is_turned, adds = cgutils.unpack_tuple(builder, arguments[3]), *arguments[4:]
+        (num_rows, length), (is_turned, adds) = cgutils.unpack_tuple(builder, arguments[3]), arguments[4:]
         down, along = builder.select(is_turned, long(1), left_width), builder.select(is_turned, left_width, long(1))
         totals = [[cgutils.alloca_once(builder, vector) for _ in range(2)] for _ in range(_ROWS)]
 

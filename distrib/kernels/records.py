@@ -59,7 +59,8 @@ def standing_likes(
                     kept[count, word] = words[row, word]
                 is_taken_back = pairs_recur and by_item[item, 0] != row - starts[user]
                 if pairs_recur and has_weights:
-                    kept[count, WEIGHT] = by_item[item, 1] = max(by_item[item, 1], words[row, WEIGHT])
+                    by_item[item, 1] = max(by_item[item, 1], words[row, WEIGHT])
+                    kept[count, WEIGHT] = words[row, WEIGHT] if is_taken_back else by_item[item, 1]
                 count += not is_taken_back
         # A warm user needs a history, so one who took back every like keeps the last.
         offsets[user + 1] = count = count + (is_taken_back and count == offsets[user])

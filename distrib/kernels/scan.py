@@ -116,7 +116,7 @@ def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
                     _offer(users, row, vectors, order, scale, bias, link, place, amounts[term], columns, scores)
                 term += 1
             for word in range(TILE // 64):
-                bits = byte_products.at_least(products_at + 2 * (member * TILE + 64 * word), floors[turn])  # type: ignore[call-arg]
+                bits: int = byte_products.at_least(products_at + 2 * (member * TILE + 64 * word), floors[turn])  # type: ignore[call-arg]
                 while bits:
                     lane = 64 * word + byte_products.lowest_bit(bits)  # type: ignore[call-arg]
                     bits &= bits - 1

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from distrib.kernels import byte_products
 from distrib.kernels.cache_hints import prefetch, will_read
-from distrib.kernels.jit import inline_kernel, kernel
+from distrib.kernels.jit import inline_kernel, kernel, piece
 from distrib.kernels.vector_math import eight_places
+from distrib.resources import Spares
 
 _DROPPED_BITS = 17
 _NUM_LEVELS = 1 << (31 - _DROPPED_BITS)
@@ -22,7 +23,8 @@ _ENTRIES_AT_ONCE = 1 << 24
 # Finding an entry's sum again costs as much as passing over this many ids.
 _IDS_AN_ENTRY = 3
 _LANES_FOR_A_PLACE, _WORD = 4, 64
-_PARTS_AHEAD = 4
+# A part's first bytes are asked for this far ahead, and its others one part ahead.
+_PARTS_AHEAD, _FIRST_BYTES = 4, 128
 
 
 class Parts(NamedTuple):
@@ -48,15 +50,9 @@ def on_host(
     ids, values = ids.view(), values.view()
     # Mapped or not, the kernel is then compiled once.
     ids.flags.writeable = values.flags.writeable = False
-    spare = _spare_scratch(num_ids, limit)
-    try:
-        scratch = spare.pop()
-    except IndexError:
-        scratch = _new_scratch(num_ids, limit)
-    _sum(
-        offsets, starts, stops, parts.weights, left_out, ids, values, id_shift, num_ids, *scratch, best_ids, best_values
-    )
-    spare.append(scratch)
+    own = offsets, starts, stops, parts.weights, left_out
+    with _scratch(num_ids, limit).lent() as scratch:
+        _sum(own, (ids, values, id_shift), num_ids, *scratch, best_ids, best_values)
     return best_ids, best_values
 
 
@@ -87,106 +83,130 @@ def on_device(parts: Parts, ids: Tensor, values: Tensor, num_ids: int, limit: in
 
 
 @lru_cache(maxsize=2)
-def _spare_scratch(num_ids: int, limit: int) -> list[tuple[np.ndarray, ...]]:
-    """Making it anew would take longer than one user's sum."""
-    return []
-
-
-def _new_scratch(num_ids: int, limit: int) -> tuple[np.ndarray, ...]:
+def _scratch(num_ids: int, limit: int) -> Spares[tuple[np.ndarray, ...]]:
     lanes = -(-_LANES_FOR_A_PLACE * limit // _WORD) * _WORD
-    room = num_ids + 1 + lanes
-    return np.zeros((2, room), np.float32), np.empty((2, room), np.int32), np.empty((3, room), np.int16)
+    shape = 2, num_ids + 1 + lanes
+    return Spares(lambda: (np.zeros(shape, np.float32), np.empty(shape, np.int32), np.empty(shape, np.int16)))
 
 
 @kernel
-def _sum(
-    offsets: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    weights: np.ndarray,
-    left_out: np.ndarray,
-    ids: np.ndarray,
-    values: np.ndarray,
-    id_shift: int,
-    num_ids: int,
-    floats: np.ndarray,
-    integers: np.ndarray,
-    shorts: np.ndarray,
-    best_ids: np.ndarray,
-    best_values: np.ndarray,
-) -> None:
+def _sum(parts: tuple, entries: tuple, num_ids: int, *arrays: np.ndarray) -> None:
     """`sums` is zero between rows, and its place `num_ids` takes whatever is no id."""
-    sums, met, met_ids, chosen = floats[0], floats[1], integers[0], integers[1]
-    levels, tops, chosen_levels = shorts[0], shorts[1], shorts[2]
-    limit, lanes, ids_at, values_at = best_ids.shape[1], len(sums) - num_ids - 1, ids.ctypes.data, values.ctypes.data
+    (offsets, starts, stops, weights, left_out), (ids, values, id_shift) = parts, entries
+    floats, integers, shorts, best_ids, best_values = arrays
+    sums, met, met_ids, chosen, limit = floats[0], floats[1], integers[0], integers[1], best_ids.shape[1]
     for row in range(len(best_ids)):
         count = 0
         for part in range(offsets[row], offsets[row + 1]):
-            entry, stop, weight = np.uint64(starts[part]), np.uint64(stops[part]), weights[part]
+            _add_part(part, starts, stops, weights[part], ids, values, id_shift, num_ids, sums)
             count += stops[part] - starts[part]
-            ahead = 4 * starts[min(part + _PARTS_AHEAD, len(starts) - 1)]
-            will_read(ids_at, ahead, 128)
-            will_read(values_at, ahead, 128)
-            ahead = 4 * starts[min(part + 1, len(starts) - 1)] + 128
-            # A processor in a virtual machine often holds each load until it knows where earlier stores go.
-            while entry + np.uint64(8) <= stop:
-                prefetch(ids_at, ahead)  # type: ignore[call-arg]
-                prefetch(values_at, ahead)  # type: ignore[call-arg]
-                ahead += 32
-                for target in eight_places(ids, entry, id_shift, num_ids):
-                    sums[target] += weight * values[entry]
-                    entry += np.uint64(1)
-            while entry < stop:
-                sums[min(np.uint64(ids[entry] - id_shift), np.uint64(num_ids))] += weight * values[entry]
-                entry += np.uint64(1)
         for part in range(offsets[row], offsets[row + 1]):
             sums[left_out[part]] = 0
         sums[num_ids] = 0
-        # Few entries are met again one by one, and the first of an id takes its sum.
         is_sparse = count * _IDS_AN_ENTRY < num_ids
         if is_sparse:
-            place = np.uint64(0)
-            for part in range(offsets[row], offsets[row + 1]):
-                for entry in range(np.uint64(starts[part]), np.uint64(stops[part])):
-                    met_ids[place] = ids[entry]
-                    place += np.uint64(1)
-            for place in range(count, count + 8):
-                met_ids[place] = id_shift + num_ids
-            place = np.uint64(0)
-            while place < np.uint64(count):
-                for target in eight_places(met_ids, place, id_shift, num_ids):
-                    met[place], sums[target] = sums[target], 0
-                    place += np.uint64(1)
+            _meet_again(offsets[row], offsets[row + 1], starts, stops, ids, id_shift, num_ids, sums, met_ids, met)
         found, count = (met, count) if is_sparse else (sums, num_ids)
-        end = -(-count // lanes) * lanes
-        for place in range(np.uint64(count), np.uint64(end)):
-            found[place] = 0
-        # More than `limit` lanes reach the floor, so only the few entries above it are left to choose from.
-        bits = found.view(np.int32)
-        for lane in range(np.uint64(lanes)):
-            tops[lane] = 0
-        for first in range(0, end, lanes):
-            for lane in range(np.uint64(lanes)):
-                level = np.int16(bits[np.uint64(first) + lane] >> _DROPPED_BITS)
-                levels[np.uint64(first) + lane], tops[lane] = level, max(tops[lane], level)
-        floor, above = _level_past(tops, lanes, limit), 0
-        for first in range(0, count, _WORD):
-            marks = byte_products.at_least(levels.ctypes.data + 2 * first, floor + 1)  # type: ignore[call-arg]
-            while marks:
-                chosen[above] = first + byte_products.lowest_bit(marks)  # type: ignore[call-arg]
-                marks, above = marks & (marks - 1), above + 1
-        for number in range(above):
-            chosen_levels[number] = levels[chosen[number]]
-        floor, kept = _level_past(chosen_levels, above, limit), 0
-        for number in range(above):
-            if chosen_levels[number] > floor:
-                target = met_ids[chosen[number]] - id_shift if is_sparse else chosen[number]
-                best_ids[row, kept], best_values[row, kept] = target, found[chosen[number]]
-                kept += 1
+        kept = _choose(found, count, limit, len(sums) - num_ids - 1, shorts[0], shorts[1], chosen)
+        for number in range(kept):
+            best_ids[row, number] = met_ids[chosen[number]] - id_shift if is_sparse else chosen[number]
+            best_values[row, number] = found[chosen[number]]
         for number in range(kept, limit):
             best_ids[row, number], best_values[row, number] = -1, 0
         for place in range(np.uint64(0 if is_sparse else num_ids)):
             sums[place] = 0
+
+
+@piece
+def _add_part(
+    part: int,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    weight: float,
+    ids: np.ndarray,
+    values: np.ndarray,
+    id_shift: int,
+    num_ids: int,
+    sums: np.ndarray,
+) -> None:
+    entry, stop, ids_at, values_at = (
+        np.uint64(starts[part]),
+        np.uint64(stops[part]),
+        ids.ctypes.data,
+        values.ctypes.data,
+    )
+    ahead = 4 * starts[min(part + _PARTS_AHEAD, len(starts) - 1)]
+    will_read(ids_at, ahead, _FIRST_BYTES)
+    will_read(values_at, ahead, _FIRST_BYTES)
+    ahead = 4 * starts[min(part + 1, len(starts) - 1)] + _FIRST_BYTES
+    while entry + np.uint64(8) <= stop:
+        prefetch(ids_at, ahead)  # type: ignore[call-arg]
+        prefetch(values_at, ahead)  # type: ignore[call-arg]
+        ahead += 32
+        for target in eight_places(ids, entry, id_shift, num_ids):  # type: ignore[call-arg,var-annotated]
+            sums[target] += weight * values[entry]
+            entry += np.uint64(1)
+    while entry < stop:
+        sums[min(np.uint64(ids[entry] - id_shift), np.uint64(num_ids))] += weight * values[entry]
+        entry += np.uint64(1)
+
+
+@piece
+def _meet_again(
+    first: int,
+    last: int,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    ids: np.ndarray,
+    id_shift: int,
+    num_ids: int,
+    sums: np.ndarray,
+    met_ids: np.ndarray,
+    met: np.ndarray,
+) -> None:
+    """Lists those parts' entries. The first of an id takes its sum, and leaves 0."""
+    count = place = np.uint64(0)
+    for part in range(first, last):
+        for entry in range(np.uint64(starts[part]), np.uint64(stops[part])):
+            met_ids[count] = ids[entry]
+            count += np.uint64(1)
+    for entry in range(count, count + np.uint64(8)):
+        met_ids[entry] = id_shift + num_ids
+    while place < count:
+        for target in eight_places(met_ids, place, id_shift, num_ids):  # type: ignore[call-arg,var-annotated]
+            met[place], sums[target] = sums[target], 0
+            place += np.uint64(1)
+
+
+@piece
+def _choose(
+    values: np.ndarray, count: int, limit: int, lanes: int, levels: np.ndarray, tops: np.ndarray, chosen: np.ndarray
+) -> int:
+    """Puts the places of the largest of `count` values in `chosen`, and says how many they are."""
+    end, bits = -(-count // lanes) * lanes, values.view(np.int32)
+    for place in range(np.uint64(count), np.uint64(end)):
+        values[place] = 0
+    # The values are dealt into lanes. More than `limit` lanes reach the floor, so only the few above it can stay.
+    for lane in range(np.uint64(lanes)):
+        tops[lane] = 0
+    for first in range(0, end, lanes):
+        for lane in range(np.uint64(lanes)):
+            level = np.int16(bits[np.uint64(first) + lane] >> _DROPPED_BITS)
+            levels[np.uint64(first) + lane], tops[lane] = level, max(tops[lane], level)
+    floor, above = _level_past(tops, lanes, limit), 0
+    for first in range(0, count, _WORD):
+        marks: int = byte_products.at_least(levels.ctypes.data + 2 * first, floor + 1)  # type: ignore[call-arg]
+        while marks:
+            chosen[above] = first + byte_products.lowest_bit(marks)  # type: ignore[call-arg]
+            marks, above = marks & (marks - 1), above + 1
+    for number in range(above):
+        tops[number] = levels[chosen[number]]
+    floor, kept = _level_past(tops, above, limit), 0
+    for number in range(above):
+        if tops[number] > floor:
+            chosen[kept] = chosen[number]
+            kept += 1
+    return kept
 
 
 @inline_kernel
@@ -197,5 +217,5 @@ def _level_past(levels: np.ndarray, count: int, limit: int) -> int:
         reaching, tried = np.int32(0), np.int16(found + step)
         for place in range(np.uint64(count)):
             reaching = np.int32(reaching + (levels[place] >= tried))
-        found, step = found + step * (reaching > limit), step // 2
+        found, step = found + (step if reaching > limit else 0), step // 2
     return found

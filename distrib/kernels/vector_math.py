@@ -29,7 +29,10 @@ def maximum(context: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def eight_places(context: Any, ids: Any, first: Any, shift: Any, most: Any) -> Any:
-    """Of int32 ids from `first` on, each less `shift`; or `most` where that is negative or larger."""
+    """Of int32 ids from `first` on, each less `shift`; or `most` where that is negative or larger.
+
+    In many virtual machines a load waits to learn where earlier stores go. With eight places known, it seldom waits.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data, kind = context.make_array(signature.args[0])(context, builder, arguments[0]).data, ir.IntType(32)

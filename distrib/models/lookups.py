@@ -24,10 +24,7 @@ def join(ids: Mapping[str, Tensor], fixed: bool, row_of_id: Index | None = None)
         return joined if row_of_id is None else row_of_id[joined], dict(ids)
     flat = np.concatenate([own.numpy() for own in ids.values()], axis=None, dtype=np.int64)
     distinct, places = gather.distinct(flat if row_of_id is None else row_of_id.array.take(flat))
-    found = {}
-    for name, own in ids.items():
-        found[name], places = torch.from_numpy(places[: own.numel()].reshape(own.shape)), places[own.numel() :]
-    return torch.from_numpy(distinct), found
+    return torch.from_numpy(distinct), _split(torch.from_numpy(places), ids)
 
 
 def read(rows: Tensor, places: Places) -> Mapping[str, Tensor | Picked]:

@@ -38,7 +38,6 @@ class Method(Scoring, torch.nn.Module):
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     needs_times: ClassVar[bool] = False
-    draws_slowly: ClassVar[bool] = False  # a third of a step or so; on the CPU other threads then draw ahead
     is_propagated = False  # whether the backbone mixes users and items; set before `tables` is called
 
     def __init__(self, options: Any, history: History) -> None:
@@ -65,6 +64,11 @@ class Method(Scoring, torch.nn.Module):
     def reads_times(self) -> bool:
         """Whether `rows.times` is filled."""
         return self.needs_times
+
+    @property
+    def draws_slowly(self) -> bool:
+        """Whether the draw is a third of a step or so. On the CPU, other threads then draw ahead."""
+        return False
 
     @cached_property
     def item_counts(self) -> Index:

@@ -21,7 +21,7 @@ class Readable(Protocol):
         """Those rows, on the device. All ranks call it together, each with its own rows."""
 
     def whole(self, table: str) -> np.ndarray | None:
-        """All rows, read-only, if every rank has them in one piece on the host."""
+        """All rows, read-only, if every rank has them in one piece on the host, and `read` needs no other rank."""
 
 
 @dataclass

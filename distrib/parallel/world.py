@@ -19,6 +19,7 @@ from distrib.errors import UserError
 from distrib.kernels import forms
 from distrib.parallel.allocator import naming_out_of_memory
 from distrib.parallel.rendezvous import fresh_store
+from distrib.resources import local_ranks
 
 Result = TypeVar("Result")
 
@@ -149,7 +150,7 @@ class World:
 def choose_device(wanted: str) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    local_size, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    local_size, found = local_ranks(), torch.cuda.device_count()
     if local_size > found:
         raise UserError(f"{local_size} rank(s) on this node need as many GPUs, and it has {found}; or add device=cpu")
     # Without a launcher, the program that calls us keeps its own choice of GPU.
@@ -168,7 +169,7 @@ def join(device: str = "auto", timeout: float = DEFAULT_TIMEOUT_SECONDS, kernels
 @contextmanager
 def _joined(device: str, timeout: float) -> Iterator[World]:
     size = int(os.environ.get("WORLD_SIZE", 1))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_size = local_ranks()
     world = World(choose_device(device), int(os.environ.get("RANK", 0)), size, local_size)
     if size == 1:
         try:

@@ -18,12 +18,14 @@ from torch import Tensor
 from distrib import files
 from distrib.files import Location
 from distrib.parallel.tables import Tables
+from distrib.resources import on_cores
 from distrib.runs import weights
 from distrib.runs.weights import Part
 
 PIECE_BYTES = 64 << 20
 # Small enough for S3 to copy, and for a node to fetch little more than the rows it needs.
 FILE_BYTES = 1 << 30
+_FILES_AT_ONCE = 3
 _NAMES = {getattr(torch, dtype): name for name, dtype in weights.DTYPES.items()}
 
 
@@ -73,8 +75,9 @@ class Share:
 
     def write(self, folder: Location, suffix: str = "") -> list[Part]:
         """Each file has an equal part of every table's rows."""
-        count, parts = max(1, math.ceil(self.nbytes / FILE_BYTES)), []
-        for number in range(count):
+        count = max(1, math.ceil(self.nbytes / FILE_BYTES))
+
+        def write_part(number: int) -> Part:
             tensors, ranges = dict(self._dense) if number == 0 else {}, {}
             for table, (start, stop) in self._ranges.items():
                 first, last = ((stop - start) * each // count for each in (number, number + 1))
@@ -83,8 +86,9 @@ class Share:
                     tensors[key] = self._rows[key]._replace(tensor=self._rows[key].tensor[first:last])
             name = f"rank-{self._rank:05}{f'-{number}' if number else ''}{suffix}.safetensors"
             size, sha256 = _write_file(folder / name, tensors)
-            parts.append(Part(name=name, bytes=size, sha256=sha256, rows=ranges))
-        return parts
+            return Part(name=name, bytes=size, sha256=sha256, rows=ranges)
+
+        return list(on_cores(write_part, range(count), _FILES_AT_ONCE))
 
 
 def _write_file(path: Location, tensors: Mapping[str, _Scaled]) -> tuple[int, str]:

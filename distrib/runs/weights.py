@@ -29,7 +29,7 @@ DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BOOL": "bool", 
 DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
 # Files that this process has written or checked, which it need not read again while they are unchanged.
-_intact: set[tuple[str, int, int, int]] = set()
+_intact: set[tuple[Any, ...]] = set()
 
 
 class Damaged(UserError):
@@ -145,9 +145,12 @@ class StoredWeights:
                 raise Damaged(f"{stored} is truncated or damaged: it has {size:,} bytes, not {part['bytes']:,}")
 
             def check(path: Path) -> None:
-                if _identity(path, part["sha256"]) not in _intact and _digest(path) != part["sha256"]:
+                written = _identity(path, part["sha256"])
+                # A copy over the file can keep its time of writing, but not that of its last change.
+                checked = (*written, path.stat().st_ctime_ns)
+                if _intact.isdisjoint([written, checked]) and _digest(path) != part["sha256"]:
                     raise Damaged(f"{stored} is damaged: its checksum does not match")
-                trust(path, part["sha256"])
+                _intact.add(checked)
 
             self._mapped[place] = _map(files.local_file(stored, part["sha256"], self, check))
         return self._mapped[place]

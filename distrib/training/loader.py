@@ -20,6 +20,8 @@ Prepared = TypeVar("Prepared")
 _MOST_WORKERS = 12
 # With fewer rows for a thread, handing the interpreter lock back and forth costs more than the thread saves.
 _ROWS_A_THREAD, _ROWS_A_WORKER = 512, 4096
+# From this many rows, two cores do better to share both the draw and the step than to take one each.
+_ROWS_SHARED_WELL = 16384
 
 
 def share_cores(world: World, num_rows: int, workers: int | None, model: Model) -> tuple[int, int]:
@@ -30,7 +32,7 @@ def share_cores(world: World, num_rows: int, workers: int | None, model: Model) 
     whole_tables = model.backbone.propagates
     threads = min(torch.get_num_threads(), cores if whole_tables else max(1, num_rows // _ROWS_A_THREAD))
     if workers is None and model.method.draws_slowly and not whole_tables:
-        workers = min(max(1, min(threads, cores) // 3), cores - 1, _MOST_WORKERS)
+        workers = min(max(min(threads, cores) // 3, int(num_rows < _ROWS_SHARED_WELL)), cores - 1, _MOST_WORKERS)
     if workers is None:
         # Loading is about a tenth of a step's work, so it needs a core of its own where the step has many.
         workers = int(num_rows >= _ROWS_A_WORKER and (cores > threads or cores >= 6))

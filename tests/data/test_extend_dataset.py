@@ -12,7 +12,7 @@ from support import all_histories, popshift
 
 import distrib
 from distrib.data import batches
-from distrib.data.build import parent
+from distrib.data.build import indexes, parent
 from distrib.data.build.extend import extend
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
@@ -38,8 +38,12 @@ def rated_log(seed, first_day, days, rows, ids, timed=True):
 
 
 @pytest.mark.parametrize("repeats, timed", [(False, True), (True, True), (False, False), (True, False)])
+@pytest.mark.usefixtures("several_cores")
 def test_nights_add_rows_link_the_old_files_and_know_their_input_again(repeats, timed, tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "PILE_ROWS", 150)
+    # The first dataset is held in memory, and the last is not.
+    monkeypatch.setattr(batches, "MOST_HELD", 450)
+    monkeypatch.setattr(indexes, "_MERGED_AT_ONCE", 150)
     logs = [
         rated_log(0, 0, 50, 400, 150, timed),
         rated_log(1, 50, 1, 100, 200, timed),
@@ -119,6 +123,31 @@ def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):
         # The first user has no other like.
         assert after.ids("item").take(all_histories(history).items).to_pylist() == [1, 2, 3]
         assert all_histories(history).lengths.tolist() == [1, 1, 1]
+
+
+def test_a_history_takes_no_like_dislike_or_weight_from_a_later_split(tmp_path):
+    header, options = "user,item,rating,amount,time\n", ["split=none", "min_rating=3", "columns.weight=amount"]
+    rows = "".join(f"1,{item},5,{amount},{LATER + item}\n" for item, amount in ((1, 2), (2, 1), (3, 1), (4, 1)))
+    old = from_text(tmp_path, header + rows, *options)
+    later = f"1,1,5,1,{LATER + 11}\n1,2,1,1,{LATER + 12}\n1,3,5,2,{LATER + 13}\n2,4,5,1,{LATER + 14}\n"
+    new = extended(old, tmp_path, header + later).dataset
+
+    def found(splits):
+        histories = History(new, splits).of_users(np.array([1, 0, -1]))
+        weights = (histories.weights / histories.weights.min()).round(3)
+        return histories.lengths.tolist(), new.ids("item").take(histories.items).to_pylist(), weights.tolist()
+
+    assert found(["train", "new"]) == ([1, 3, 0], [4, 4, 1, 3], [1, 1, 2, 2])
+    assert found(["train"]) == ([0, 4, 0], [1, 2, 3, 4], [2, 1, 1, 1])
+
+
+def test_histories_are_not_read_from_a_dataset_that_took_the_place_of_their_own(tmp_path):
+    history = History(built(tmp_path / "old", shop_log(users=5, items=5, rows=50)), ["train"])
+    other = built(tmp_path / "new", shop_log(users=30, items=20, rows=600))
+    shutil.rmtree(history.dataset.path)
+    other.path.rename(history.dataset.path)
+    with pytest.raises(UserError, match="has been replaced"):
+        all_histories(history)
 
 
 def test_without_repeats_a_pair_counts_once_over_all_splits_and_nights(tmp_path):

@@ -308,6 +308,9 @@ def test_outside_ids_find_their_codes(tmp_path):
     assert codes_of(pa.array(["007", "7", "a, b"]), [*ids, 7]).tolist() == [1, 0, 2, -1, 1]
     assert codes_of(pa.array([5, 7]), np.array([7, 6], np.int32)).tolist() == [1, -1]
     assert codes_of(pa.array([5, 7]), []).tolist() == []
+    many, few = pa.array(range(100, 0, -1)), ["99", "x", "99", "007", "0"]
+    assert codes_of(many, few).tolist() == [1, -1, 1, -1, -1]
+    assert codes_of(many, few, loosely=True).tolist() == [1, -1, 1, 93, -1]
     with pytest.raises(UserError, match="line 2"):
         read_ids(write(tmp_path / "long.txt", "1\n" + "x" * 5000))
 

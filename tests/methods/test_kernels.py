@@ -1,7 +1,9 @@
 """Each numba form against the tensor form that defines it."""
 
 import importlib
+import os
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -162,6 +164,37 @@ def test_adagrad_sums_repeats_before_it_steps():
     torch.testing.assert_close(rows, update.weights[ids])
     torch.testing.assert_close(accumulators, 1 + totals[ids].square().mean(1))
     torch.testing.assert_close(accumulators, update.accumulators[ids])
+
+
+_PRODUCTS = """
+import numba, numpy as np
+from distrib.kernels.matrices import multiply, padded
+
+@numba.njit
+def product_of(product, left, right, shape, is_turned, adds):
+    multiply((product, 1), (left, 2), (right, 3), shape, is_turned, adds)
+
+def held(values, skipped, dtype):
+    room = padded(skipped + len(values) + 1, values.shape[1], dtype=dtype)
+    room[skipped:-1, : values.shape[1]] = values
+    return room
+
+random = np.random.default_rng(0)
+for dtype in (np.float32, np.float64):
+    for rows, length, columns in ((1, 1, 1), (13, 7, 5), (8, 64, 33), (50, 3, 128)):
+        for is_turned, adds in ((False, False), (True, True), (False, True)):
+            shapes = (rows, columns), (rows, length), (length, columns)
+            before, left, right = (random.integers(-9, 9, shape) for shape in shapes)
+            product = held(before, 1, dtype)
+            factors = held(left.T if is_turned else left, 2, dtype), held(right, 3, dtype)
+            product_of(product, *factors, (rows, length), is_turned, adds)
+            assert np.array_equal(product, held(left @ right + adds * before, 1, dtype))
+"""
+
+
+@pytest.mark.parametrize("target", [{}, {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}], ids=["own", "plain"])
+def test_small_matrices_are_multiplied_on_any_processor(target):
+    subprocess.run([sys.executable, "-c", _PRODUCTS], env=os.environ | target, check=True)
 
 
 def test_an_error_in_a_task_reaches_the_caller():

@@ -60,28 +60,35 @@ def tastes(ids):
 
 
 @pytest.mark.parametrize("limit", [1, 7, 60])
-def test_both_forms_keep_a_sums_largest_entries(limit, monkeypatch):
+@pytest.mark.parametrize("count", [50, 700, 5000])
+def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
+    """With few ids the kernel passes over all of them, and with many it meets the entries again."""
     monkeypatch.setattr(strongest, "_ENTRIES_AT_ONCE", 100)
     random, offsets = np.random.default_rng(limit), np.array([0, 0, 1, 9, 9, 40, 44])
-    ids = random.integers(-1, 50, 240, np.int32)
-    # Whole numbers, so that sums tie, and are exact in any order.
-    values = (random.integers(1, 4, 240) * (ids >= 0)).astype(np.float32)
-    starts, weights = 12 * random.integers(20, size=44), random.integers(3, size=44).astype(np.float32)
-    parts = strongest.Parts(offsets, starts, starts + 12, weights, random.integers(-50, 50, 44).clip(min=-1))
-    expected = np.zeros((6, 51))
+    ids = random.integers(-1, count, 420, np.int32)
+    ids[-3:] = count - 1, -1, 0
+    # Small whole numbers, so that sums are exact in any order, and only equal ones share a level.
+    values = (random.integers(1, 4, 420) * (ids >= 0)).astype(np.float32)
+    starts, weights = 21 * random.integers(20, size=44), random.integers(3, size=44).astype(np.float32)
+    starts[0], weights[0] = 21 * 19, 1
+    parts = strongest.Parts(offsets, starts, starts + 21, weights, np.where(weights == 2, ids[starts], -1))
+    expected = np.zeros((6, count + 1))
     for row, sums in enumerate(expected):
         own = slice(offsets[row], offsets[row + 1])
         for start, weight in zip(starts[own], weights[own], strict=True):
-            np.add.at(sums, ids[start : start + 12], weight * values[start : start + 12])
+            np.add.at(sums, ids[start : start + 21], weight * values[start : start + 21])
         sums[parts.left_out[own]] = 0
         sums[sums <= np.sort(np.append(sums, np.zeros(limit)))[-limit - 1]] = 0
     for found_ids, found in (
-        map(torch.from_numpy, strongest.on_host(parts, ids, values, 50, limit)),
-        strongest.on_device(parts, torch.from_numpy(ids), torch.from_numpy(values), 50, limit),
+        map(torch.from_numpy, strongest.on_host(parts, ids, values, count, limit)),
+        map(torch.from_numpy, strongest.on_host(parts, ids + 1000, values, count, limit, id_shift=1000)),
+        strongest.on_device(parts, torch.from_numpy(ids), torch.from_numpy(values), count, limit),
     ):
-        np.testing.assert_array_equal(torch.zeros(6, 51).scatter_add(1, found_ids.long() % 51, found), expected)
+        whole = torch.zeros(6, count + 1).scatter_add(1, found_ids.long() % (count + 1), found)
+        np.testing.assert_array_equal(whole, expected)
 
 
+@pytest.mark.usefixtures("several_cores")
 def test_the_neighbours_follow_their_formula_in_any_shard(shop_run, monkeypatch):
     monkeypatch.setattr(neighbours, "WINDOW", 4)
     monkeypatch.setattr(neighbours, "_WINDOWS_AT_ONCE", 1500)

@@ -28,6 +28,18 @@ def test_importing_and_preparing_load_no_torch(log, tmp_path):
     subprocess.run([sys.executable, "-c", program, log], cwd=tmp_path, check=True)
 
 
+def test_a_command_loads_no_pandas_and_leaves_it_and_the_collector_working(cosine_run, tmp_path):
+    program = """if True:
+        import gc, sys, distrib.cli
+        distrib.cli.main(["recommend", f"run={sys.argv[1]}", "out=top.parquet"])
+        assert "pandas" not in sys.modules and gc.isenabled()
+        import pandas
+        assert distrib.load(sys.argv[1]).recommend_many().to_pandas().equals(pandas.read_parquet("top.parquet"))
+        assert gc.isenabled()
+    """
+    subprocess.run([sys.executable, "-c", program, cosine_run.path], cwd=tmp_path, check=True)
+
+
 def test_every_public_name_loads_and_prepare_types_every_option():
     assert all(getattr(distrib, name) for name in distrib.__all__) and not hasattr(distrib, "nothing")
     assert api.PrepareKeywords.__annotations__.keys() == {field.name for field in dataclasses.fields(SplitOptions)}

@@ -65,7 +65,7 @@ class RobustOptions(EmbeddingOptions):
 
 class Robust(Blended, Method):
     Options = RobustOptions
-    ranks_by_history = ranks_new_items = draws_slowly = True
+    ranks_by_history = ranks_new_items = True
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)
@@ -85,6 +85,10 @@ class Robust(Blended, Method):
     @property
     def reads_times(self) -> bool:
         return self.history.dataset.has_times
+
+    @property
+    def draws_slowly(self) -> bool:
+        return self.reads_times
 
     def tables(self) -> list[Table]:
         frozen: dict[str, Any] = {"dim": 2 * self.options.neighbours, "init_std": 0, "frozen": True, "by_name": True}

@@ -75,12 +75,11 @@ def summed(
     width = rows.shape[1] // 2
     left_out = np.where(is_warm & (not with_own), histories.items, -1)
     parts = strongest.Parts(histories.offsets, places * width, (places + 1) * width, weights * is_warm, left_out)
-    ids = (rows[:, :width].view(torch.int32) - ID_SHIFT).clamp_(-1, num_items - 1).ravel()
-    values = rows[:, width:].ravel()
-    if use_numba(rows):
-        best_ids, sums = strongest.on_host(parts, ids.numpy(), values.numpy(), num_items, limit)
-        return torch.from_numpy(best_ids), torch.from_numpy(sums)
-    return strongest.on_device(parts, ids, values, num_items, limit)
+    ids, values = rows[:, :width].view(torch.int32).ravel(), rows[:, width:].ravel()
+    if not use_numba(rows):
+        return strongest.on_device(parts, (ids - ID_SHIFT).clamp_(-1, num_items - 1), values, num_items, limit)
+    best_ids, sums = strongest.on_host(parts, ids.numpy(), values.numpy(), num_items, limit, ID_SHIFT)
+    return torch.from_numpy(best_ids), torch.from_numpy(sums)
 
 
 def _entries(history: History, half_life: float | None) -> tuple[np.ndarray, Batch]:
