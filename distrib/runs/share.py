@@ -25,7 +25,7 @@ from distrib.runs.weights import Part
 PIECE_BYTES = 64 << 20
 # Small enough for S3 to copy, and for a node to fetch little more than the rows it needs.
 FILE_BYTES = 1 << 30
-_FILES_AT_ONCE = 3
+FILES_AT_ONCE = 3
 _NAMES = {getattr(torch, dtype): name for name, dtype in weights.DTYPES.items()}
 
 
@@ -88,7 +88,7 @@ class Share:
             size, sha256 = _write_file(folder / name, tensors)
             return Part(name=name, bytes=size, sha256=sha256, rows=ranges)
 
-        return list(on_cores(write_part, range(count), _FILES_AT_ONCE))
+        return list(on_cores(write_part, range(count), FILES_AT_ONCE))
 
 
 def _write_file(path: Location, tensors: Mapping[str, _Scaled]) -> tuple[int, str]:

@@ -24,7 +24,7 @@ from distrib.parallel.placement import (
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
 from distrib.runs.options import TrainOptions
-from distrib.runs.share import PIECE_BYTES
+from distrib.runs.share import FILES_AT_ONCE, PIECE_BYTES
 from distrib.training import settings
 from distrib.training.checkpoints import MOST_COPIED_BYTES
 
@@ -87,7 +87,7 @@ def estimate(
     held = [_held(specs, shardings, num_ranks, rank) for rank in {0, *(each.rank for each in shardings.values())}]
     tables, host_tables = map(max, zip(*held, strict=True))
     owned = sum(rows_per_rank(spec.num_rows, num_ranks) * (spec.dim + 1) for spec in specs) * _FLOAT
-    saving = owned if owned <= MOST_COPIED_BYTES else PIECE_BYTES
+    saving = owned if owned <= MOST_COPIED_BYTES else FILES_AT_ONCE * PIECE_BYTES
     needs = workload.needs(num_ranks)
     indexes = needs.index_bytes + sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
     step = _step_floats(workload, needs, placement, num_ranks)
