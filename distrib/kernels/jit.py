@@ -62,7 +62,15 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
 class _Cache(FunctionCache):
     """numba's own sets up the whole compiler before it loads anything, which takes a fifth of a second."""
 
+    wait: Callable[[], object] | None = None  # for another process that is compiling this kernel
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(Path(self.cache_path).glob(f"*.{self._py_func.__qualname__}-*.nbi"))
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
+        if self.wait:
+            self.wait()
         rtsys.initialize(target_context)
         with self._guard_against_spurious_io_errors():
             return self._load_overload(sig, target_context)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distrib.kernels import gather, team
+from distrib.kernels.ahead import SlowKernel
 from distrib.kernels.cache_hints import ROWS_AHEAD, will_read
 from distrib.kernels.forms import array_of, with_gradients
 from distrib.kernels.gather import Picked
@@ -272,3 +273,11 @@ def _differentiate(
             for column in range(count):
                 through = column_totals[term, column] * column_scales[term, column] * column_scales[term, column]
                 by_inner[halves[half, _NEGATIVE], column] -= through
+
+
+def _example() -> None:
+    part, ones = Picked(torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int64)), torch.ones(1, 1, 1)
+    weighted_sum([part], (Term(1.0, (0,), (0,), (0,)),), Logits(1.0, ones.bool(), ones[0], ones), ones[0])
+
+
+SLOW = SlowKernel(_pass, _example)

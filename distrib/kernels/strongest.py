@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distrib.kernels import byte_products
+from distrib.kernels.ahead import SlowKernel
 from distrib.kernels.cache_hints import prefetch, will_read
 from distrib.kernels.jit import inline_kernel, kernel, piece
 from distrib.kernels.vector_math import eight_places
@@ -219,3 +220,11 @@ def _level_past(levels: np.ndarray, count: int, limit: int) -> int:
             reaching = np.int32(reaching + (levels[place] >= tried))
         found, step = found + (step if reaching > limit else 0), step // 2
     return found
+
+
+def _example() -> None:
+    one = np.ones(1, np.float32)
+    on_host(Parts(np.arange(2), np.array([0]), np.array([1]), one, np.array([-1])), np.zeros(1, np.int32), one, 1, 1)
+
+
+SLOW = SlowKernel(_sum, _example)

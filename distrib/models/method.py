@@ -12,6 +12,8 @@ from torch.nn.functional import normalize
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.rows import Rows
+from distrib.kernels import softmax_numba
+from distrib.kernels.ahead import SlowKernel
 from distrib.kernels.index import Index
 from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
@@ -38,6 +40,7 @@ class Method(Scoring, torch.nn.Module):
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     needs_times: ClassVar[bool] = False
+    slow_kernels: ClassVar[tuple[SlowKernel, ...]] = ()  # that its first run on a CPU will need
     is_propagated = False  # whether the backbone mixes users and items; set before `tables` is called
 
     def __init__(self, options: Any, history: History) -> None:
@@ -125,6 +128,8 @@ class CosineOptions(EmbeddingOptions):
 
 class CosineMethod(Method):
     """Trains against shared negatives and ranks by cosine / τ."""
+
+    slow_kernels = (softmax_numba.SLOW,)
 
     def tables(self) -> list[Table]:
         return self.encoder()

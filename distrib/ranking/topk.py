@@ -16,7 +16,7 @@ from distrib.models.scoring import Link, PairTerms
 MARGIN = 12
 TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
 _FEWEST_USERS_IN_TILE, _GROUP = 256, 32
-_SCANNED_USERS = 256
+_SCANNED_USERS = 1024
 
 # The rows, columns and values of pair terms.
 Entries = tuple[Tensor, Tensor, Tensor]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from distrib import resources
 from distrib.data.history import History
 from distrib.data.rows import Layout, Rows
 from distrib.kernels import adagrad, forms, gather, hop, jit, pair_dots, team, threads
@@ -222,3 +223,26 @@ def test_a_cached_kernel_does_not_outlive_a_change_in_what_it_inlines(tmp_path, 
         return whole(), whole.stats.cache_hits.total()
 
     assert [install_and_run(answer) for answer in (1, 1, 2)] == [(1, 0), (1, 1), (2, 0)]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or resources.cores_per_rank(1) < 2, reason="nothing is compiled ahead")
+def test_a_slow_kernel_is_compiled_by_another_process_the_first_time(tmp_path):
+    (tmp_path / "first.py").write_text(
+        """if True:
+        import multiprocessing
+        from distrib.kernels import ahead, jit
+
+        @jit.kernel
+        def twice(number): return 2 * number
+
+        @jit.kernel
+        def unlucky(number): return number
+
+        with ahead.compiling([ahead.SlowKernel(twice, lambda: twice(1)), ahead.SlowKernel(unlucky, lambda: 1 / 0)]):
+            started = bool(twice._cache.wait)
+            print(started, twice(4), unlucky(5), twice.stats.cache_hits.total(), unlucky.stats.cache_hits.total())
+        assert not multiprocessing.active_children()
+        """
+    )
+    runs = [subprocess.run([sys.executable, tmp_path / "first.py"], capture_output=True, text=True) for _ in range(2)]
+    assert [(run.stdout, run.stderr) for run in runs] == [("True 8 5 1 0\n", ""), ("False 8 5 1 1\n", "")]

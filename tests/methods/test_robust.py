@@ -187,6 +187,12 @@ def test_the_lists_are_the_best_by_the_weighted_signals(name, kernels, request):
     assert used.all() if name == "shop_run" else used.sum() == 4
 
 
+def test_what_is_compiled_ahead_is_what_a_run_needs(plain_run, shop_run):
+    for kernel, example in plain_run.model("served").method.slow_kernels:
+        example()
+        assert len(kernel.signatures) == 1
+
+
 def test_calibration_finds_planted_weights_and_keeps_those_that_it_cannot_tell():
     torch.manual_seed(0)
     found, planted, prior = torch.randn(3000, 30, 3), torch.tensor([2.0, -1.0, 0.0]), torch.tensor([0.5, 0.5, 0.7])
