@@ -64,12 +64,19 @@ def code_of(job: str, log: Path, day: Path) -> str:
 
 
 def timed(python: str, code: str, folder: Path, cache: Path | None, repeats: int = 0) -> dict[str, Any]:
-    """One run under the stopwatch gives the parts. It slows that run a little, so any `repeats` give the time."""
+    """One run under the stopwatch gives the parts. Its thread slows that run, so any `repeats` give the time.
+
+    Each starts without what the others wrote, compiled kernels included.
+    """
     shares, environment = folder / "shares.json", os.environ | ({"NUMBA_CACHE_DIR": str(cache)} if cache else {})
     shares.write_text("{}")
-    seconds, before = [], set(folder.iterdir())
+
+    def present() -> set[Path]:
+        return {*folder.iterdir(), *(cache.glob("*/*") if cache else ())}
+
+    seconds, before = [], present()
     for arguments in [[str(_STOPWATCH), str(shares), code], *[["-c", code]] * repeats]:
-        for written in set(folder.iterdir()) - before:
+        for written in present() - before:
             files.remove(written)
         started = time.perf_counter()
         ended = subprocess.run([python, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
@@ -99,7 +106,7 @@ def measure(
             if job.endswith("update") and not (folder / "before").exists():
                 cut_last_day(log, folder)
                 timed(python, "import distrib; distrib.train('past.parquet', 'before')", folder, cache)
-            found[f"{job}, {state}"] = timed(python, code_of(job, log, day), work, cache, repeats * (state == "warm"))
+            found[f"{job}, {state}"] = timed(python, code_of(job, log, day), work, cache, repeats)
         shutil.rmtree(work)
     return found
 
@@ -110,7 +117,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[*_COMMANDS, *_CALLS, *_FLOOR])
     parser.add_argument("--cold", action="store_true", help="also time the first log with nothing compiled")
     parser.add_argument("--against", help="the Python of another installation")
-    parser.add_argument("--repeats", type=int, default=3, help="warm runs, of which the median counts")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each job, of which the median counts")
     parser.add_argument("--train", nargs="+", default=[], help="more options for the train command")
     given = parser.parse_args()
     _COMMANDS["train"] = " ".join([_COMMANDS["train"], *given.train])

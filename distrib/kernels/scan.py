@@ -26,15 +26,18 @@ _HIDDEN = -32768
 
 
 def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, Arrays]:
-    """Each item's place in the scan, and the items as `scan` takes them. Among like ones, the commoner come first."""
-    lengths = np.rint(4 * np.log2(np.einsum("ij,ij->i", vectors, vectors) + 1e-30))
-    order = np.lexsort((counts, lengths, scale, bias))[::-1].copy()
+    """Each item's place in the scan, and the items as `scan` takes them. The order decides only its speed."""
+    likelihood = next((each for each in (bias, scale) if each.min() < each.max()), None)
+    if likelihood is None:
+        # Among vectors of about one length, the commoner come first.
+        likelihood = np.rint(4 * np.log2(np.einsum("ij,ij->i", vectors, vectors) + 1e-30)) + counts / (counts.max() + 1)
+    order = np.argsort(-likelihood)
     places, scale, bias = np.empty(len(order), np.int32), scale[order], bias[order]
     places[order] = np.arange(len(order))
     starts = np.arange(0, len(order), TILE)
     tiles = np.empty((2, len(starts), 6))
     own, onward = tiles
-    own[:, _BIAS], own[:, _MOST_SCALE] = bias[starts], np.maximum.reduceat(scale, starts)
+    own[:, _BIAS], own[:, _MOST_SCALE] = np.maximum.reduceat(bias, starts), np.maximum.reduceat(scale, starts)
     own[:, _LEAST_SCALE] = np.minimum.reduceat(scale, starts)
     shape = (len(starts), TILE // ITEMS, -(-vectors.shape[1] // 2), ITEMS, 2)
     # A load that straddles two cache lines costs double.

@@ -1,10 +1,12 @@
 """How popularity moved in the log. Rows are streamed, so memory follows the number of ids."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from distrib.data.batches import take
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import TAIL, History
 from distrib.report.examples import item_names
@@ -81,27 +83,31 @@ def cohorts(dataset: Dataset, splits: Sequence[str]) -> Cohorts | None:
     if not dataset.has_times or total < PERIODS * _FEWEST_ROWS_A_PERIOD:
         return None
 
-    def numbered() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    edges = -(-np.arange(PERIODS + 1) * total // PERIODS)
+    middles = (2 * np.arange(PERIODS) + 1) * total // (2 * PERIODS)
+
+    def halves(parity: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """In pieces: a period, the items of its even or odd rows, and any median times."""
         start = 0
         for rows in dataset.rows(splits, ["item", "time", "liked"]):
-            items = rows["item"][rows["liked"]]
-            yield start + np.arange(len(items)), items, rows["time"][rows["liked"]]
-            start += len(items)
+            rows = take(rows, rows.pop("liked"))
+            bounds, own = (edges - start).clip(0, len(rows["item"])), middles - start
+            for period, (first, stop) in enumerate(pairwise(bounds)):
+                middle = slice(*np.clip([own[period], own[period] + 1], first, stop))
+                yield period, rows["item"][first + (start + first + parity) % 2 : stop : 2], rows["time"][middle]
+            start += len(rows["item"])
 
-    counts = np.zeros((len(COHORT_PERIODS), dataset.num_items), np.int64)
-    middles, times = (2 * np.arange(PERIODS) + 1) * total // (2 * PERIODS), []
-    for numbers, items, row_times in numbered():
-        times.append(row_times[np.isin(numbers, middles)])
-        for own, period in zip(counts, COHORT_PERIODS, strict=True):
-            np.add.at(own, items[(numbers % 2 == 0) & (numbers * PERIODS // total == period)], 1)
+    counts, times = np.zeros((len(COHORT_PERIODS), dataset.num_items), np.int64), []
+    for period, items, middle in halves(0):
+        times.append(middle.copy())
+        if period in COHORT_PERIODS:
+            np.add.at(counts[COHORT_PERIODS.index(period)], items, 1)
     size = min(max(round(_COHORT_SHARE * dataset.num_items), _SMALLEST_COHORT), -(-dataset.num_items // 3))
     members = np.zeros(counts.shape, bool)
     np.put_along_axis(members, np.argsort(-counts, axis=1, kind="stable")[:, :size], True, axis=1)
     members &= counts > 0
     taken, sizes = np.zeros((len(COHORT_PERIODS), PERIODS)), np.zeros(PERIODS)
-    for numbers, items, _ in numbered():
-        odd = numbers % 2 == 1
-        periods = numbers[odd] * PERIODS // total
-        sizes += np.bincount(periods, minlength=PERIODS)
-        taken += [np.bincount(periods, own[items[odd]], minlength=PERIODS) for own in members]
+    for period, items, _ in halves(1):
+        sizes[period] += len(items)
+        taken[:, period] += np.count_nonzero(members.take(items, axis=1), axis=1)
     return Cohorts(size, np.concatenate(times), taken / sizes)
