@@ -230,7 +230,13 @@ def joined_lists(
 ) -> tuple[np.ndarray, Batch]:
     """The offsets and the `mapped` rows of some lists, from their lengths and rows in parts."""
     lengths: list[np.ndarray] = []
-    rows = mapped((lengths.append(own) or rows for own, rows in parts), types, most_rows)  # type: ignore[func-returns-value]
+
+    def noted() -> Iterator[Batch]:
+        for own, rows in parts:
+            lengths.append(own)
+            yield rows
+
+    rows = mapped(noted(), types, most_rows)
     return offsets_of(np.concatenate(lengths)), rows
 
 

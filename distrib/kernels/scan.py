@@ -2,6 +2,7 @@
 
 With û and v̂ the rounded vectors, u·v − û·v̂ = u·(v − v̂) + (u − û)·v̂, and Cauchy–Schwarz bounds both terms. Items are
 scanned in tiles, the likeliest first, and a user skips one whose longest vector and largest bias cannot make the list.
+Once no later tile can, only the user's pair terms are still looked at.
 """
 
 import numpy as np
@@ -72,7 +73,7 @@ def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
             columns[row, place], scores[row, place] = -1, -np.inf
     for tile in range(tiles.shape[1]):
         step, norm, error = tiles[_OWN, tile, _STEP], tiles[_OWN, tile, _NORM], tiles[_OWN, tile, _ERROR]
-        ahead = tile + _TILES_AHEAD
+        onward_norm, ahead = tiles[_ONWARD, tile, _NORM], tile + _TILES_AHEAD
         if count == 1 and ahead < tiles.shape[1]:
             # Among many users, one has usually brought an item's vector into the cache for the next.
             for term in range(starts[ahead], starts[ahead + 1]):
@@ -85,9 +86,7 @@ def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
                 floor = (needed - _slack(about, row, norm, error)) / (about[row, _STEP] * step) - 1
                 active[held], floors[held] = row, min(floor, 32767.0) if floor > _HIDDEN + 1 else _HIDDEN + 1.0
                 held += 1
-            elif about[row, _NORM] * tiles[_ONWARD, tile, _NORM] < _least_dot(
-                scores[row, 0], tiles, _ONWARD, tile, link
-            ):
+            elif about[row, _NORM] * onward_norm < _least_dot(scores[row, 0], tiles, _ONWARD, tile, link):
                 continue
             alive[num_alive] = row
             num_alive += 1

@@ -106,9 +106,8 @@ def merge_indexes(
 
     def merge_by_item(writer: _IndexWriter) -> None:
         lengths = np.sum([np.diff(index.item_offsets) for index in indexes], axis=0)
-        for items in filter(
-            len, np.split(np.arange(len(lengths), dtype=np.int32), even_edges(lengths, _MERGED_AT_ONCE))
-        ):
+        edges = even_edges(lengths, _MERGED_AT_ONCE)
+        for items in filter(len, np.split(np.arange(len(lengths), dtype=np.int32), edges)):
             rows = joined([_counted_of(index, items) for index in indexes])
             rows = take(rows, rows["item"].argsort(kind="stable"))
             if "time" in rows and ((rows["time"][1:] < rows["time"][:-1]) & (np.diff(rows["item"]) == 0)).any():

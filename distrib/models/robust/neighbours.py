@@ -49,10 +49,8 @@ def table_rows(
 
     def sums(first: int, bounds: np.ndarray, found: np.ndarray, some: slice) -> tuple[int, np.ndarray]:
         bounds, first = bounds[some.start : some.stop + 1], first + some.start
-        found, sources = (
-            found[bounds[0] : bounds[-1]],
-            np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds)),
-        )
+        found = found[bounds[0] : bounds[-1]]
+        sources = np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds))
         starts, by_window = found["start"], found["weight"] * by_source.take(sources)
         parts = strongest.Parts(bounds - bounds[0], starts, starts + found["length"], by_window, sources)
         ids, values = strongest.on_host(parts, entries["item"], entries["value"], history.num_items, width)
