@@ -141,8 +141,8 @@ class BuyAgain:
         """For each liked row of these users: its user's place, its item and its decayed weight."""
         history = self.history
         own = history.of_users(users)
-        rows, items = np.repeat(np.arange(len(users)), np.diff(own.offsets)), own.items.astype(np.int64)
-        weights = np.ones(len(rows)) if own.weights is None else own.weights.astype(np.float64)
+        rows, items = own.owners, own.items.astype(np.int64)
+        weights = own.weights_or_ones.astype(np.float64)
         if self._half_life and own.times is not None:
             halvings = (history.end_time - own.times) / (self._half_life * NANOSECONDS)
             # However old it is, an item of the user's own stays above 0, and so before the rest.

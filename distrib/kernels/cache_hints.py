@@ -1,7 +1,10 @@
-"""Hints that start loading memory before a kernel reads it, so that the misses of scattered reads overlap."""
+"""The processor's cache: aligned arrays, and hints that load memory ahead, so that scattered reads' misses overlap."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -12,6 +15,13 @@ CACHE_LINE = 64
 ROWS_AHEAD = 32
 _MOST_BYTES = 8 * CACHE_LINE  # the processor follows a longer run by itself
 _READ, _KEEP_CLOSE, _DATA = 0, 3, 1
+
+
+def aligned(shape: Sequence[int], dtype: type) -> np.ndarray:
+    """An empty array that begins on a cache line. A load that straddles two costs double."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 @intrinsic

@@ -125,10 +125,8 @@ class _Bags(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         rows, *saved = ctx.saved_tensors
-        bags, total = (
-            list(zip(saved[::2], saved[1::2], gradients, strict=True)),
-            torch.empty(rows.shape, dtype=rows.dtype),
-        )
+        bags = list(zip(saved[::2], saved[1::2], gradients, strict=True))
+        total = rows.new_empty(rows.shape)
         arrays = [[*map(array_of, bag)] for bag in bags]
 
         def spread(sums: np.ndarray, low: int, high: int) -> None:

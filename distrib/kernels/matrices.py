@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from distrib.kernels.cache_hints import CACHE_LINE
+from distrib.kernels.cache_hints import aligned
 from distrib.kernels.processor import HAS_AVX512, VECTOR_BYTES
 
 # A block of the product stays in registers: this many rows of two vectors.
@@ -22,9 +22,9 @@ _BLOCK_BYTES = 2 * VECTOR_BYTES
 def padded(*shape: int, dtype: type = np.float32) -> np.ndarray:
     """Zeros for `multiply`: aligned, and with the last axis rounded up to whole blocks."""
     size = np.dtype(dtype).itemsize
-    shape = (*shape[:-1], -(-shape[-1] * size // _BLOCK_BYTES) * _BLOCK_BYTES // size)
-    room = np.zeros(np.prod(shape) * size + CACHE_LINE, np.uint8)
-    return room[-room.ctypes.data % CACHE_LINE :][: len(room) - CACHE_LINE].view(dtype).reshape(shape)
+    zeros = aligned((*shape[:-1], -(-shape[-1] * size // _BLOCK_BYTES) * _BLOCK_BYTES // size), dtype)
+    zeros.fill(0)
+    return zeros
 
 
 @intrinsic

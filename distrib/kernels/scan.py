@@ -9,7 +9,7 @@ import numpy as np
 
 from distrib.kernels import byte_products
 from distrib.kernels.byte_products import ITEMS, MOST_ITEM_LEVEL, MOST_USER_LEVEL, OFFSET, USERS
-from distrib.kernels.cache_hints import will_read
+from distrib.kernels.cache_hints import aligned, will_read
 from distrib.kernels.jit import float_kernel, inline_kernel, kernel
 
 Arrays = tuple[np.ndarray, ...]
@@ -41,9 +41,7 @@ def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.nd
     own[:, _BIAS], own[:, _MOST_SCALE] = np.maximum.reduceat(bias, starts), np.maximum.reduceat(scale, starts)
     own[:, _LEAST_SCALE] = np.minimum.reduceat(scale, starts)
     shape = (len(starts), TILE // ITEMS, -(-vectors.shape[1] // 2), ITEMS, 2)
-    # A load that straddles two cache lines costs double.
-    room = np.empty(np.prod(shape) + 64, np.uint8)
-    levels = room[-room.ctypes.data % 64 :][: np.prod(shape)].reshape(shape)
+    levels = aligned(shape, np.uint8)
     _pack_items(vectors, order, np.zeros((TILE, 2 * shape[2]), np.int8), levels, own)
     onward[::-1] = np.maximum.accumulate(own[::-1])
     onward[::-1, _LEAST_SCALE] = np.minimum.accumulate(own[::-1, _LEAST_SCALE])

@@ -1,6 +1,5 @@
 """`parallel=ddp`: every rank holds every table, and ranks exchange only the touched rows' ids and gradients."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from distrib.errors import UserError
 from distrib.kernels import adagrad, gather, team
 from distrib.kernels.adagrad import Update
-from distrib.kernels.cache_hints import CACHE_LINE
+from distrib.kernels.cache_hints import aligned
 from distrib.kernels.forms import use_numba
 from distrib.models.table import Table
 from distrib.parallel.tables import Shard, Tables
@@ -123,6 +122,4 @@ def _empty(device: torch.device, *shape: int) -> Tensor:
     if device.type != "cpu":
         return torch.empty(shape, device=device)
     # NumPy asks Linux for huge pages and PyTorch does not. Scattered rows of a large table are read faster from them.
-    size = 4 * math.prod(shape)
-    raw = np.empty(size + CACHE_LINE, np.uint8)
-    return torch.from_numpy(raw[-raw.ctypes.data % CACHE_LINE :][:size].view(np.float32).reshape(shape))
+    return torch.from_numpy(aligned(shape, np.float32))

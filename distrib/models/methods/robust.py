@@ -103,7 +103,7 @@ class Robust(Blended, Method):
         shard, half_life = tables.shards[neighbours.TABLE], signals.neighbours_half_life(self.options.time_scale)
         runs = neighbours.table_rows(self.history, shard.start, shard.stop, self.options.neighbours, half_life)
         for start, rows in runs:
-            shard.weights[start - shard.start :][: len(rows)] = torch.from_numpy(rows)
+            shard.fill(start, rows, np.zeros(len(rows)))
 
     def needs(self, sizes: Sizes) -> Needs:
         dim, ids = self.options.dim, {"item": sizes.rows * (1 + self.options.context), neighbours.TABLE: 0}
