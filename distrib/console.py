@@ -2,9 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from tqdm import tqdm
+
+Part = TypeVar("Part")
 
 logger = logging.getLogger("distrib")
 
@@ -17,6 +20,14 @@ def progress(description: str, total: int, unit: str, initial: int = 0) -> tqdm:
     """A bar on a terminal; nothing in a log file."""
     hidden = None if is_first_rank() else True
     return tqdm(desc=description, total=total, initial=initial, unit=unit, leave=False, disable=hidden)
+
+
+def counted(description: str, total: int, unit: str, parts: Iterable[tuple[int, Part]]) -> Iterator[Part]:
+    """The parts under a bar. Each comes with its size."""
+    with progress(description, total, unit) as bar:
+        for size, part in parts:
+            yield part
+            bar.update(size)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from distrib import console
 from distrib.data.history import TAIL, History
 from distrib.evaluation import intervals, metrics
 from distrib.evaluation.truth import Truth
@@ -37,7 +38,8 @@ def per_user(ranker: ListSource, truth: Truth, users: np.ndarray, ks: Sequence[i
         np.pad(history.thirds("item"), cold_items, constant_values=TAIL),
         np.pad(history.item_counts, cold_items),
     )
-    for block in blocks(len(users), max(ks)):
+    sized = ((block.stop - block.start, block) for block in blocks(len(users), max(ks)))
+    for block in console.counted(f"Scoring {truth.split}", len(users), "user", sized):
         lists = ranker.top(users[block], max(ks), truth.masked)
         found = metrics.find(lists.items, truth.pairs(ranker.world.share(users[block])))
         values: metrics.PerUser = {}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from distrib import files
+from distrib import console, files
 from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
 from distrib.parallel.world import World
@@ -79,7 +79,8 @@ class _Vectors:
         return manifest
 
     def users(self) -> Iterator[Part]:
-        for users in _chunks(self._ranker.history.num_users):
+        count = self._ranker.history.num_users
+        for users in console.counted("Exporting", count, "user", ((len(each), each) for each in _chunks(count))):
             vectors, terms = self._served.scorer.user_terms(users, self._ranker.mode)
             padded = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
             ids = self._served.user_ids.take(users)

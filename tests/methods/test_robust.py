@@ -1,5 +1,6 @@
 """The default method: each part against its formula, and the whole on logs with planted tastes."""
 
+import io
 import math
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 import torch
 from method_cases import open_model, rows_at
 from support import TASTES, all_histories, assert_same_weights, on_ranks, popshift, small_log, train
+from tqdm import tqdm
 
+from distrib import console
 from distrib.data import batches
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
@@ -191,6 +194,20 @@ def test_what_is_compiled_ahead_is_what_a_run_needs(plain_run, shop_run):
     for kernel, example in plain_run.model("served").method.slow_kernels:
         example()
         assert len(kernel.signatures) == 1
+
+
+def test_long_work_fills_a_bar(dataset, tmp_path, monkeypatch):
+    bars = []
+
+    def progress(description, total, unit, initial=0):
+        bars.append(tqdm(desc=description, total=total, initial=initial, file=io.StringIO()))
+        return bars[-1]
+
+    monkeypatch.setattr(console, "progress", progress)
+    run = train(dataset, tmp_path / "run", *SMALL, "train.max_steps=2")
+    popshift("export", f"run={run.path}", f"out={tmp_path / 'vectors'}", "device=cpu")
+    assert {"Counting neighbours", "Scoring valid", "Scoring test", "Exporting"} <= {bar.desc for bar in bars}
+    assert all(bar.n == bar.total for bar in bars)
 
 
 def test_calibration_finds_planted_weights_and_keeps_those_that_it_cannot_tell():

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, normalize
 
+from distrib import console
 from distrib.data.batches import joined_lists
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
@@ -102,7 +103,8 @@ class Robust(Blended, Method):
     def fill(self, tables: Any) -> None:
         shard, half_life = tables.shards[neighbours.TABLE], signals.neighbours_half_life(self.options.time_scale)
         runs = neighbours.table_rows(self.history, shard.start, shard.stop, self.options.neighbours, half_life)
-        for start, rows in runs:
+        sized = ((len(rows), (start, rows)) for start, rows in runs)
+        for start, rows in console.counted("Counting neighbours", len(shard.weights), "item", sized):
             shard.fill(start, rows, np.zeros(len(rows)))
 
     def needs(self, sizes: Sizes) -> Needs:
