@@ -2,7 +2,6 @@
 
 Examples:
   python -m benchmarks.gpu tencent.parquet
-  python -m benchmarks.gpu tencent.parquet --before ../popshift-0.1/.venv/bin/python
   python -m benchmarks.gpu --rehearse
 """
 
@@ -21,7 +20,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, ranking, records
+from benchmarks import measure, records
+from benchmarks.speed import ranking
 from distrib import files
 from distrib.commands.printing import printing_events
 from distrib.data.synth import SynthOptions, synth
@@ -57,8 +57,6 @@ class Suite:
             yield case[0], partial(self._rates, *case)
         yield "whole command", self._whole_command
         yield "top 20", self._top_k
-        for case in RATES if self._arguments.before else ():
-            yield f"{case[0]} before", partial(self._rate_before, *case)
         for number, command in enumerate(self._arguments.beside):
             yield f"beside {number + 1}", partial(self._run, shlex.split(command))
 
@@ -78,11 +76,6 @@ class Suite:
             summary = measure.trained(dataset, self._work / f"{method}-{name}", settings).metrics["train"]
             figures[name] = {"rows_per_second": summary["rows_per_second"], "seconds": time.perf_counter() - start}
         return {"batch_size": batch_size, "target": target, **figures}
-
-    def _rate_before(self, method: str, batch_size: int, target: float) -> Figures:
-        settings = self._settings(method, batch_size, target / 5) | {"split": "none", "data": self._log_for(method)}
-        settings.pop("kernels", None)
-        return self._train(self._arguments.before.absolute(), settings, "before")
 
     def _whole_command(self) -> Figures:
         settings = {"data": self._log} | self._where
@@ -128,7 +121,6 @@ class Suite:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("log", type=Path, nargs="?", help="tencent.parquet; by default a synthetic log of its size")
-    parser.add_argument("--before", type=Path, help="the Python of an older version's environment, to time beside this")
     parser.add_argument("--beside", action="append", default=[], help="any command, whose output joins the record")
     parser.add_argument("--rehearse", action="store_true", help="a tiny form on the CPU, with no record")
     arguments = parser.parse_args()

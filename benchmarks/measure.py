@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from distrib.commands.train_options import train_options
-from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.data.preparation.prepare import PrepareOptions, prepare
+from distrib.jobs.train import train
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.method import PairwiseOptions
 from distrib.models.model import Model
@@ -18,7 +19,6 @@ from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
 from distrib.runs.run import Run
-from distrib.training.train import train
 
 CPU = World(torch.device("cpu"))
 

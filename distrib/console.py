@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-Part = TypeVar("Part")
+Piece = TypeVar("Piece")
 
 logger = logging.getLogger("distrib")
 
@@ -22,7 +22,7 @@ def progress(description: str, total: int, unit: str, initial: int = 0) -> tqdm:
     return tqdm(desc=description, total=total, initial=initial, unit=unit, leave=False, disable=hidden)
 
 
-def counted(description: str, total: int, unit: str, parts: Iterable[tuple[int, Part]]) -> Iterator[Part]:
+def counted(description: str, total: int, unit: str, parts: Iterable[tuple[int, Piece]]) -> Iterator[Piece]:
     """The parts under a bar. Each comes with its size."""
     with progress(description, total, unit) as bar:
         for size, part in parts:

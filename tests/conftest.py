@@ -8,7 +8,7 @@ from support import small_log
 
 from distrib import resources
 from distrib.commands.printing import printing_events
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.parallel.placement import has_torchrec
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

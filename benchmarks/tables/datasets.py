@@ -8,7 +8,7 @@ from distrib import files
 from distrib.commands.train_options import train_options
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
-from distrib.training.source import TrainingData
+from distrib.jobs.source import TrainingData
 
 
 def open_dataset(data: Data, location: str, scratch: Path, records: Records) -> Dataset:

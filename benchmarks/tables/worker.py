@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 from benchmarks.tables.records import Record
 from distrib.commands.train_options import config_of, train_options
+from distrib.jobs.train import train
 from distrib.parallel.world import choose_device, join
-from distrib.training.train import train
 from distrib.tuning.search import Search, Trial
 from distrib.tuning.space import search_space
 

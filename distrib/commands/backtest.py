@@ -11,10 +11,10 @@ from distrib.commands.score_tables import describe_lift
 from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.evaluation.baselines import POPULAR
+from distrib.jobs import backtest as backtesting
+from distrib.jobs.backtest_options import Backtest, BacktestOptions
+from distrib.jobs.backtest_results import NDCG
 from distrib.report.walks import backtest_page
-from distrib.training import backtest as backtesting
-from distrib.training.backtest_options import Backtest, BacktestOptions
-from distrib.training.backtest_results import NDCG
 
 _OWN = {field.name for field in dataclasses.fields(BacktestOptions)}
 _SHARED = ("data", "out", "overwrite")

@@ -10,11 +10,11 @@ from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 from distrib.evaluation import results
 from distrib.evaluation.baselines import POPULAR
+from distrib.jobs import rescoring
 from distrib.options import option
 from distrib.parallel.world import World, join
 from distrib.runs.run import Run
 from distrib.serving.options import RankingOptions
-from distrib.training import rescoring
 
 
 @dataclass(kw_only=True)

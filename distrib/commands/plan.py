@@ -8,10 +8,11 @@ from typing import Any
 from distrib import console, options
 from distrib.commands.printing import say
 from distrib.commands.train_options import train_options
+from distrib.jobs import settings
+from distrib.jobs.footprint import Workload, size_text
+from distrib.jobs.plan import Plan, PlanOptions, Shape, fewest_nodes, plan_for, workload_of
 from distrib.parallel.placement import try_torchrec
-from distrib.training import preemption, settings
-from distrib.training.footprint import Workload, size_text
-from distrib.training.plan import Plan, PlanOptions, Shape, fewest_nodes, plan_for, workload_of
+from distrib.training import preemption
 
 # Bytes a second from one node to shared storage. Only a guess: a job measures its own saves.
 _WRITE_RATE = 500e6

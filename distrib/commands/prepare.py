@@ -1,7 +1,7 @@
 """`popshift prepare`."""
 
-from distrib.data.build import prepare as preparing
 from distrib.data.dataset import Dataset
+from distrib.data.preparation import prepare as preparing
 from distrib.data.prepare_options import PrepareOptions
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from distrib import files
 from distrib.commands.printing import say
-from distrib.data.build.split_files import write_splits
 from distrib.data.dataset import Dataset
+from distrib.data.preparation.split_files import write_splits
 from distrib.options import option
 
 

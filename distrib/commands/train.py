@@ -4,11 +4,11 @@ from distrib.commands.printing import say
 from distrib.commands.score_tables import describe_splits
 from distrib.commands.train_options import train_help, train_options
 from distrib.evaluation.metrics import K
+from distrib.jobs import train as training
 from distrib.kernels import ahead
 from distrib.models.registry import method_class
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Run
-from distrib.training import train as training
 
 parse, help_text = train_options, train_help
 

@@ -4,10 +4,10 @@ from distrib.commands.printing import say
 from distrib.commands.score_tables import describe_before, describe_lift
 from distrib.errors import LiftTooLow
 from distrib.evaluation.metrics import K
+from distrib.jobs import update as updating
+from distrib.jobs.nights import is_clearly_below
+from distrib.jobs.update_options import UpdateOptions
 from distrib.runs.run import Run
-from distrib.training import update as updating
-from distrib.training.nights import is_clearly_below
-from distrib.training.update_options import UpdateOptions
 
 
 def update(options: UpdateOptions) -> Run:

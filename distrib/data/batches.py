@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from distrib.resources import local_ranks
 
-Batch = dict[str, np.ndarray]
+Block = dict[str, np.ndarray]
 # How many rows are sorted or worked on at once.
 PILE_ROWS = 2_000_000
 # How many rows of a few bytes each a node keeps in memory, rather than in temporary files.
@@ -22,17 +22,17 @@ MOST_HELD = 32_000_000
 CACHED_ROWS = 1 << 17
 
 
-def size(batch: Batch) -> int:
+def size(batch: Block) -> int:
     return len(next(iter(batch.values())))
 
 
-def take(batch: Batch, places: np.ndarray | slice) -> Batch:
+def take(batch: Block, places: np.ndarray | slice) -> Block:
     if isinstance(places, np.ndarray) and places.dtype == bool:
         places = slice(None) if places.all() else np.flatnonzero(places)
     return {name: column[places] for name, column in batch.items()}
 
 
-def joined(batches: Sequence[Batch]) -> Batch:
+def joined(batches: Sequence[Block]) -> Block:
     if len(batches) == 1:
         return dict(batches[0])
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
@@ -107,7 +107,7 @@ class Piles:
     def __init__(self, edges: np.ndarray, scratch: Path | None = None) -> None:
         self.edges = edges
         self._folder = Path(tempfile.mkdtemp(prefix="popshift-", dir=scratch)) if len(edges) else None
-        self._held: list[Batch] = []
+        self._held: list[Block] = []
         self._written: dict[int, list[int]] = defaultdict(list)
         self._types: dict[int, dict[str, np.dtype]] = {}
 
@@ -119,7 +119,7 @@ class Piles:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def add(self, batch: Batch, keys: np.ndarray) -> None:
+    def add(self, batch: Block, keys: np.ndarray) -> None:
         if not self._folder:
             self._put(0, batch)
             return
@@ -130,23 +130,23 @@ class Piles:
         for start, stop in zip(starts, np.append(starts, len(piles))[1:], strict=True):
             self._put(int(piles[start]), take(batch, slice(start, stop)))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Block]:
         """Piles without rows are left out."""
         return map(self._get, self._filled())
 
-    def drain(self) -> Iterator[Batch]:
+    def drain(self) -> Iterator[Block]:
         """Each pile once, freeing its room."""
         return map(self._pop, self._filled())
 
-    def holding(self, key: int) -> Batch | None:
+    def holding(self, key: int) -> Block | None:
         pile = int(self.edges.searchsorted(key, "right"))
         return self._get(pile) if pile in self._filled() else None
 
-    def update(self, change: Callable[[Batch], Batch]) -> None:
+    def update(self, change: Callable[[Block], Block]) -> None:
         for pile in self._filled():
             self._put(pile, change(self._pop(pile)))
 
-    def keep(self, wanted: Callable[[Batch], np.ndarray]) -> int:
+    def keep(self, wanted: Callable[[Block], np.ndarray]) -> int:
         """Drops the other rows, and returns how many."""
         before = self.num_rows
         self.update(lambda rows: take(rows, wanted(rows)))
@@ -159,7 +159,7 @@ class Piles:
     def _filled(self) -> list[int]:
         return sorted(self._written) if self._folder else [0] * bool(self._held)
 
-    def _put(self, pile: int, batch: Batch) -> None:
+    def _put(self, pile: int, batch: Block) -> None:
         if not size(batch):
             return
         if not self._folder:
@@ -171,7 +171,7 @@ class Piles:
             for name, dtype in types.items():
                 file.write(np.ascontiguousarray(batch[name], dtype).data)
 
-    def _get(self, pile: int) -> Batch:
+    def _get(self, pile: int) -> Block:
         if not self._folder:
             self._held = [joined(self._held)]
             return dict(self._held[0])
@@ -184,7 +184,7 @@ class Piles:
                 start += count
         return batch
 
-    def _pop(self, pile: int) -> Batch:
+    def _pop(self, pile: int) -> Block:
         batch = self._get(pile)
         self._held.clear()
         if self._folder:
@@ -199,8 +199,8 @@ def is_held(num_rows: int) -> bool:
 
 
 def mapped(
-    batches: Iterable[Batch], types: Mapping[str, DTypeLike], most_rows: int | None = None, scratch: Path | None = None
-) -> Batch:
+    batches: Iterable[Block], types: Mapping[str, DTypeLike], most_rows: int | None = None, scratch: Path | None = None
+) -> Block:
     """Those columns of all the batches, read-only. Unless the rows are known to be few, they are temporary files."""
     if most_rows is not None and is_held(most_rows):
         columns, count = {name: np.empty(most_rows, dtype) for name, dtype in types.items()}, 0
@@ -226,12 +226,12 @@ def mapped(
 
 
 def joined_lists(
-    parts: Iterable[tuple[np.ndarray, Batch]], types: Mapping[str, DTypeLike], most_rows: int
-) -> tuple[np.ndarray, Batch]:
+    parts: Iterable[tuple[np.ndarray, Block]], types: Mapping[str, DTypeLike], most_rows: int
+) -> tuple[np.ndarray, Block]:
     """The offsets and the `mapped` rows of some lists, from their lengths and rows in parts."""
     lengths: list[np.ndarray] = []
 
-    def noted() -> Iterator[Batch]:
+    def noted() -> Iterator[Block]:
         for own, rows in parts:
             lengths.append(own)
             yield rows

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import files
-from distrib.data.batches import Batch, mapped, offsets_of, spread
+from distrib.data.batches import Block, mapped, offsets_of, spread
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.parts import TYPES, ParquetFile, Part, in_time_order
 from distrib.errors import UserError
@@ -57,7 +57,7 @@ class SplitIndex:
     def __init__(self, folder: Path, dataset: "Dataset") -> None:
         self._folder, self._format = folder, dataset.format
         self._has_ratings, self._has_weights = dataset.has_ratings, dataset.has_weights
-        self._unpacked: Batch = {}
+        self._unpacked: Block = {}
         # Each user's distinct items, ascending. The properties below give each such pair's state in this split.
         self.user_offsets = load_array(folder / "user_offsets.npy")  # int64 [users + 1]
         self.items = load_array(folder / "items.npy")  # int32 [pairs]
@@ -189,7 +189,7 @@ class Dataset:
     def known_before(self, split: str) -> Sequence[str]:
         return known_before(self.split_rule, self.splits, split)
 
-    def rows(self, splits: Sequence[str], columns: Sequence[str], as_logged: bool = False) -> Iterator[Batch]:
+    def rows(self, splits: Sequence[str], columns: Sequence[str], as_logged: bool = False) -> Iterator[Block]:
         """Those splits' rows in time order, a batch at a time. `split` is a row's place in `self.splits`.
 
         Times are held to their split's span and weights are scaled, unless `as_logged`.

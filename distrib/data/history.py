@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from distrib.data.batches import Batch, order_by, ranges_of, take
+from distrib.data.batches import Block, order_by, ranges_of, take
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import NANOSECONDS, Dataset, Side, SplitIndex
 from distrib.data.rows_by_user import RowsByUser
@@ -109,7 +109,7 @@ class History:
             values *= index.time_weights[rows]
         return np.add.reduceat(values, starts - starts[0])
 
-    def liked_rows(self, with_times: bool) -> Iterator[Batch]:
+    def liked_rows(self, with_times: bool) -> Iterator[Block]:
         """In time order: user, item, time if asked for, and weight if the log has them."""
         names = ["user", "item", *["time"] * with_times, *["weight"] * self.dataset.has_weights]
         for rows in self.dataset.rows(self.splits, [*names, "liked"]):

@@ -13,7 +13,7 @@ from distrib.data.limits import MAX_ID_BYTES, READ_BYTES
 from distrib.errors import UserError
 from distrib.files import Location
 
-Ids: TypeAlias = Iterable[str | int] | np.ndarray | pa.Array | pa.ChunkedArray
+GivenIds: TypeAlias = Iterable[str | int] | np.ndarray | pa.Array | pa.ChunkedArray
 TEXT = pa.large_string()
 # What an editor, a CSV writer, pandas and our own guard against formulas put around an id, and what is left of it.
 _WRAPPINGS = [(r"^\s+|\s+$", ""), (r'(?s)^"(.*)"$', r"\1"), (r"^(-?[0-9]+)\.0+$", r"\1"), (r"^'([=+\-@\t\r])", r"\1")]
@@ -39,7 +39,7 @@ def read_ids(path: Location) -> list[str]:
     return ids
 
 
-def codes_of(known: pa.Array, ids: Ids, loosely: bool = False) -> np.ndarray:
+def codes_of(known: pa.Array, ids: GivenIds, loosely: bool = False) -> np.ndarray:
     """Each id's place in `known`, a dataset's `ids(side)`, or -1.
 
     An id that is not there as written is looked for without spaces, quotes or `.0` around it. As in a log, 7 is not

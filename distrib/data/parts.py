@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib.data.batches import Batch, joined, size, take
+from distrib.data.batches import Block, joined, size, take
 from distrib.errors import UserError
 from distrib.resources import Spares, on_cores
 
@@ -39,7 +39,7 @@ class ParquetFile:
         self.names: list[str] = metadata.schema.names
         self._time_unit = int((metadata.metadata or {}).get(TIME_UNIT, 1))
 
-    def read(self, group: int, names: Sequence[str]) -> Batch:
+    def read(self, group: int, names: Sequence[str]) -> Block:
         try:
             with self._readers.lent() as reader:
                 table = reader.read_row_group(group, names, use_threads=False)
@@ -50,7 +50,7 @@ class ParquetFile:
             batch["time"] = batch["time"] * self._time_unit
         return batch
 
-    def batches(self, names: Sequence[str], groups: Sequence[int] | None = None) -> Iterator[Batch]:
+    def batches(self, names: Sequence[str], groups: Sequence[int] | None = None) -> Iterator[Block]:
         """A file that does not tell hits or counted rows from liked ones has them alike, and every row seen."""
         sources = {name: name if name in self.names else "liked" for name in names}
         for group in range(len(self.sizes)) if groups is None else groups:
@@ -83,7 +83,7 @@ class Part:
 
     def rows(
         self, root: Path, splits: Sequence[str], names: Sequence[str], clipped: bool = False, since: int | None = None
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Block]:
         """In time order. `split` is a row's place in `splits`; `since` only spares reading some earlier rows."""
         places = np.array([splits.index(split) if split in splits else -1 for split in self.splits], np.int8)
         if places.max() < 0:
@@ -94,7 +94,7 @@ class Part:
         moved = {side: self.moved_codes(root, side) for side in ("user", "item") if side in names}
         spans = span_array(self.time_spans)
 
-        def read(group: int) -> Batch:
+        def read(group: int) -> Block:
             (batch,) = file.batches(list(dict.fromkeys([*names, "split"])), [group])
             if clipped and "time" in batch:
                 batch["time"] = clip_times(batch["time"], batch["split"], spans)
@@ -120,7 +120,7 @@ def clip_times(times: np.ndarray, splits: np.ndarray, spans: np.ndarray) -> np.n
     return times.clip(spans[splits, 0], spans[splits, 1])
 
 
-def in_time_order(sources: Sequence[Iterator[Batch]]) -> Iterator[Batch]:
+def in_time_order(sources: Sequence[Iterator[Block]]) -> Iterator[Block]:
     """Merges sources that are each in time order."""
     heads = [(source, batch) for source in sources if (batch := next(source, None))]
     while len(heads) > 1:

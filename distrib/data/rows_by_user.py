@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from distrib import files
-from distrib.data.batches import Batch, Piles, even_edges, is_held, mapped, offsets_of, size
+from distrib.data.batches import Block, Piles, even_edges, is_held, mapped, offsets_of, size
 from distrib.data.dataset import Dataset
 from distrib.data.parts import TYPES
 from distrib.data.user_histories import UserHistories
@@ -52,7 +52,7 @@ class RowsByUser:
         columns = {name: kept[name][: offsets[-1]].copy() for name in self._names}
         return UserHistories(offsets, columns["item"], columns.get("time"), columns.get("weight"))
 
-    def _by_user(self, batches: Iterator[Batch]) -> np.ndarray:
+    def _by_user(self, batches: Iterator[Block]) -> np.ndarray:
         if is_held(self._offsets[-1]):
             return self._dealt(batches, 0, len(self._offsets) - 1)
         with Piles(even_edges(np.diff(self._offsets))) as piles:
@@ -61,7 +61,7 @@ class RowsByUser:
             dealt = (self._dealt([pile], int(pile["user"].min()), pile["user"].max() + 1) for pile in piles.drain())
             return mapped(({"record": each} for each in dealt), {"record": self._record})["record"]
 
-    def _dealt(self, batches: Iterable[Batch], first: int, stop: int) -> np.ndarray:
+    def _dealt(self, batches: Iterable[Block], first: int, stop: int) -> np.ndarray:
         """A counting sort of all the rows of the users [first, stop)."""
         bounds = self._offsets[first : stop + 1] - self._offsets[first]
         found = np.empty(bounds[-1], self._record)
@@ -69,7 +69,7 @@ class RowsByUser:
             records.deal(batch["user"] - first, records.words_of(batch["record"]), bounds, records.words_of(found))
         return found
 
-    def _batches(self, dataset: Dataset) -> Iterator[Batch]:
+    def _batches(self, dataset: Dataset) -> Iterator[Block]:
         threshold = dataset.min_rating if self._may_recur else None
         names = ["user", "split", "liked", *self._names, *["rating"] * (threshold is not None)]
         for rows in _own(dataset, dataset.rows(dataset.splits, names)):
@@ -82,7 +82,7 @@ class RowsByUser:
             yield {"user": rows["user"], "record": found}
 
 
-def _own(dataset: Dataset, batches: Iterator[Batch]) -> Iterator[Batch]:
+def _own(dataset: Dataset, batches: Iterator[Block]) -> Iterator[Block]:
     """A loaded run reads its rows only when first asked. The kernels must not get another dataset's codes."""
     for batch in batches:
         if files.read_json(dataset.path / "manifest.json")["fingerprint"] != dataset.fingerprint:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Batch, joined, offsets_of, size, take
+from distrib.data.batches import Block, joined, offsets_of, size, take
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
@@ -73,7 +73,7 @@ class Stream(ABC):
         return self._rows(self._idle(step, 1), 0, np.zeros(1, np.int64))
 
     @abstractmethod
-    def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Batch]:
+    def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Block]:
         """From that step on, columns [S, G, g] for each S in `counts`; places past a group's rows hold zeros."""
 
     def _rows(self, chunk: Chunk, place: int, groups: np.ndarray) -> Rows:
@@ -86,7 +86,7 @@ class Stream(ABC):
         names = ["user", "item", "weight", *["time"] * self._with_times, *["key"] * self._with_keys]
         return self._chunk(step, {name: np.zeros((count, 1, self.layout.group_size), _TYPES[name]) for name in names})
 
-    def _padded(self, step: int, block: Batch) -> Chunk:
+    def _padded(self, step: int, block: Block) -> Chunk:
         layout, count = self.layout, size(block)
         share, places = np.float32(1 / layout.batch_size), np.arange(layout.group_size)
         weights = block.pop("weight") * share if "weight" in block else np.full(block["user"].shape, share)
@@ -99,7 +99,7 @@ class Stream(ABC):
                 column[short] = np.take_along_axis(column[short], places % np.maximum(sizes, 1), axis=1)
         return self._chunk(step, block | {"weight": weights})
 
-    def _chunk(self, step: int, block: Batch) -> Chunk:
+    def _chunk(self, step: int, block: Block) -> Chunk:
         # Counting steps from each epoch's start keeps later epochs' draws when the log grows by a step.
         epoch, position = divmod(step, self.steps_per_epoch)
         seed, first = (self._epoch_key(epoch), position) if self._with_keys else (self._seed, step)
@@ -125,7 +125,7 @@ class PairKeys:
         users, items = dataset.keys("user"), dataset.keys("item")
         return None if users is None or items is None else cls(users, items)
 
-    def __call__(self, rows: Batch) -> np.ndarray:
+    def __call__(self, rows: Block) -> np.ndarray:
         return self._users.take(rows["user"]).astype(np.uint64) << 32 | self._items.take(rows["item"])
 
 
@@ -137,13 +137,13 @@ class Pieces:
         self.sizes = np.array([file.sizes[group] for file, group in self._pieces], np.int64)
         self.num_rows = int(self.sizes.sum())
         self.with_times, self.pair_keys = with_times, pair_keys
-        self._held: dict[int, Batch] = {}
+        self._held: dict[int, Block] = {}
 
     @classmethod
     def of(cls, dataset: Dataset, splits: Sequence[str], with_times: bool) -> "Pieces":
         return cls(dataset.shuffled_files(splits), with_times, PairKeys.of(dataset))
 
-    def load(self, key: int, piece: int) -> Batch:
+    def load(self, key: int, piece: int) -> Block:
         """In a random order that `key` fixes."""
         rows = dict(self._held.get(piece) or self._read(piece))
         if not self.pair_keys:
@@ -151,7 +151,7 @@ class Pieces:
         rows["key"] = shuffle.row_keys(key, rows.pop("pair"))
         return take(rows, shuffle.order_of(rows["key"]))
 
-    def _read(self, piece: int) -> Batch:
+    def _read(self, piece: int) -> Block:
         file, group = self._pieces[piece]
         rows = file.read(group, [name for name in file.names if self.with_times or name != "time"])
         if self.pair_keys:
@@ -171,7 +171,7 @@ class ShuffledStream(Stream):
         super().__init__(int(self._sizes.sum()), layout, groups, seed, pieces.with_times)
         self._with_keys = pieces.pair_keys is not None
 
-    def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Batch]:
+    def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Block]:
         layout, key = self.layout, self._epoch_key(epoch)
         order = randomness.permutation(key, len(self._sizes), len(self._sizes))
         bounds = offsets_of(self._sizes[order])
@@ -199,7 +199,7 @@ class ShuffledStream(Stream):
             loaded, position = unfinished, position + count
             yield block
 
-    def _load(self, key: int, piece: int) -> Batch:
+    def _load(self, key: int, piece: int) -> Block:
         return self._pieces.load(key, piece)
 
 
@@ -211,9 +211,9 @@ class TimeStream(Stream):
         self._history, self._pair_keys = history, PairKeys.of(history.dataset)
         self._with_keys = self._pair_keys is not None
 
-    def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Batch]:
+    def _epoch(self, epoch: int, position: int, counts: list[int]) -> Iterator[Block]:
         layout, batches = self.layout, self._batches(epoch, position * self.layout.batch_size)
-        waiting: list[Batch] = []
+        waiting: list[Block] = []
         for count in counts:
             wanted = count * layout.batch_size
             while sum(map(size, waiting)) < wanted and (batch := next(batches, None)):
@@ -226,7 +226,7 @@ class TimeStream(Stream):
             waiting = [take(rows, slice(wanted, None))]
             yield block
 
-    def _batches(self, epoch: int, to_skip: int) -> Iterator[Batch]:
+    def _batches(self, epoch: int, to_skip: int) -> Iterator[Block]:
         for rows in self._history.liked_rows(self._with_times):
             if to_skip < size(rows):
                 if self._pair_keys:

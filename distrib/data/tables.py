@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from distrib import files
-from distrib.data.build.prepare import build_dataset
 from distrib.data.dataset import Dataset
 from distrib.data.logs.log import LogReader
 from distrib.data.logs.relation import Relation
+from distrib.data.preparation.prepare import build_dataset
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
 

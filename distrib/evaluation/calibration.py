@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.batches import Batch, joined, offsets_of, order_by, size, take
+from distrib.data.batches import Block, joined, offsets_of, order_by, size, take
 from distrib.data.user_histories import UserHistories
 from distrib.evaluation import metrics
 from distrib.evaluation.selection import SelectOptions, flattening_for
@@ -115,7 +115,7 @@ def _hits(truth: Truth, users: np.ndarray) -> np.ndarray:
     return (pairs.rows << 32 | pairs.items)[pairs.liked]
 
 
-def _rows(truth: Truth, users: np.ndarray) -> Batch:
+def _rows(truth: Truth, users: np.ndarray) -> Block:
     """These users' liked rows of the split, in time order. `key` is the user's place << 32 | item."""
     batches = truth.dataset.rows(
         [truth.split], ["user", "item", "time", "liked", *["weight"] * truth.dataset.has_weights]

@@ -28,7 +28,7 @@ _LANES_FOR_A_PLACE, _WORD = 4, 64
 _PARTS_AHEAD, _FIRST_BYTES = 4, 128
 
 
-class Parts(NamedTuple):
+class Summands(NamedTuple):
     """Sum s has the parts [offsets[s], offsets[s + 1]). A part is a range of the entries, times a weight."""
 
     offsets: np.ndarray
@@ -39,7 +39,7 @@ class Parts(NamedTuple):
 
 
 def on_host(
-    parts: Parts, ids: np.ndarray, values: np.ndarray, num_ids: int, limit: int, id_shift: int = 0
+    parts: Summands, ids: np.ndarray, values: np.ndarray, num_ids: int, limit: int, id_shift: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ids and values [sums, limit], in no order, on one thread. The id −1 with the value 0 pads.
 
@@ -57,7 +57,7 @@ def on_host(
     return best_ids, best_values
 
 
-def on_device(parts: Parts, ids: Tensor, values: Tensor, num_ids: int, limit: int) -> tuple[Tensor, Tensor]:
+def on_device(parts: Summands, ids: Tensor, values: Tensor, num_ids: int, limit: int) -> tuple[Tensor, Tensor]:
     """The tensor form of `on_host`, for parts of one length."""
     count, width = len(parts.offsets) - 1, int((parts.stops - parts.starts).max(initial=1))
     best_ids, best_values = ids.new_full((count, limit), -1), values.new_zeros((count, limit))
@@ -224,7 +224,7 @@ def _level_past(levels: np.ndarray, count: int, limit: int) -> int:
 
 def _example() -> None:
     one = np.ones(1, np.float32)
-    on_host(Parts(np.arange(2), np.array([0]), np.array([1]), one, np.array([-1])), np.zeros(1, np.int32), one, 1, 1)
+    on_host(Summands(np.arange(2), np.array([0]), np.array([1]), one, np.array([-1])), np.zeros(1, np.int32), one, 1, 1)
 
 
 SLOW = SlowKernel(_sum, _example)

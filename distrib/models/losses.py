@@ -16,9 +16,9 @@ from distrib.kernels.gather import Picked
 from distrib.kernels.softmax import TINY, Logits, Term
 from distrib.models.batch import Batch
 
-Part = Tensor | Picked
+Segment = Tensor | Picked
 # A tuple is the concatenation of its parts, which all have one width.
-Vectors = Part | tuple[Part, ...]
+Vectors = Segment | tuple[Segment, ...]
 
 
 def bpr(scores: Tensor, unseen: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def softmax(users: Vectors, items: Vectors, negatives: Vectors) -> SoftmaxLoss:
 class SoftmaxLoss:
     """A weighted sum of softmax terms. They are computed together, so those that share vectors share products."""
 
-    terms: tuple[tuple[float, tuple[Part, ...], tuple[Part, ...], tuple[Part, ...]], ...]
+    terms: tuple[tuple[float, tuple[Segment, ...], tuple[Segment, ...], tuple[Segment, ...]], ...]
 
     def __add__(self, other: SoftmaxLoss) -> SoftmaxLoss:
         return SoftmaxLoss(self.terms + other.terms)
@@ -73,7 +73,7 @@ class SoftmaxLoss:
     def _compute(self, logits: Logits, weights: Tensor) -> tuple[Tensor, Tensor]:
         parts: list = []
 
-        def number(part: Part) -> int:
+        def number(part: Segment) -> int:
             for place, known in enumerate(parts):
                 if known is part:
                     return place
@@ -89,7 +89,7 @@ class SoftmaxLoss:
         return (losses * weights).sum(), losses
 
 
-def _parts(vectors: Vectors) -> tuple[Part, ...]:
+def _parts(vectors: Vectors) -> tuple[Segment, ...]:
     return (vectors,) if isinstance(vectors, (Tensor, Picked)) else vectors
 
 

@@ -3,7 +3,6 @@
 # The compiler cannot follow a nested function's annotations if they are evaluated.
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,8 @@ from torch import Tensor
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.rows import Rows
-from distrib.errors import UserError, first_line
-from distrib.kernels import forms, gather, randomness
+from distrib.errors import UserError
+from distrib.kernels import gather, randomness
 from distrib.kernels.index import Index
 from distrib.models import lookups
 from distrib.models.backbones import BACKBONES
@@ -30,7 +29,7 @@ from distrib.models.table import Table
 
 
 @dataclass
-class Staged:
+class StepInputs:
     """All that a step needs before any weight is read."""
 
     rows: Rows
@@ -57,33 +56,12 @@ class Model:
         if any(len(pair) != 2 for pair in self._encoders.values()):
             raise UserError(f"method={method.name} has an encoder without both a user table and an item table")
 
-    def check_draw(self, rows: Rows) -> None:
-        """A draw that was written for NumPy arrays fails on tensors, or returns arrays."""
-        if self.method.draw.__module__.startswith("distrib."):
-            return
-        try:
-            with forms.chosen("auto"):
-                draw = self.method.draw(rows)
-        except (TypeError, AttributeError, IndexError) as error:
-            frame = traceback.extract_tb(error.__traceback__)[1]
-            cause = first_line(error)
-            problem = f"fails at line {frame.lineno} of {frame.filename} ({cause})"
-        else:
-            values = {name: value.codes if isinstance(value, Ids) else value for name, value in draw.items()}
-            if not (arrays := [name for name, value in values.items() if not isinstance(value, Tensor)]):
-                return
-            problem = f"gives {arrays[0]!r} as {type(values[arrays[0]]).__name__}"
-        raise UserError(
-            f"the draw of method={self.method.options.name} {problem}; a draw takes and returns tensors. "
-            'See "Upgrading a NumPy draw" in docs/adding-a-method.md'
-        )
-
-    def stage(self, rows: Rows, fixed: bool = False) -> Staged:
+    def inputs_for(self, rows: Rows, fixed: bool = False) -> StepInputs:
         """With `fixed`, ids are looked up with their repeats, and no shape depends on them."""
         draw = self.method.draw(rows)
         ids = {name: value for name, value in draw.items() if isinstance(value, Ids)}
         drawn = {name: value.codes if isinstance(value, Ids) else value for name, value in draw.items()}
-        staged = Staged(rows, drawn, {}, {}, {}, None)
+        inputs = StepInputs(rows, drawn, {}, {}, {}, None)
         joined: dict[tuple[str, ...], tuple[Tensor, Places]] = {}
 
         def join(names: tuple[str, ...], row_of_node: Index | None = None) -> tuple[Tensor, Places]:
@@ -97,7 +75,7 @@ class Model:
 
         if self._encoders:
             roots = {side: join(_read_by([pair[side] for pair in self._encoders.values()], ids)) for side in SIDES}
-            reached, staged.edges = self.backbone.reach({side: roots[side][0] for side in SIDES}, rows, fixed)
+            reached, inputs.edges = self.backbone.reach({side: roots[side][0] for side in SIDES}, rows, fixed)
         for spec in self.specs:
             if spec.side is None or spec.encoder not in self._encoders:
                 own, places = join(_read_by([spec], ids), spec.row_of_node)
@@ -105,20 +83,20 @@ class Model:
                 own, places = reached[spec.side], roots[spec.side][1]
                 if spec.row_of_node is not None:
                     own, shared = lookups.join({spec.name: own}, fixed, spec.row_of_node)
-                    staged.shared_rows.update({} if fixed else shared)
-            staged.lookups[spec.name], staged.places[spec.name] = own, places
-        return staged
+                    inputs.shared_rows.update({} if fixed else shared)
+            inputs.lookups[spec.name], inputs.places[spec.name] = own, places
+        return inputs
 
-    def loss(self, staged: Staged, looked_up: Mapping[str, Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
+    def loss(self, inputs: StepInputs, looked_up: Mapping[str, Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
         tables = dict(looked_up)
-        for name, places in staged.shared_rows.items():
+        for name, places in inputs.shared_rows.items():
             tables[name] = gather.take(tables[name], places)
         for pair in self._encoders.values():
-            encoded = self.backbone.encode({side: tables[spec.name] for side, spec in pair.items()}, staged.edges)
+            encoded = self.backbone.encode({side: tables[spec.name] for side, spec in pair.items()}, inputs.edges)
             tables.update({spec.name: encoded[side] for side, spec in pair.items()})
-        found = {name: lookups.read(tables[name], places) for name, places in staged.places.items() if places}
-        rows = staged.rows
-        return self.method.loss(Batch(rows.weights, rows.layout, rows.epoch, total, staged.drawn, found))
+        found = {name: lookups.read(tables[name], places) for name, places in inputs.places.items() if places}
+        rows = inputs.rows
+        return self.method.loss(Batch(rows.weights, rows.layout, rows.epoch, total, inputs.drawn, found))
 
     def needs(self, sizes: Sizes) -> Needs:
         return self.backbone.needs(self.method.needs(sizes), self.specs, sizes)

@@ -10,8 +10,8 @@ from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.evaluation.baselines import BUY_AGAIN, POPULAR, Baselines
+from distrib.jobs.claim import FREE
 from distrib.runs.run import Run
-from distrib.training.claim import FREE
 
 MOST_CANDIDATES, MOST_RUNS = 24, 240
 BASELINES = {POPULAR: "what is popular now", BUY_AGAIN: "the user's own items again"}

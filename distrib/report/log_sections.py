@@ -8,7 +8,7 @@ from distrib.evaluation.metrics import THIRDS
 from distrib.report import charts, popularity
 from distrib.report.charts import Axis, Chart, Pen, Series, percent, points_of
 from distrib.report.evidence import Evidence
-from distrib.report.parts import Cell, Figure, Section, Table, counted, moment_of, signed
+from distrib.report.parts import Cell, Figure, Grid, Section, counted, moment_of, signed
 from distrib.report.ratings import FEWEST_RATINGS, Ratings
 
 _MOVERS = 5
@@ -25,7 +25,7 @@ def movement(evidence: Evidence) -> Section:
         for number, split in enumerate(splits)
     ]
     ticks: dict[float, str] = {tenth: str(tenth + 1) for tenth in range(10)} | {10: "new"}
-    blocks: list[Figure | Table] = [
+    blocks: list[Figure | Grid] = [
         Figure(
             "Where each split's rows fall",
             Chart(
@@ -43,7 +43,7 @@ def movement(evidence: Evidence) -> Section:
         rows = [[Cell(mover.name), Cell(f"{mover.before:.2%}"), Cell(f"{mover.after:.2%}")] for mover in movers]
         if rows:
             blocks.append(
-                Table(f"{title} most, in share of liked rows", ["Item", "train", scope.main], rows, size="half")
+                Grid(f"{title} most, in share of liked rows", ["Item", "train", scope.main], rows, size="half")
             )
     return Section("log", "How popularity moved", "From the log alone; no model is involved.", blocks)
 
@@ -74,8 +74,8 @@ def _cohorts_figure(cohorts: popularity.Cohorts) -> Figure:
 
 def papers(evidence: Evidence) -> Section:
     scope, dataset = evidence.scope, evidence.scope.dataset
-    blocks: list[Figure | Table] = [
-        Table(
+    blocks: list[Figure | Grid] = [
+        Grid(
             f"Liked rows of {split}",
             ["", *(f"{third}\nitems" for third in THIRDS)],
             [

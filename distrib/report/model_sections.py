@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from distrib.data.build.assemble import popularity_shift
+from distrib.data.preparation.assemble import popularity_shift
 from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
 from distrib.evaluation.shift import item_weights
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
 from distrib.report.estimates import Estimate, Mean, Standings
 from distrib.report.evidence import Evidence
 from distrib.report.measure import FLATTENING, DialPoint, Measured
-from distrib.report.parts import Cell, Figure, Section, Table, counted, mean_cell, p_value, signed
+from distrib.report.parts import Cell, Figure, Grid, Section, counted, mean_cell, p_value, signed
 from distrib.report.popularity import item_counts
 from distrib.report.statistics import mean_in
 
@@ -72,7 +72,7 @@ def _contests_chart(evidence: Evidence, contests: dict[str, Contest], title: str
     return Chart(x, Axis(evidence.metric, from_zero=True), series, dodge=True)
 
 
-def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str) -> Table:
+def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str) -> Grid:
     columns = [Standings(contest, len(contests)) for contest in contests.values()]
 
     def cell(name: str, standings: Standings) -> Cell:
@@ -82,7 +82,7 @@ def _contests_table(evidence: Evidence, contests: dict[str, Contest], title: str
         note = "\n".join([mean.note, p_value(gap) if gap else "highest"]).strip()
         return Cell(mean.text, note, strong=name in standings.contenders)
 
-    return Table(
+    return Grid(
         title,
         ["", *contests],
         [[evidence.label(name), *(cell(name, standings) for standings in columns)] for name in evidence.pens],
@@ -154,7 +154,7 @@ def dial(evidence: Evidence) -> Section | None:
             Figure("If popularity stays as logged", logged),
             Figure("If popularity flattens", flattened),
             Figure("Accuracy against coverage", coverage, "Labels are the dial."),
-            Table(
+            Grid(
                 "The best setting among those tried",
                 ["", "Built\nin", "As\nlogged", "Flattened"],
                 rows,
@@ -199,7 +199,7 @@ def reach(evidence: Evidence) -> Section:
                 Chart(most_shown, Axis("Share of all places in the lists", percent, from_zero=True), exposure),
                 "The further to the right a line rises, the more items share the lists.",
             ),
-            Table(
+            Grid(
                 "Accuracy",
                 ["", *accuracy.values()],
                 [
@@ -207,7 +207,7 @@ def reach(evidence: Evidence) -> Section:
                     for name, each in scores.items()
                 ],
             ),
-            Table(
+            Grid(
                 "What the lists hold",
                 [
                     "",
@@ -243,7 +243,7 @@ def training(evidence: Evidence) -> Section | None:
     trained = {name: summary for name, summary in summaries.items() if summary and summary["steps"]}
     if not trained:
         return None
-    blocks: list[Figure | Table] = []
+    blocks: list[Figure | Grid] = []
     for key, title, axis, caption in [
         (
             "valid",
@@ -270,7 +270,7 @@ def training(evidence: Evidence) -> Section | None:
         for name, summary in trained.items()
     ]
     header = ["", "Seconds\nan epoch", "Epoch\nkept", "Seconds\nin all", "Rows a\nsecond"]
-    blocks.append(Table("Cost", header, rows, "Without start-up, evaluation and saving, on each run's own machine."))
+    blocks.append(Grid("Cost", header, rows, "Without start-up, evaluation and saving, on each run's own machine."))
     return Section("training", "Learning curves", "Of each run's first fit; of several seeds, the first one's.", blocks)
 
 

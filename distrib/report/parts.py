@@ -31,7 +31,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class Grid:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -52,7 +52,7 @@ class Section:
     anchor: str
     title: str
     lead: str
-    blocks: Sequence[Figure | Table]
+    blocks: Sequence[Figure | Grid]
 
 
 def pens_of(baselines: Mapping[str, str | None]) -> dict[str, Pen]:

@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrib.report.estimates import Mean, Standings
-from distrib.report.parts import Bar, Cell, Section, Table, counted, mean_cell, p_value, signed
-from distrib.report.summary import Record, period_labels
+from distrib.report.parts import Bar, Cell, Grid, Section, counted, mean_cell, p_value, signed
+from distrib.report.summary import Standing, period_labels
 
 _MOST_PERIODS_SHOWN = 60
 
 
-def statistics(record: Record | None, tables: Sequence[Table | None]) -> Section:
+def statistics(record: Standing | None, tables: Sequence[Grid | None]) -> Section:
     lead = "NDCG is 1 where a list begins with all that the user went on to choose, and 0 where it has none of it."
     blocks = [*tables, record and _periods_table(record)]
     return Section("statistics", "The statistics", lead, [block for block in blocks if block])
 
 
-def standings_table(standings: Standings, labels: Mapping[str, Cell], metric: str) -> Table:
+def standings_table(standings: Standings, labels: Mapping[str, Cell], metric: str) -> Grid:
     means = {name: standings.estimates[name].mean() for name in standings.order}
     width = max(mean.ends[1] for mean in means.values()) or 1
     has_seeds = any(estimate.spread is not None for estimate in standings.estimates.values())
@@ -43,10 +43,10 @@ def standings_table(standings: Standings, labels: Mapping[str, Cell], metric: st
         else "They do not cover the luck of a training seed."
     )
     header = ["", "", metric, *["Spread\nover seeds"] * has_seeds, "Gap", "Test"]
-    return Table("Standings", header, rows, caption, size="wide standings")
+    return Grid("Standings", header, rows, caption, size="wide standings")
 
 
-def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Cell], k: int, of: str) -> Table:
+def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Cell], k: int, of: str) -> Grid:
     """`scores` holds each candidate's object for one split, as in metrics.json."""
     columns: dict[str, tuple[str | None, str]] = {
         f"Returning users'\nNDCG@{k}": ("warm", f"ndcg@{k}"),
@@ -64,7 +64,7 @@ def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Ce
         for name, own in scores.items()
     ]
     caption = "The last column is the share of what users chose that the candidate had no way to list, as it was new."
-    return Table(f"Who and what was served, {of}", ["", *means, "Could not\nbe ranked"], rows, caption)
+    return Grid(f"Who and what was served, {of}", ["", *means, "Could not\nbe ranked"], rows, caption)
 
 
 def mean_in(scores: Mapping[str, Any], key: str) -> Mean | None:
@@ -75,7 +75,7 @@ def mean_in(scores: Mapping[str, Any], key: str) -> Mean | None:
     return Mean(value, reach, (0, float("inf") if key.startswith("mean_popularity") else 1))
 
 
-def _periods_table(record: Record) -> Table | None:
+def _periods_table(record: Standing) -> Grid | None:
     if not record.periods:
         return None
     rows = [
@@ -87,4 +87,4 @@ def _periods_table(record: Record) -> Table | None:
         for label, period in zip(period_labels(record.periods), record.periods, strict=True)
     ]
     caption = f"NDCG@{record.k}, and the lift of {record.leader} over each period's best baseline."
-    return Table("By period", ["From (UTC)", *record.pens, "Lift"], rows[-_MOST_PERIODS_SHOWN:], caption)
+    return Grid("By period", ["From (UTC)", *record.pens, "Lift"], rows[-_MOST_PERIODS_SHOWN:], caption)

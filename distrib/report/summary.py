@@ -51,7 +51,7 @@ class Period(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class Standing:
     """How the best model did against the baselines."""
 
     leader: str
@@ -82,7 +82,7 @@ class Summary:
         return "\n".join(filter(None, [f"{self.headline}.", self.reason, self.hits, self.basis, *self.notes]))
 
 
-def summarize(record: Record, basis: str, examples: Sequence[Example] = (), notes: Sequence[str] = ()) -> Summary:
+def summarize(record: Standing, basis: str, examples: Sequence[Example] = (), notes: Sequence[str] = ()) -> Summary:
     is_clear, headline, reason = _decide(record)
     model, baseline = (round(100 * record.hit_ratios[name], 1) for name in (record.leader, record.lift.baseline))
     hits = (
@@ -92,7 +92,7 @@ def summarize(record: Record, basis: str, examples: Sequence[Example] = (), note
     return Summary(is_clear, headline, reason, record.lift, hits, _by_period(record), basis, examples, notes)
 
 
-def _decide(record: Record) -> tuple[bool, str, str]:
+def _decide(record: Standing) -> tuple[bool, str, str]:
     leader, lift, periods = record.leader, record.lift, record.periods
     baseline = lift.baseline
     if lift.value is None:
@@ -139,7 +139,7 @@ def period_labels(periods: Sequence[Period]) -> list[str]:
     return [start.strftime("%Y-%m-%d\n%H:%M" if is_short else "%Y-%m-%d") for start in starts]
 
 
-def _by_period(record: Record) -> Figure | None:
+def _by_period(record: Standing) -> Figure | None:
     if not (periods := record.periods):
         return None
     labels, last = period_labels(periods), len(periods) - 1

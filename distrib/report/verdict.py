@@ -8,7 +8,7 @@ from distrib.report.estimates import Estimate, Standings
 from distrib.report.evidence import Evidence
 from distrib.report.examples import examples_of
 from distrib.report.parts import Section, counted, listing, moment_of
-from distrib.report.summary import Lift, Period, Record, Summary, summarize
+from distrib.report.summary import Lift, Period, Standing, Summary, summarize
 
 
 def decide(evidence: Evidence) -> tuple[Summary, Section]:
@@ -37,7 +37,7 @@ def decide(evidence: Evidence) -> tuple[Summary, Section]:
     return summary, statistics.statistics(record, tables)
 
 
-def _record(evidence: Evidence, standings: Standings) -> Record | None:
+def _record(evidence: Evidence, standings: Standings) -> Standing | None:
     scope, by_name = evidence.scope, evidence.by_name
     baselines = [name for name in standings.order if by_name[name].candidate.baseline]
     models = [name for name in standings.order if name not in baselines]
@@ -54,7 +54,7 @@ def _record(evidence: Evidence, standings: Standings) -> Record | None:
             values = {name: each.splits[scope.main].ndcg[0].values[places] for name, each in by_name.items()}
             means = {name: Estimate.of(places, each).mean() for name, each in values.items()}
             periods.append(Period(moment_of(start), moment_of(end), means, lift(values)))
-    return Record(
+    return Standing(
         leader=models[0],
         lift=lift({name: estimate.values for name, estimate in standings.estimates.items()}),
         periods=periods,

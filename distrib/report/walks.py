@@ -14,15 +14,15 @@ from distrib.errors import UserError
 from distrib.evaluation import lift
 from distrib.evaluation.metrics import K
 from distrib.evaluation.truth import Truth
+from distrib.jobs.nights import is_evidence
 from distrib.report import statistics
 from distrib.report.candidates import BASELINES
 from distrib.report.estimates import Estimate, Standings
 from distrib.report.examples import examples_of
 from distrib.report.page import Page
 from distrib.report.parts import Cell, counted, pens_of
-from distrib.report.summary import Lift, Period, Record, summarize
+from distrib.report.summary import Lift, Period, Standing, summarize
 from distrib.runs.run import Run
-from distrib.training.nights import is_evidence
 
 _NDCG, _HIT_RATIO = f"ndcg@{K}", f"hit_ratio@{K}"
 # The verdict is on the model as it now is, so older nights drop out of it.
@@ -37,7 +37,7 @@ def backtest_page(folder: files.Location) -> Page:
     standings = _standings(folder, names, overall["spread"], len(metrics["seeds"]))
     models = [name for name in standings.order if name in overall["lift"]]
     numbered = [(number, each) for number, each in enumerate(metrics["periods"]) if each["scores"][models[0]]["users"]]
-    record = Record(
+    record = Standing(
         leader=models[0],
         lift=Lift(**overall["lift"][models[0]]),
         periods=[_period(each, each["lift"][models[0]]) for _, each in numbered],
@@ -83,7 +83,7 @@ def nights_page(run: Run) -> Page:
         raise UserError(f"no update up to {run.path} scored a fresh model, so there is nothing to report")
     sums = lift.pooled([night["sums"] for night in nights])
     names, users = list(dict.fromkeys([name, *sums])), [night["scores"][name]["users"] for night in nights]
-    record = Record(
+    record = Standing(
         leader=name,
         lift=Lift(**lift.lift_of(sums)),
         periods=[_period(night, night["lift"]) for night in nights],
@@ -119,7 +119,7 @@ def _period(entry: Entry, own_lift: Entry) -> Period:
     return Period(start, end, means, Lift(**own_lift))
 
 
-def _labels(record: Record) -> dict[str, Cell]:
+def _labels(record: Standing) -> dict[str, Cell]:
     return {name: Cell(name, BASELINES.get(name, ""), pen=pen) for name, pen in record.pens.items()}
 
 

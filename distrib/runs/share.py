@@ -20,7 +20,7 @@ from distrib.files import Location
 from distrib.parallel.tables import Tables
 from distrib.resources import on_cores
 from distrib.runs import weights
-from distrib.runs.weights import Part
+from distrib.runs.weights import StoredFile
 
 PIECE_BYTES = 64 << 20
 # Small enough for S3 to copy, and for a node to fetch little more than the rows it needs.
@@ -73,11 +73,11 @@ class Share:
         for held in (self._dense, self._rows):
             held |= {name: each._replace(tensor=each.tensor.to("cpu", copy=True)) for name, each in held.items()}
 
-    def write(self, folder: Location, suffix: str = "") -> list[Part]:
+    def write(self, folder: Location, suffix: str = "") -> list[StoredFile]:
         """Each file has an equal part of every table's rows."""
         count = max(1, math.ceil(self.nbytes / FILE_BYTES))
 
-        def write_part(number: int) -> Part:
+        def write_part(number: int) -> StoredFile:
             tensors, ranges = dict(self._dense) if number == 0 else {}, {}
             for table, (start, stop) in self._ranges.items():
                 first, last = ((stop - start) * each // count for each in (number, number + 1))
@@ -86,7 +86,7 @@ class Share:
                     tensors[key] = self._rows[key]._replace(tensor=self._rows[key].tensor[first:last])
             name = f"rank-{self._rank:05}{f'-{number}' if number else ''}{suffix}.safetensors"
             size, sha256 = _write_file(folder / name, tensors)
-            return Part(name=name, bytes=size, sha256=sha256, rows=ranges)
+            return StoredFile(name=name, bytes=size, sha256=sha256, rows=ranges)
 
         return list(on_cores(write_part, range(count), FILES_AT_ONCE))
 

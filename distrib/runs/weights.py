@@ -36,30 +36,30 @@ class Damaged(UserError):
     """Stored weights that are not whole."""
 
 
-class Part(TypedDict):
+class StoredFile(TypedDict):
     name: str
     bytes: int
     sha256: str
     rows: dict[str, tuple[int, int]]  # by table, [start, stop)
 
 
-class Manifest(TypedDict):
+class CheckpointIndex(TypedDict):
     popshift: str
     format: int
     tables: dict[str, list[int]]  # [rows, columns]
-    files: list[Part]
+    files: list[StoredFile]
     progress: dict[str, Any]  # the loop's
     save_seconds: NotRequired[float]  # the slowest rank's
 
 
-def write_manifest(folder: Location, manifest: Manifest) -> None:
+def write_manifest(folder: Location, manifest: CheckpointIndex) -> None:
     """Only if the files that it names are there and cover every row."""
     files.check_parts(folder, {part["name"]: part["bytes"] for part in manifest["files"]})
     _check_rows(folder, manifest)
     files.write_json(folder / "manifest.json", {**manifest, "sha256": _digest_of_json(manifest)})
 
 
-def read_manifest(folder: Location) -> Manifest:
+def read_manifest(folder: Location) -> CheckpointIndex:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
         intact = manifest.pop("sha256") == _digest_of_json(manifest)
@@ -85,7 +85,7 @@ class StoredWeights:
 
     def __init__(self, folder: Location, world: World) -> None:
         self.folder, self._device = folder, world.device
-        self.manifest: Manifest = _on_all(world, lambda: read_manifest(folder) if world.is_first else None)[0]
+        self.manifest: CheckpointIndex = _on_all(world, lambda: read_manifest(folder) if world.is_first else None)[0]
         self.progress, self.shapes = self.manifest["progress"], self.manifest["tables"]
         self._mapped: dict[int, dict[str, np.ndarray]] = {}
         self._ranges = {name: _ranges(self.manifest, name) for name in self.shapes}
@@ -182,13 +182,13 @@ def _on_all(world: World, work: Any) -> list[Any]:
     return results
 
 
-def _ranges(manifest: Manifest, table: str) -> tuple[tuple[int, ...], ...]:
+def _ranges(manifest: CheckpointIndex, table: str) -> tuple[tuple[int, ...], ...]:
     """The starts, the stops and the places of the files that have any of its rows, in the rows' order."""
     ranges = [(*part["rows"][table], place) for place, part in enumerate(manifest["files"])]
     return tuple(zip(*sorted([each for each in ranges if each[0] < each[1]] or ranges[:1]), strict=True))
 
 
-def _check_rows(folder: Location, manifest: Manifest) -> None:
+def _check_rows(folder: Location, manifest: CheckpointIndex) -> None:
     for name, (num_rows, _) in manifest["tables"].items():
         starts, stops, _ = _ranges(manifest, name)
         if [*starts, num_rows] != [0, *stops]:

@@ -27,7 +27,7 @@ _DOT = "dot(user.vector, item.vector)"
 _LINKS = {"identity": _DOT, "softplus": f"log(1 + exp({_DOT}))", "elu_plus_one": f"(elu({_DOT}) + 1)"}
 
 # Rows for the file of that name.
-Part = tuple[str, pa.Table]
+FileRows = tuple[str, pa.Table]
 
 
 def export_vectors(
@@ -78,7 +78,7 @@ class _Vectors:
             manifest["pairs"] = self._num_pairs
         return manifest
 
-    def users(self) -> Iterator[Part]:
+    def users(self) -> Iterator[FileRows]:
         count = self._ranker.history.num_users
         for users in console.counted("Exporting", count, "user", ((len(each), each) for each in _chunks(count))):
             vectors, terms = self._served.scorer.user_terms(users, self._ranker.mode)
@@ -101,7 +101,7 @@ class _Vectors:
         ids = {"user_id": user_ids.take(rows), "item_id": self._served.item_ids.take(items)}
         return pa.table(ids | {"value": sums[sums != 0]})
 
-    def items(self) -> Iterator[Part]:
+    def items(self) -> Iterator[FileRows]:
         """Each rank in turn sends its items, a chunk at a time."""
         world, ranker = self._world, self._ranker
         fallback = ranker.fallback.pair_scores(ranker.own_items, ranker.own_items, ranker.own_items)
@@ -129,7 +129,7 @@ def _list_column(vectors: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.astype(np.float32, copy=False).ravel(), vectors.shape[1])
 
 
-def _write(folder: Path, parts: Iterable[Part], world: World) -> None:
+def _write(folder: Path, parts: Iterable[FileRows], world: World) -> None:
     """All ranks make the tables, and the first writes them."""
     with ExitStack() as opened:
         writers: dict[str, pq.ParquetWriter] = {}

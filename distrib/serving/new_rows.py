@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from distrib.data.batches import order_by, take
-from distrib.data.build.pairs import is_dislike, merge_pairs
 from distrib.data.dataset import scaled_weights
 from distrib.data.history import History
+from distrib.data.preparation.pairs import is_dislike, merge_pairs
 from distrib.data.user_histories import UserHistories
 
 

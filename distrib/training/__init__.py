@@ -1,1 +1,1 @@
-"""The loop, checkpoints, preemption and tracking."""
+"""One fit: the step, the loop, the loader and its checkpoints."""

@@ -18,7 +18,7 @@ from distrib.models.table import shapes_of
 from distrib.parallel.tables import Tables
 from distrib.runs import weights
 from distrib.runs.share import Share
-from distrib.runs.weights import Damaged, Part, StoredWeights
+from distrib.runs.weights import Damaged, StoredFile, StoredWeights
 
 # A rank copies a share up to this size and writes it behind the step. A larger one is written while the step waits.
 MOST_COPIED_BYTES = 256 << 20
@@ -160,10 +160,10 @@ class Checkpoints:
         (staging := files.temporary_in(self._folder)).mkdir(parents=True)
         return staging, ""
 
-    def _commit(self, staging: Location, parts: list[Part], progress: dict[str, Any], seconds: float) -> float:
+    def _commit(self, staging: Location, parts: list[StoredFile], progress: dict[str, Any], seconds: float) -> float:
         started = time.monotonic()
         shapes = shapes_of(self._tables.specs.values())
-        manifest = weights.Manifest(
+        manifest = weights.CheckpointIndex(
             popshift="checkpoint",
             format=weights.FORMAT,
             tables=shapes,

@@ -10,7 +10,7 @@ from distrib.data.rows import Rows
 from distrib.data.stream import Stream
 from distrib.kernels import threads
 from distrib.kernels.forms import use_numba
-from distrib.models.model import Model, Staged
+from distrib.models.model import Model, StepInputs
 from distrib.parallel.allocator import keep_freed_memory
 from distrib.parallel.dense import DenseParameters
 from distrib.parallel.placement import place
@@ -20,7 +20,7 @@ from distrib.training.packing import map_tensors
 from distrib.training.step import Step
 from distrib.training.tensor_step import TensorStep
 
-_ROWS_STAGED_AT_ONCE = 16384
+_ROWS_DRAWN_AT_ONCE = 16384
 
 
 class Learner:
@@ -33,20 +33,20 @@ class Learner:
         self._tensor_step: TensorStep | None = None
         self.plain_step = Step(model, self.tables, self.dense)
 
-    def stage(self, rows: Rows) -> Staged:
+    def inputs_for(self, rows: Rows) -> StepInputs:
         """One step by itself. `batches` is faster for many."""
         if use_numba(self.world.device):
-            return self.model.stage(rows)
-        return self.model.stage(map_tensors(lambda tensor: tensor.to(self.world.device), rows), fixed=True)
+            return self.model.inputs_for(rows)
+        return self.model.inputs_for(map_tensors(lambda tensor: tensor.to(self.world.device), rows), fixed=True)
 
-    def step(self, batch: Staged | Tensor) -> Tensor:
+    def step(self, batch: StepInputs | Tensor) -> Tensor:
         """Returns this rank's part of the loss, without waiting for the device. The next step may overwrite it."""
         return self._tensor_step(batch) if self._tensor_step else self.plain_step(batch)  # type: ignore[arg-type]
 
     def warm_up(self, idle: Rows) -> None:
         """A step with no weight changes no table, but compiles kernels and builds indexes before the clock runs."""
         with self._keeping_dense_state():
-            self.step(self.stage(idle))
+            self.step(self.inputs_for(idle))
 
     @contextmanager
     def batches(
@@ -58,19 +58,18 @@ class Learner:
         workers: int | None = None,
         compiles: bool | None = None,
         may_stop_early: bool = False,
-    ) -> Iterator[Iterator[Staged | Tensor]]:
+    ) -> Iterator[Iterator[StepInputs | Tensor]]:
         """What `step` takes for steps [start, stop). All ranks enter it together, and it is warmed up by then."""
         num_rows = len(stream.groups) * stream.layout.group_size
         num_threads, workers = loader.share_cores(self.world, num_rows, workers, self.model)
         with ExitStack() as held:
             held.enter_context(threads.torch_threads(num_threads))
-            self.model.check_draw(stream.idle(start))
             source: Iterator
             if use_numba(self.world.device):
                 self.warm_up(stream.idle(start))
-                source = loader.prefetch(stream.steps(start, stop), self.stage, workers, self.world.device)
+                source = loader.prefetch(stream.steps(start, stop), self.inputs_for, workers, self.world.device)
                 if not workers and not self.model.backbone.propagates:
-                    source = loader.in_runs(source, max(1, _ROWS_STAGED_AT_ONCE // num_rows))
+                    source = loader.in_runs(source, max(1, _ROWS_DRAWN_AT_ONCE // num_rows))
             else:
                 with self._keeping_dense_state():
                     self._tensor_step = TensorStep(self.plain_step, next(stream.steps(start, start + 1)))
@@ -82,7 +81,7 @@ class Learner:
             held.enter_context(closing(source))  # type: ignore[type-var]
             yield self._announced(source) if self.tables.looks_ahead else source
 
-    def _announced(self, source: Iterator) -> Iterator[Staged]:
+    def _announced(self, source: Iterator) -> Iterator[StepInputs]:
         """Tells the tables of a step's ids just before the step ahead of it."""
         current = next(source)
         for following in source:

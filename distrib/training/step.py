@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distrib.models.model import Model, Staged
+from distrib.models.model import Model, StepInputs
 from distrib.parallel.dense import DenseParameters
 from distrib.parallel.tables import Tables
 from distrib.training.profiling import span
@@ -24,25 +24,25 @@ class Step:
     def __init__(self, model: Model, tables: Tables, dense: DenseParameters) -> None:
         self.model, self.tables, self.dense = model, tables, dense
         self.loss: Callable[..., Tensor] = model.loss
-        self.captured: Callable[[Staged, Mapping[str, Tensor]], Gradients] | None = None
+        self.captured: Callable[[StepInputs, Mapping[str, Tensor]], Gradients] | None = None
 
-    def __call__(self, staged: Staged) -> Tensor:
+    def __call__(self, inputs: StepInputs) -> Tensor:
         with span("lookup"):
-            looked_up = self.tables.lookup(staged.lookups)
+            looked_up = self.tables.lookup(inputs.lookups)
         with span("loss"):
-            gradients = (self.captured or self.gradients)(staged, looked_up)
+            gradients = (self.captured or self.gradients)(inputs, looked_up)
         with span("apply_gradients"):
             self.tables.apply_gradients(gradients.tables)
             self.dense.apply_gradients(gradients.dense)
         return gradients.loss
 
-    def gradients(self, staged: Staged, looked_up: Mapping[str, Tensor]) -> Gradients:
+    def gradients(self, inputs: StepInputs, looked_up: Mapping[str, Tensor]) -> Gradients:
         leaves = {
             name: rows.detach().requires_grad_(not self.tables.specs[name].frozen) for name, rows in looked_up.items()
         }
         trained = {name: rows for name, rows in leaves.items() if rows.requires_grad}
-        loss = self.loss(staged, leaves, self.tables.world.sum_tensor)
-        inputs = [*trained.values(), *self.dense.trained]
-        found = torch.autograd.grad(loss, inputs, allow_unused=True)
-        whole = [torch.zeros_like(each) if own is None else own for each, own in zip(inputs, found, strict=True)]
+        loss = self.loss(inputs, leaves, self.tables.world.sum_tensor)
+        sources = [*trained.values(), *self.dense.trained]
+        found = torch.autograd.grad(loss, sources, allow_unused=True)
+        whole = [torch.zeros_like(each) if own is None else own for each, own in zip(sources, found, strict=True)]
         return Gradients(loss.detach(), dict(zip(trained, whole, strict=False)), whole[len(trained) :])

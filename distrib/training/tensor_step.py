@@ -18,7 +18,7 @@ from distrib.data.stream import Chunk, Stream
 from distrib.errors import UserError, first_line
 from distrib.kernels import forms, randomness
 from distrib.kernels.index import IndexTooLarge
-from distrib.models.model import Staged
+from distrib.models.model import StepInputs
 from distrib.training import capture, loader
 from distrib.training.capture import Captured
 from distrib.training.packing import Packing, map_tensors
@@ -37,20 +37,20 @@ class TensorStep:
     def __init__(self, step: Step, rows: Rows) -> None:
         self._step, self._model, self._world = step, step.model, step.tables.world
         self._captured: Captured | None = None
-        self._stage = self._model.stage
+        self._inputs_for = self._model.inputs_for
         self._whole: Captured | None = None  # where the graph holds all of the step
         rows = dataclasses.replace(rows, weights=torch.zeros_like(rows.weights))
         self._packing: Packing = self._choose_packing(rows)
         self.idle = self._packing.pack(self._packing.template, 1, pinned=False)[0].to(self._world.device)
-        step.tables.fix_shapes(self.stage(self.idle).lookups)
+        step.tables.fix_shapes(self.inputs_for(self.idle).lookups)
         self._rehearse()
 
-    def __call__(self, batch: Tensor | Staged) -> Tensor:
+    def __call__(self, batch: Tensor | StepInputs) -> Tensor:
         return self._run(batch) if isinstance(batch, Tensor) else self._step(batch)
 
-    def stage(self, packed: Tensor) -> Staged:
+    def inputs_for(self, packed: Tensor) -> StepInputs:
         unpacked = self._packing.unpack(packed)
-        return unpacked if isinstance(unpacked, Staged) else self._stage(unpacked, True)
+        return unpacked if isinstance(unpacked, StepInputs) else self._inputs_for(unpacked, True)
 
     def speed_up(self, compiles: bool | None, num_steps: int) -> None:
         """With `compiles` left open, it compiles on a GPU if that many steps will repay it."""
@@ -67,12 +67,14 @@ class TensorStep:
 
     def compile_with(self, compile: Callable[[Callable], Callable]) -> None:
         """The draw, the loss and the update are compiled apart."""
-        self._stage, self._step.loss = compile(self._model.stage), compile(self._model.loss)
+        self._inputs_for, self._step.loss = compile(self._model.inputs_for), compile(self._model.loss)
         self._step.tables.compile_with(compile)
 
-    def batches(self, stream: Stream, start: int, stop: int, workers: int) -> Generator[Tensor | Staged, None, None]:
+    def batches(
+        self, stream: Stream, start: int, stop: int, workers: int
+    ) -> Generator[Tensor | StepInputs, None, None]:
         device = self._world.device
-        if isinstance(self._packing.template, Staged):
+        if isinstance(self._packing.template, StepInputs):
             ahead = loader.prefetch(
                 stream.steps(start, stop), lambda rows: [self._draw_and_pack(rows)], workers, device
             )
@@ -89,7 +91,7 @@ class TensorStep:
             )
         with closing(ahead):
             steps: Iterator = loader.uploaded(chain.from_iterable(ahead), device)
-            yield from steps if self._step.tables.is_capturable else map(self.stage, steps)
+            yield from steps if self._step.tables.is_capturable else map(self.inputs_for, steps)
 
     def close(self) -> None:
         self._release()
@@ -99,7 +101,7 @@ class TensorStep:
         return (self._whole or self._plain)(packed)
 
     def _plain(self, packed: Tensor) -> Tensor:
-        return self._step(self.stage(packed))
+        return self._step(self.inputs_for(packed))
 
     def _rehearse(self) -> None:
         self._run(self.idle)
@@ -109,7 +111,7 @@ class TensorStep:
         # Drawing also finds out which random numbers a step needs.
         on_device = map_tensors(lambda tensor: tensor.to(self._world.device), dataclasses.replace(rows, keys={}))
         try:
-            self._model.stage(on_device, True)
+            self._model.inputs_for(on_device, True)
         except (IndexTooLarge, RuntimeError, TypeError) as error:  # or a user's draw reads something on the host
             logger.info(f"Drawing on the host, which is slower ({first_line(error)}).")
             return Packing(self._draw(rows))
@@ -126,15 +128,15 @@ class TensorStep:
         )
         return self._packing.pack(rows, len(chunk.keys), pinned=self._world.device.type == "cuda")
 
-    def _draw(self, rows: Rows) -> Staged:
+    def _draw(self, rows: Rows) -> StepInputs:
         with forms.chosen("auto"):
-            return self._model.stage(dataclasses.replace(rows, keys={}), True)
+            return self._model.inputs_for(dataclasses.replace(rows, keys={}), True)
 
     def _draw_and_pack(self, rows: Rows) -> Tensor:
-        staged = self._draw(rows)
-        if not self._packing.fits(staged):
+        inputs = self._draw(rows)
+        if not self._packing.fits(inputs):
             raise UserError("the method's draw must give the same shapes at every step; see docs/adding-a-method.md")
-        return self._packing.pack(staged, 1, pinned=self._world.device.type == "cuda")
+        return self._packing.pack(inputs, 1, pinned=self._world.device.type == "cuda")
 
     def _compile(self) -> None:
         logger.info("Compiling the step, which takes up to a minute the first time.")
@@ -159,12 +161,12 @@ class TensorStep:
             if step.tables.is_capturable:
                 self._whole = self._captured = Captured(self._plain, self.idle)
                 return
-            staged = self.stage(self.idle)
+            inputs = self.inputs_for(self.idle)
             rows = {
                 name: torch.ones(len(ids), step.tables.specs[name].dim, device=ids.device)
-                for name, ids in staged.lookups.items()
+                for name, ids in inputs.lookups.items()
             }
-            step.captured = self._captured = Captured(step.gradients, staged, rows)
+            step.captured = self._captured = Captured(step.gradients, inputs, rows)
 
         if not self._succeeds("captured", record):
             self._release()

@@ -20,10 +20,10 @@ from distrib.data.prepare_options import SplitOptions
 from distrib.errors import Diverged, UserError
 from distrib.evaluation.selection import FEWEST_USERS, Validation
 from distrib.files import Location
+from distrib.jobs import settings
+from distrib.jobs.train import fit_only
 from distrib.parallel.world import World
 from distrib.runs.options import TrainOptions
-from distrib.training import settings
-from distrib.training.train import fit_only
 from distrib.tuning.space import Space, distribution_of, holds, shortened
 
 RANDOM_TRIALS = 5

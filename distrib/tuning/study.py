@@ -16,9 +16,9 @@ from typing import Any
 from distrib import files
 from distrib.errors import UserError
 from distrib.files import Location
+from distrib.jobs.claim import DataJob, fixed_options
 from distrib.models.registry import code_digest
 from distrib.runs.options import TrainOptions
-from distrib.training.claim import DataJob, fixed_options
 from distrib.tuning.options import TuneOptions
 from distrib.tuning.search import Trial, best_of, check_tunable
 

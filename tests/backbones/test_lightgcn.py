@@ -13,19 +13,19 @@ import torch
 from support import assert_same_weights, popshift, train
 
 from distrib.commands.train_options import train_options
-from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import History
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.data.rows import Rows
 from distrib.data.stream import Layout, open_stream
 from distrib.errors import UserError
+from distrib.jobs import settings
 from distrib.kernels import forms
 from distrib.models.backbones import inference, lightgcn
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.backbones.lightgcn import LightGCN
 from distrib.models.model import Model
 from distrib.runs.options import TrainOptions
-from distrib.training import settings
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FORMS = [("cpu", "auto"), ("cpu", "tensor"), pytest.param("cuda", "auto", marks=pytest.mark.gpu)]
@@ -134,8 +134,8 @@ def test_a_method_gets_the_loss_and_gradients_of_propagated_tables(history, form
     tables = {name: table.requires_grad_() for name, table in tables.items()}
 
     def loss_of(model, tables):
-        staged = model.stage(rows)
-        return model.loss(staged, {name: tables[name][staged.lookups[name]] for name in tables}, lambda part: part)
+        inputs = model.inputs_for(rows)
+        return model.loss(inputs, {name: tables[name][inputs.lookups[name]] for name in tables}, lambda part: part)
 
     by_node = {spec.name: tables[spec.name][spec.rows_of(np.arange(spec.num_nodes))] for spec in model.specs}
     for prefix in {spec.encoder for spec in model.specs} - {None}:

@@ -15,10 +15,10 @@ from distrib import options
 from distrib.commands import plan as planning
 from distrib.commands.train_options import train_options
 from distrib.errors import UserError
+from distrib.jobs.train import train
 from distrib.models.registry import method_names
 from distrib.parallel import placement
 from distrib.parallel.placement import try_torchrec
-from distrib.training.train import train
 
 
 def plan(*arguments):

@@ -10,11 +10,11 @@ import pytest
 from cluster_support import STEP, Fault, Ranks, assert_same_run, command, finish, progress_of, wait_until
 
 from distrib.errors import UserError
-from distrib.training import source
+from distrib.jobs import source
 from distrib.training.checkpoints import Checkpoints
 
 SCORING = "distrib.evaluation.results:score_model"
-WRITING = "distrib.training.source:TrainingData.write"
+WRITING = "distrib.jobs.source:TrainingData.write"
 
 
 @pytest.mark.parametrize("number", [SIGTERM, SIGUSR1, SIGINT])
@@ -29,7 +29,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(dataset, undisturbed, tmp_pa
 def test_a_signal_at_any_other_time_loses_no_step(log, undisturbed, tmp_path):
     # Each attempt gets further than the last, and has this many steps saved in the fit and in the walk's last stage.
     moments = [
-        (Fault("distrib.data.build.prepare:log_entries", 1, SIGTERM), 0, 0),
+        (Fault("distrib.data.preparation.prepare:log_entries", 1, SIGTERM), 0, 0),
         (Fault("distrib.evaluation.baselines:Baselines.validated", 1, SIGUSR1), 0, 0),
         (Fault("distrib.training.learner:Learner.warm_up", 1, SIGTERM), 10, 0),
         (Fault("distrib.evaluation.selection:Validation.judge", 1, SIGUSR1), 30, 0),

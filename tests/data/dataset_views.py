@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from support import all_histories
 
-from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.dataset import SIDES
 from distrib.data.history import History
 from distrib.data.parts import ParquetFile
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.data.prepare_options import Columns
 
 START, DAY = 1_700_000_000, 86_400

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from distrib import options
-from distrib.data.build.prepare import prepare
 from distrib.data.database import open_database
 from distrib.data.logs.log import LogReader
 from distrib.data.logs.sources import find_sources
+from distrib.data.preparation.prepare import prepare
 from distrib.data.prepare_options import PrepareOptions, SplitOptions
 from distrib.errors import UserError
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pytest
 from log_files import START, csv_text, from_text, parquet, prepared, refusal, sample_rows, write
 
-from distrib.data.build import coding
 from distrib.data.database import open_database
 from distrib.data.limits import MAX_ID_BYTES, MAX_LINE_CHARACTERS
+from distrib.data.preparation import coding
 from distrib.errors import UserError
 
 ROWS = sample_rows()
@@ -169,7 +169,8 @@ import os, sys
 from distrib import cli
 from distrib.commands import download, splits, synth
 from distrib.data import ids, tables
-from distrib.data.build import assemble, extend
+from distrib.data.preparation import assemble
+from distrib.data.preparation import extend
 assert "torch" not in sys.modules
 assemble.Assembly.finish = lambda *_: os.kill(os.getpid(), 9)
 cli.main(sys.argv[1:])

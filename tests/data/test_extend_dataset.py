@@ -12,10 +12,10 @@ from support import all_histories, popshift
 
 import distrib
 from distrib.data import batches
-from distrib.data.build import indexes, parent
-from distrib.data.build.extend import extend
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.data.preparation import indexes, parent
+from distrib.data.preparation.extend import extend
 from distrib.errors import UserError
 from distrib.runs.run import Run
 

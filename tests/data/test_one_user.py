@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support import all_histories
 
 import distrib
-from distrib.data.build.coding import keys_of
-from distrib.data.build.extend import extend
 from distrib.data.history import History
+from distrib.data.preparation.coding import keys_of
+from distrib.data.preparation.extend import extend
 from distrib.data.stream import Layout, open_stream
 from distrib.kernels.shuffle import draw_table
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from dataset_views import DAY, START, built, learnt, logged, shop_log
 
-from distrib.data.build.periods import Periods
+from distrib.data.preparation.periods import Periods
 from distrib.errors import UserError
 
 LOG, HOUR = shop_log(), 3600

@@ -30,11 +30,11 @@ from test_data_pages import run_examples
 
 from distrib import cli
 from distrib.data import batches, database
-from distrib.data.build import room
-from distrib.data.build.prepare import input_signature
-from distrib.data.build.splits import longtail_quotas
 from distrib.data.ids import codes_of, read_ids
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
+from distrib.data.preparation import room
+from distrib.data.preparation.prepare import input_signature
+from distrib.data.preparation.splits import longtail_quotas
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import prepare_table
 from distrib.errors import UserError

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from log_files import HEADER, csv_text, from_text, prepared, read, refusal, sample_rows, unread
 
-from distrib.data.build.prepare import input_signature
+from distrib.data.preparation.prepare import input_signature
 from distrib.files.paths import locate
 
 pytest_plugins = ["s3_server"]

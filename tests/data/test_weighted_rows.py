@@ -6,8 +6,8 @@ from dataset_views import START, assert_whole, built, logged, shop_log
 from log_files import csv_text, from_text, refusal, write
 from support import all_histories
 
-from distrib.data.build.extend import extend
 from distrib.data.history import History
+from distrib.data.preparation.extend import extend
 from distrib.data.stream import Layout, open_stream
 
 HEADER = ["user", "item", "event", "timestamp"]

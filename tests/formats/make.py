@@ -18,8 +18,8 @@ sys.path.insert(0, str(HERE.parent))
 from support import on_ranks, popshift, small_log  # noqa: E402
 
 from distrib.commands.train_options import train_options  # noqa: E402
+from distrib.jobs.train import train  # noqa: E402
 from distrib.training import preemption  # noqa: E402
-from distrib.training.train import train  # noqa: E402
 
 OPTIONS = {"data": "dataset", "method": "invcf", "method.dim": 4, "method.negatives": 8, "device": "cpu"}
 OPTIONS |= {"parallel": "ddp", "train.batch_size": 64, "train.group_size": 32, "train.epochs": 3, "checkpoint.keep": 1}

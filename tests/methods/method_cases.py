@@ -7,12 +7,12 @@ from distrib import options
 from distrib.commands.train_options import train_options
 from distrib.data.history import History
 from distrib.data.stream import open_stream
+from distrib.jobs import settings
 from distrib.models.backbones import BACKBONES
 from distrib.models.method import Method
 from distrib.models.model import Model
 from distrib.models.registry import method_class, method_names
 from distrib.runs.options import TrainOptions
-from distrib.training import settings
 
 TRAINED = [name for name in method_names() if method_class(name).loss is not Method.loss]
 _FORMS = {"lightgcn": ["exact", "scalable"]}

@@ -12,13 +12,13 @@ from support import TASTES, assert_same_weights, last_checkpoint, on_ranks, pops
 
 from distrib import options
 from distrib.commands.train_options import train_options
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
+from distrib.jobs.train import fit_only
 from distrib.models.method import CosineMethod
 from distrib.models.registry import method_class, method_names
 from distrib.parallel.world import World, join
 from distrib.runs.run import Run
 from distrib.runs.weights import StoredWeights
-from distrib.training.train import fit_only
 
 STOP, STEPS = 14, 20
 # Three groups, the last one short, so that two ranks have unequal shares. An epoch is four steps, and its last leaves

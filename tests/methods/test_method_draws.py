@@ -9,8 +9,8 @@ import pytest
 from method_cases import TRAINED, open_model, rows_at
 from support import train
 
-from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.history import HEAD, MID, TAIL
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 
 
 def first_draw(dataset, *arguments, epoch=0):

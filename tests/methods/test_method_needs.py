@@ -6,7 +6,7 @@ from method_cases import TRAINED
 from support import train
 
 from distrib.commands.train_options import read_config, train_options
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
 
 NEED_TIMES = ["pda", "tide"]

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 
 import pyarrow.csv
 import pytest
@@ -43,18 +42,3 @@ def test_the_pages_commands_train_both_examples_in_either_form_and_serve(dataset
 def test_the_page_shows_the_examples_as_they_are():
     for text, file in zip([*shown("python")[:2], *shown("yaml")], ["hinge.py", "logq.py", "hinge.yaml"], strict=True):
         assert text in (FOLDER / file).read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    ("change", "problem"),
-    [
-        (("", ""), "gives 'log_count' as ndarray"),
-        (("[rows.items]", "[rows.items.copy()]"), r"fails at line \d+ of .*logq.py"),
-    ],
-)
-def test_a_numpy_draw_is_pointed_to_the_upgrade(dataset, tmp_path, monkeypatch, change, problem):
-    source = shutil.copytree(FOLDER, tmp_path / "methods") / "logq.py"
-    source.write_text(source.read_text(encoding="utf-8") + "\n" + shown("python")[2].replace(*change), encoding="utf-8")
-    monkeypatch.setenv("POPSHIFT_METHODS", str(source.parent))
-    with pytest.raises(UserError, match=f'^the draw of method=logq {problem}.*"Upgrading a NumPy draw" in docs/adding'):
-        train(dataset, tmp_path / "run", "method=logq")

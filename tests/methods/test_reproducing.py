@@ -7,7 +7,7 @@ import pytest
 from method_cases import BACKBONE_CASES
 from support import assert_same_weights, train
 
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 
 # The rate is high so that the score peaks within a few epochs.
 SHORT = ["method.dim=16", "method.rate=0.2", "train.max_epochs=60", "refit=false"]

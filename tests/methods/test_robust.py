@@ -74,7 +74,7 @@ def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
     values = (random.integers(1, 4, 420) * (ids >= 0)).astype(np.float32)
     starts, weights = 21 * random.integers(20, size=44), random.integers(3, size=44).astype(np.float32)
     starts[0], weights[0] = 21 * 19, 1
-    parts = strongest.Parts(offsets, starts, starts + 21, weights, np.where(weights == 2, ids[starts], -1))
+    parts = strongest.Summands(offsets, starts, starts + 21, weights, np.where(weights == 2, ids[starts], -1))
     expected = np.zeros((6, count + 1))
     for row, sums in enumerate(expected):
         own = slice(offsets[row], offsets[row + 1])
@@ -131,9 +131,9 @@ def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
     torch.manual_seed(0)
     tables = {spec.name: torch.randn(spec.num_rows, spec.dim, requires_grad=True) for spec in model.specs}
     with forms.chosen(kernels):
-        staged = model.stage(rows, fixed=kernels == "tensor")
-        found = model.loss(staged, {name: tables[name][ids] for name, ids in staged.lookups.items()}, torch.clone)
-    drawn, catalog = staged.drawn, shop_run.dataset.catalog
+        inputs = model.inputs_for(rows, fixed=kernels == "tensor")
+        found = model.loss(inputs, {name: tables[name][ids] for name, ids in inputs.lookups.items()}, torch.clone)
+    drawn, catalog = inputs.drawn, shop_run.dataset.catalog
 
     def described(features, weights, ready):
         return weights @ tables["feature"][features] + ready @ tables["feature"][catalog.num_features :]

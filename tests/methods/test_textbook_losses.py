@@ -10,7 +10,7 @@ import torch
 from method_cases import BACKBONE_CASES, TRAINED, open_model, rows_at
 from support import small_log
 
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.kernels import forms
 from distrib.kernels.adagrad import EPSILON
 from distrib.kernels.distance_correlation import Samples, distance_correlation
@@ -91,7 +91,7 @@ class Subject:
         for name, parameter in self.model.method.named_parameters():
             parameter.register_hook(lambda gradient, name=name: gradients.update({name: gradient.clone()}))
         with forms.chosen(kernels):
-            loss = learner.step(learner.stage(rows))
+            loss = learner.step(learner.inputs_for(rows))
         for spec in self.model.specs:
             shard = learner.tables.shards[spec.name]
             lengths = (shard.accumulators.double() * shard.accumulator_scale).sqrt() + EPSILON

@@ -3,7 +3,7 @@ import pytest
 from distrib.report.charts import GREY
 from distrib.report.estimates import Mean
 from distrib.report.parts import mean_cell
-from distrib.report.summary import Lift, Period, Record, summarize
+from distrib.report.summary import Lift, Period, Standing, summarize
 
 
 def lift(value, reach=0.02):
@@ -29,7 +29,7 @@ def periods(*lifts):
     ],
 )
 def test_only_a_clear_large_and_lasting_lift_ships(overall, by_period, headline):
-    record = Record("m", overall, by_period, {"m": 0.3, "popular": 0.2}, {"m": GREY, "popular": GREY}, 20)
+    record = Standing("m", overall, by_period, {"m": 0.3, "popular": 0.2}, {"m": GREY, "popular": GREY}, 20)
     summary = summarize(record, "")
     assert (summary.headline, summary.is_clear) == (headline, headline.startswith("Ship"))
 

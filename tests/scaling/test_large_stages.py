@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from benchmarks import large
+from benchmarks.scaling import large
 from distrib.errors import UserError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's accounts of memory")

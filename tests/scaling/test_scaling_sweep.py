@@ -4,8 +4,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import scaling, scaling_output
-from benchmarks.scaling_launch import Cluster
+from benchmarks.scaling import __main__ as scaling
+from benchmarks.scaling import output as scaling_output
+from benchmarks.scaling.launch import Cluster
 from distrib.errors import UserError
 
 DIM, ROWS = 16, 128

@@ -13,11 +13,11 @@ from distrib import cli
 from distrib.data.history import History
 from distrib.data.stream import Layout
 from distrib.errors import UserError
+from distrib.jobs import update as updating
+from distrib.jobs.update_options import UpdateOptions
+from distrib.jobs.update_rows import continued_stream
 from distrib.models.registry import method_names
 from distrib.runs.run import Run
-from distrib.training import update as updating
-from distrib.training.update_options import UpdateOptions
-from distrib.training.update_rows import continued_stream
 
 COLUMNS = ["user_id", "item_id", "rating", "timestamp"]
 

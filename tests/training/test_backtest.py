@@ -9,7 +9,7 @@ import pytest
 from support import on_ranks, popshift
 
 from distrib.errors import UserError
-from distrib.training import backtest as backtesting
+from distrib.jobs import backtest as backtesting
 from distrib.training.learner import Learner
 
 OPTIONS = ["methods=[robust,bpr]", "periods=3", "every=10d", "start=2024-02-05", "repeats=true", "method.dim=8"]

@@ -11,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrib.data.build.prepare import PrepareOptions, prepare
 from distrib.data.conformity import Conformity
 from distrib.data.history import History
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.data.stream import Layout, Pieces, ShuffledStream, open_stream
 from distrib.kernels.gather import distinct
 

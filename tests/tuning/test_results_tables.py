@@ -12,7 +12,7 @@ from support import small_log, train
 from benchmarks.tables.catalogue import TABLES
 from benchmarks.tables.command import dispatch
 from distrib.commands.train_options import train_options
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
 from distrib.options import flatten
 

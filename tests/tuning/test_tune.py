@@ -9,7 +9,7 @@ from support import popshift, small_log
 
 from distrib.commands.train_options import train_options
 from distrib.commands.tune import parse
-from distrib.data.build.prepare import PrepareOptions, prepare
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
 from distrib.options import split_arguments
 from distrib.runs.run import Run

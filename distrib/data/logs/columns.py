@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from distrib.data.logs import names, time_column
 from distrib.data.logs.names import DATE, NUMBER, USUAL_NAMES, best_named, is_time, mostly, number_in, plain
-from distrib.data.logs.relation import Relation, Rows, filled_cells
+from distrib.data.logs.relation import Cells, Relation, filled_cells
 from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import Columns, SplitOptions
 from distrib.errors import UserError
@@ -27,7 +27,7 @@ def is_header(cells: Sequence[str], named: Sequence[str]) -> bool:
     return sum(plain(cell) in known for cell in cells) >= 2
 
 
-def stands_apart(first: Sequence[str], rest: Rows) -> bool:
+def stands_apart(first: Sequence[str], rest: Cells) -> bool:
     """Whether a first row is a header all the same: it has one usual name, or words above numbers or dates."""
 
     def is_value(cell: str) -> bool:

@@ -14,7 +14,7 @@ EXACT_FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}
 NESTED = re.compile(r".*\]$|STRUCT|MAP|UNION|JSON")
 NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT$|U?INTEGER$|FLOAT$|DOUBLE$|DECIMAL[^[]*$")
 
-Rows = Sequence[Sequence[str | None]]
+Cells = Sequence[Sequence[str | None]]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Relation:
         return dict(zip(described.columns, map(str, described.types), strict=True))
 
     @cached_property
-    def sample(self) -> Rows:
+    def sample(self) -> Cells:
         return self.database.rows(f"SELECT COLUMNS(*)::VARCHAR FROM ({self.query}) LIMIT {SAMPLE_ROWS}")
 
     def sampled(self, name: str) -> list[str]:
@@ -64,5 +64,5 @@ class Relation:
             raise UserError(f"{self.name}: {name!r} holds {what} such as {value!r:.60}, which {why}; save it as text")
 
 
-def filled_cells(rows: Rows, place: int) -> list[str]:
+def filled_cells(rows: Cells, place: int) -> list[str]:
     return [cell.strip() for row in rows if place < len(row) and (cell := row[place]) and cell.strip()]

@@ -11,7 +11,7 @@ import pooch
 
 from distrib import files
 from distrib.console import logger
-from distrib.data.build.splits import LONGTAIL_GAMMAS
+from distrib.data.preparation.splits import LONGTAIL_GAMMAS
 from distrib.data.samples.public_sets import PUBLIC_SETS, File
 from distrib.errors import UserError, first_line
 

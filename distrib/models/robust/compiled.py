@@ -35,7 +35,7 @@ def terms(
         offsets, users = histories.offsets[first : stop + 1], slice(first, stop)
         history_terms.pool(offsets, places, by_row, vectors, dim, weights[users], tastes[users])
         own = slice(offsets[0], offsets[-1])
-        parts = strongest.Parts(offsets - offsets[0], starts[own], stops[own], by_row[own], left_out[own])
+        parts = strongest.Summands(offsets - offsets[0], starts[own], stops[own], by_row[own], left_out[own])
         ids[users], values[users] = strongest.on_host(
             parts, entries.view(np.int32), entries[most:], history.num_items, most, neighbours.ID_SHIFT
         )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.data.batches import Batch, even_edges, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
+from distrib.data.batches import Block, even_edges, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
@@ -52,7 +52,7 @@ def table_rows(
         found = found[bounds[0] : bounds[-1]]
         sources = np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds))
         starts, by_window = found["start"], found["weight"] * by_source.take(sources)
-        parts = strongest.Parts(bounds - bounds[0], starts, starts + found["length"], by_window, sources)
+        parts = strongest.Summands(bounds - bounds[0], starts, starts + found["length"], by_window, sources)
         ids, values = strongest.on_host(parts, entries["item"], entries["value"], history.num_items, width)
         return first, np.concatenate([(ids + ID_SHIFT).view(np.float32), values], 1)
 
@@ -72,7 +72,7 @@ def summed(
     rows = read_at(TABLE, items.astype(np.int64))
     width = rows.shape[1] // 2
     left_out = np.where(is_warm & (not with_own), histories.items, -1)
-    parts = strongest.Parts(histories.offsets, places * width, (places + 1) * width, weights * is_warm, left_out)
+    parts = strongest.Summands(histories.offsets, places * width, (places + 1) * width, weights * is_warm, left_out)
     ids, values = rows[:, :width].view(torch.int32).ravel(), rows[:, width:].ravel()
     if not use_numba(rows):
         return strongest.on_device(parts, (ids - ID_SHIFT).clamp_(-1, num_items - 1), values, num_items, limit)
@@ -80,12 +80,12 @@ def summed(
     return torch.from_numpy(best_ids), torch.from_numpy(sums)
 
 
-def _entries(history: History, half_life: float | None) -> tuple[np.ndarray, Batch]:
+def _entries(history: History, half_life: float | None) -> tuple[np.ndarray, Block]:
     """Every user's pairs in order: their offsets, and each one's item, value as a neighbour, and any weight."""
     recent = history.decayed_counts(half_life) + _OLDEST_RECENCY * history.item_weights
     by_target = (1 + recent * (history.item_weights.sum() / recent.sum())) ** -_TARGET_POWER
 
-    def of(histories: UserHistories) -> tuple[np.ndarray, Batch]:
+    def of(histories: UserHistories) -> tuple[np.ndarray, Block]:
         rows, lengths = {"item": histories.items, "weight": histories.weights_or_ones}, histories.lengths
         rows["value"] = rows["weight"] * by_target.take(histories.items)
         if half_life and histories.times is not None:
@@ -101,6 +101,6 @@ def _entries(history: History, half_life: float | None) -> tuple[np.ndarray, Bat
     return joined_lists(history.of_all_users(of), types, history.num_rows)
 
 
-def _latest_of_each_pair(rows: Batch) -> np.ndarray:
+def _latest_of_each_pair(rows: Block) -> np.ndarray:
     order = order_by(rows["user"], rows["item"])[::-1]
     return np.sort(order[run_starts(rows["user"][order], rows["item"][order])])

@@ -1,0 +1,1 @@
+"""How good the lists are under other protocols than the future test."""

@@ -1,0 +1,1 @@
+"""Whether a model survives kills and odd rows."""

@@ -1,0 +1,82 @@
+"""When a log begins and ends, as no single user or broken clock can move it."""
+
+import numpy as np
+
+from distrib.data.batches import Block, run_starts
+from distrib.data.dataset import NANOSECONDS
+
+# Among fewer users than this, nobody stands out.
+FEWEST_USERS = 20
+_MOST_WITNESSES = 10
+# The last users may come this many times as slowly as those before them.
+_SLACK = 4
+_OUTER_SHARE = 0.02
+_YEAR = 365 * 86_400 * NANOSECONDS
+
+Span = list[int]
+
+
+class UserTimes:
+    """Each user's first and last time, gathered from rows that are sorted by user."""
+
+    def __init__(self) -> None:
+        self._firsts, self._lasts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+
+    def add(self, rows: Block) -> None:
+        if len(starts := run_starts(rows["user"])):
+            self._firsts.append(np.minimum.reduceat(rows["time"], starts))
+            self._lasts.append(np.maximum.reduceat(rows["time"], starts))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._firsts))
+
+    def whole(self) -> Span | None:
+        return [int(np.concatenate(self._firsts).min()), int(np.concatenate(self._lasts).max())] if len(self) else None
+
+    def span(self, earlier: Span | None = None) -> Span | None:
+        """The first and last time that several users bear out, or that lie within the `earlier` span."""
+        whole = self.whole()
+        return whole and [min(max(time, limits[0]), limits[1]) for limits in [self._limits(earlier)] for time in whole]
+
+    def plausible(self, earlier: Span | None = None) -> Span | None:
+        """The times beyond which a few users' rows are half the log's length from all others, and so are strays."""
+        if len(self) < FEWEST_USERS:
+            return None
+        low, high = self._limits(earlier)
+        low, high = low - (high - low) // 2, high + (high - low) // 2
+        early, late = (np.concatenate(self._firsts) < low).sum(), (np.concatenate(self._lasts) > high).sum()
+        several = witnesses(len(self))
+        return [low if early < several else -(2**63), high if late < several else 2**63]
+
+    def _limits(self, earlier: Span | None) -> Span:
+        if earlier and len(self) < 2:
+            return earlier
+        firsts, lasts = np.sort(np.concatenate(self._firsts)), np.sort(np.concatenate(self._lasts))[::-1]
+        if not earlier and len(self) < FEWEST_USERS:
+            return [int(firsts[0]), int(lasts[0])]
+        # A time of 0 stands for "unknown" in many exports, and there may be any number of them.
+        if lasts[len(lasts) // 2] > 20 * _YEAR and (dated := (firsts < -_YEAR) | (firsts > _YEAR)).any():
+            firsts = firsts[dated]
+        start, end = (int(times[int(len(times) * _OUTER_SHARE)]) for times in (firsts, lasts))
+        start, end = (min(start, earlier[0]), max(end, earlier[1])) if earlier else (start, end)
+        width = max(end - start, 0)
+        low, high = -_edge(-firsts[firsts >= start - width]), _edge(lasts[lasts <= end + width])
+        return [min(low, earlier[0]), max(high, earlier[1])] if earlier else [min(low, high), high]
+
+
+def joined_spans(spans: list[Span | None]) -> Span | None:
+    known = [span for span in spans if span]
+    return [min(span[0] for span in known), max(span[1] for span in known)] if known else None
+
+
+def witnesses(num_users: int) -> int:
+    """How many users it takes to bear out an extreme."""
+    return min(max(num_users // 100, 2), _MOST_WITNESSES, num_users)
+
+
+def _edge(times: np.ndarray) -> int:
+    """Of users' times, falling: the largest that follows on from the others at about their own pace."""
+    count = witnesses(len(times))
+    more = min(9 * count, len(times) - count)
+    near, far = int(times[count - 1]), int(times[count - 1 + more])
+    return int(times[times <= near + _SLACK * count * (near - far) // max(more, 1)][0])

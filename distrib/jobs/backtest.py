@@ -1,0 +1,130 @@
+"""`popshift backtest`: several methods and seeds, each on its own walk through a log's last periods."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from distrib import files
+from distrib.console import logger
+from distrib.data.dataset import Dataset
+from distrib.data.history import History
+from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.metrics import K
+from distrib.evaluation.scoring import ListSource, score_users
+from distrib.evaluation.truth import Truth
+from distrib.jobs import backtest_results, footprint
+from distrib.jobs.backtest_job import BacktestJob, BacktestManifest
+from distrib.jobs.backtest_options import Backtest
+from distrib.jobs.backtest_results import Record
+from distrib.jobs.walk import Walk
+from distrib.parallel.world import World, join
+from distrib.runs.claim import claimed
+from distrib.runs.manifest import StoredModel
+from distrib.runs.options import TrainOptions
+from distrib.runs.run import Chosen, Trained
+from distrib.training import checkpoints, preemption
+
+_EXAMPLE_USERS = 5
+
+
+def backtest(plan: Backtest, write_page: Callable[[files.Location], None]) -> files.Location:
+    """`write_page` sees the folder once its scores are in it, on the first rank."""
+    first = plan.trainings[0]
+    with join(first.device, first.train.timeout, first.kernels) as world, preemption.stopping_at_once():
+        with claimed(BacktestJob(plan, footprint.fit_check(first.parallel, world)), world) as claim:
+            if claim.is_finished:
+                logger.info(f"{claim.out} already holds this backtest.")
+            else:
+                _score_all(claim.folder, plan, world)
+                world.on_first(lambda: _finish(claim.folder, write_page), patient=True)
+        return claim.out
+
+
+def _score_all(folder: files.Location, plan: Backtest, world: World) -> None:
+    opened: list[Dataset] = []
+    # From S3, each node fetches its own copy.
+    world.on_all(lambda: opened.append(Dataset(folder / "dataset")), patient=True)
+    dataset, limit = opened[0], plan.trainings[0].train.scored_users
+    derived, history = world.on_first(lambda: BacktestManifest.read(folder).derived), History(dataset, ["train"])
+    truths = [Truth(dataset, split) for split in dataset.splits[2:]]
+    baselines = [Baselines.validated(history, world)]
+    for truth in truths[:-1]:
+        baselines.append(baselines[-1].after(truth, world))
+    methods: dict[str, list[list[Record]]] = {}
+    for training, seed in itertools.product(plan.trainings, plan.seeds):
+        name = training.method.name
+        options = TrainOptions.from_flat(training.flat() | derived[name] | {"seed": seed})
+        records = _walk(folder / "walks" / f"{name}-{seed}", options, history, baselines, truths, world)
+        methods.setdefault(name, []).append(records)
+    rivals = _score_baselines(baselines, truths, limit, world)
+    users, examples = [truth.users(limit) for truth in truths], [_example_users(truth).tolist() for truth in truths]
+    world.on_first(
+        lambda: backtest_results.write(folder, dataset, plan.seeds, methods, rivals, users, examples), patient=True
+    )
+
+
+def _finish(folder: files.Location, write_page: Callable[[files.Location], None]) -> None:
+    write_page(folder)
+    dataclasses.replace(BacktestManifest.read(folder), finished=True).write(folder)
+    files.remove(folder / "walks")
+
+
+def _walk(
+    folder: files.Location,
+    options: TrainOptions,
+    history: History,
+    baselines: Sequence[Baselines],
+    truths: Sequence[Truth],
+    world: World,
+) -> list[Record]:
+    """Each period's record is kept with the model that it scored, so the walk can go on from the last one."""
+    walk, paths = Walk(folder, options, world), [folder / f"{truth.split}.json" for truth in truths]
+    records = world.on_first(lambda: [files.read_json(path) for path in paths if path.exists()])
+    if len(records) == len(truths):
+        return records
+    if records:
+        trained = Trained.found_in(folder / "checkpoints", StoredModel(**records[-1]["model"]))
+        walk.start_at(history.dataset, trained, Chosen(**records[-1]["chosen"]))
+        logger.info(f"Resuming {options.method.name} with seed {options.seed} after period {len(records)}.")
+    else:
+        walk.fit(history, baselines[0])
+    for truth, path in zip(truths[len(records) :], paths[len(records) :], strict=True):
+        latest = truth.learnt[-1]
+        if records:
+            walk.adjust(latest, baselines[len(records)])
+        walk.learn([latest], latest)
+        record = _record(walk.ranker(), truth, options.train.scored_users)
+        record |= {"model": dataclasses.asdict(walk.trained.stored), "chosen": dataclasses.asdict(walk.chosen)}
+        records.append(record)
+        world.on_first(partial(_keep, record, path, walk.trained))
+    world.on_first(lambda: checkpoints.prune(folder / "checkpoints"))
+    return records
+
+
+def _keep(record: Record, path: files.Location, trained: Trained) -> None:
+    files.write_json(path, record)
+    checkpoints.prune(trained.checkpoint.parent, keep=[trained.checkpoint])
+
+
+def _score_baselines(
+    baselines: Sequence[Baselines], truths: Sequence[Truth], limit: int, world: World
+) -> dict[str, list[Record]]:
+    records: dict[str, list[Record]] = {name: [] for name in baselines[0].half_lives}
+    for truth, own in zip(truths, baselines, strict=True):
+        for name, ranker in own.rankers(History(truth.dataset, truth.learnt), world).items():
+            records[name].append(_record(ranker, truth, limit) | {"half_life": own.half_lives[name]})
+    return records
+
+
+def _record(ranker: ListSource, truth: Truth, limit: int) -> Record:
+    scored, users = score_users(ranker, truth, [K], limit), _example_users(truth)
+    shares = ranker.world.gather(ranker.top(users, K, truth.masked).items.tolist()) if len(users) else []
+    lists = [[item for item in items if item >= 0] for share in shares for items in share]
+    return {"metrics": scored.metrics, "ndcg": scored.ndcg.tolist(), "lists": lists}
+
+
+def _example_users(truth: Truth) -> np.ndarray:
+    return truth.users(_EXAMPLE_USERS, below=History(truth.dataset, truth.learnt).num_users)

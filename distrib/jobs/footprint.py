@@ -1,0 +1,186 @@
+"""How much memory a rank needs to train. Mapped files are left out: ranks share them, and the kernel can drop them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distrib.console import logger
+from distrib.data.dataset import Dataset, Side
+from distrib.data.history import History
+from distrib.errors import UserError
+from distrib.jobs import settings
+from distrib.models.model import Model
+from distrib.models.needs import Needs, Sizes
+from distrib.models.table import Table
+from distrib.parallel.placement import (
+    USABLE_SHARE,
+    Hardware,
+    Sharding,
+    even_shardings,
+    faster_placement,
+    has_torchrec,
+    why_not_sharded,
+)
+from distrib.parallel.tables import rows_per_rank
+from distrib.parallel.world import World
+from distrib.runs.options import TrainOptions
+from distrib.runs.share import FILES_AT_ONCE, PIECE_BYTES
+from distrib.training.checkpoints import MOST_COPIED_BYTES
+
+_FLOAT = 4
+# Counts, codes, orders and scores that a rank holds for every user and item.
+_BYTES_A_NODE = {"user": 40, "item": 100}
+
+
+@dataclass(frozen=True)
+class Workload:
+    options: TrainOptions  # with the derived values
+    model: Model
+    specs: Sequence[Table]
+    nodes: Mapping[Side, int]
+    num_rows: int
+
+    @classmethod
+    def of(cls, options: TrainOptions, dataset: Dataset) -> "Workload":
+        """At its largest, when the model has learned every split that it will."""
+        history = History(dataset, dataset.splits if options.refit and dataset.is_everyday else ["train"])
+        return cls.of_model(options, Model(options.method, options.backbone, history, options.seed))
+
+    @classmethod
+    def of_model(cls, options: TrainOptions, model: Model) -> "Workload":
+        nodes: dict[Side, int] = {"user": model.history.num_users, "item": model.history.num_items}
+        return cls(options, model, model.specs, nodes, model.history.num_rows)
+
+    def needs(self, num_ranks: int) -> Needs:
+        layout = settings.layout_of(self.options)
+        groups = math.ceil(layout.num_groups / num_ranks)
+        return self.model.needs(Sizes(groups * layout.group_size, groups, self.nodes, self.num_rows))
+
+
+class Footprint(NamedTuple):
+    """Bytes on the fullest rank. The first three are on its device, and the others on the host."""
+
+    tables: int
+    step: int
+    ranking: int
+    host_tables: int  # those that its GPU has no room for
+    indexes: int
+    saving: int
+
+    def peaks(self, device: str) -> tuple[int, int]:
+        """On the GPU and on the host. A checkpoint is written behind the steps that follow a ranking."""
+        if device == "cuda":
+            return self.tables + max(self.step, self.ranking), self.host_tables + self.indexes + self.saving
+        return 0, self.tables + self.indexes + max(self.step + self.saving, self.ranking)
+
+    def fits(self, hardware: Hardware, share: float = 1) -> bool:
+        on_gpu, on_host = self.peaks(hardware.device)
+        return on_gpu <= share * hardware.gpu_bytes and on_host <= share * hardware.host_bytes
+
+
+def estimate(
+    workload: Workload, placement: str, hardware: Hardware, shardings: Mapping[str, Sharding] | None = None
+) -> Footprint:
+    specs, num_ranks = workload.specs, hardware.num_ranks
+    shardings = shardings or even_shardings(specs, placement)
+    held = [_held(specs, shardings, num_ranks, rank) for rank in {0, *(each.rank for each in shardings.values())}]
+    tables, host_tables = map(max, zip(*held, strict=True))
+    owned = sum(rows_per_rank(spec.num_rows, num_ranks) * (spec.dim + 1) for spec in specs) * _FLOAT
+    saving = owned if owned <= MOST_COPIED_BYTES else FILES_AT_ONCE * PIECE_BYTES
+    needs = workload.needs(num_ranks)
+    indexes = needs.index_bytes + sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
+    step = _step_floats(workload, needs, placement, num_ranks)
+    ranking = needs.ranking_floats + rows_per_rank(workload.nodes["item"], num_ranks) * needs.item_width
+    return Footprint(tables, step * _FLOAT, ranking * _FLOAT, host_tables, indexes, saving)
+
+
+def _held(specs: Sequence[Table], shardings: Mapping[str, Sharding], num_ranks: int, rank: int) -> tuple[int, int]:
+    """That rank's bytes of tables on its device and on the host. The optimizer's state is always on the device."""
+    floats = [0, 0]
+    for spec in specs:
+        sharding = shardings[spec.name]
+        rows = sharding.held_rows(spec, num_ranks, rank)
+        floats[0] += rows
+        floats[sharding.in_host_memory] += rows * sharding.width(spec)
+    return floats[0] * _FLOAT, floats[1] * _FLOAT
+
+
+def _step_floats(workload: Workload, needs: Needs, placement: str, num_ranks: int) -> int:
+    # A looked-up row and its gradient, and then the buffers that they travel in.
+    copies = 4 if placement == "sharded" else 2 if num_ranks == 1 else 4 + 2 * num_ranks
+    return needs.step_floats + copies * sum(needs.lookups.get(spec.name, 0) * spec.dim for spec in workload.specs)
+
+
+def best_placement(workload: Workload, hardware: Hardware) -> tuple[str, str]:
+    """What `parallel=auto` takes if both placements work, and why."""
+    can_spread = hardware.num_ranks > 1 or hardware.device == "cuda"
+    if can_spread and not estimate(workload, "ddp", hardware).fits(hardware, USABLE_SHARE):
+        return "sharded", "whole tables do not fit on each rank"
+    faster = faster_placement(workload.specs, workload.needs(hardware.num_ranks).lookups, hardware)
+    if faster == "ddp":
+        return faster, "the tables fit on each rank, and it is the faster"
+    return faster, "it is the faster with this many ranks and rows a step"
+
+
+def choose_placement(options: TrainOptions, model: Model, world: World) -> str:
+    """All ranks call it together. An explicit choice never gives way to the other."""
+    if options.parallel != "auto":
+        _require(options.parallel, world)
+        return options.parallel
+    workload, hardware = Workload.of_model(options, model), Hardware.of(world)
+    placement, reason = best_placement(workload, hardware)
+    if placement == "sharded" and (problem := why_not_sharded(world)):
+        if shortage := _shortage(workload, "ddp", hardware):
+            raise UserError(f"{shortage}. {problem}; see docs/install.md")
+        placement, reason = "ddp", problem
+    if model.specs and (world.size > 1 or placement == "sharded"):
+        logger.info(f"parallel=auto takes {placement}: {reason}.")
+    return placement
+
+
+def fit_check(wanted: str, world: World) -> Callable[[TrainOptions, Dataset], None]:
+    """All ranks make it together; any of them can then call it, to refuse what the smallest cannot hold."""
+    _require(wanted, world)
+    hardware = Hardware.of(world)
+    roomiest = wanted if wanted != "auto" else "sharded" if has_torchrec() else "ddp"
+
+    def check(options: TrainOptions, dataset: Dataset) -> None:
+        if shortage := _shortage(Workload.of(options, dataset), roomiest, hardware):
+            raise UserError(shortage)
+
+    return check
+
+
+def _require(wanted: str, world: World) -> None:
+    if wanted == "sharded" and (problem := why_not_sharded(world)):
+        raise UserError(f"parallel=sharded needs TorchRec, and {problem}; see docs/install.md, or use parallel=ddp")
+
+
+def _shortage(workload: Workload, placement: str, hardware: Hardware) -> str | None:
+    """What is lacking beyond doubt: only the tables' size is exact, so the rest counts half."""
+    parts = estimate(workload, placement, hardware)
+    working = max(parts.step, parts.ranking) // 2
+    needs: list[tuple[float, float, str]]
+    if hardware.device == "cpu":
+        needs = [(parts.tables + working + parts.indexes // 2, hardware.host_bytes, "memory")]
+    else:
+        moved = min(parts.tables, max(0, parts.tables + working - hardware.gpu_bytes)) if placement == "sharded" else 0
+        needs = [
+            (parts.tables - moved + working, hardware.gpu_bytes, "GPU memory"),
+            (moved + parts.indexes // 2, hardware.host_bytes, "host memory"),
+        ]
+    spread = "use more nodes" if placement == "sharded" else "spread it over nodes with parallel=sharded"
+    for least, room, kind in needs:
+        if least > room:
+            return (
+                f"this model needs at least {size_text(least)} of {kind} on each rank, and a rank has "
+                f"{size_text(room)}; lower method.dim or train.batch_size, or {spread} (see `popshift plan`)"
+            )
+    return None
+
+
+def size_text(size: float) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.2f} GB"
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
