@@ -27,7 +27,8 @@ from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.synth import SynthOptions, synth
 from distrib.evaluation.selection import SelectOptions, Validation
-from distrib.kernels import team, threads
+from distrib.kernels import threads
+from distrib.kernels.cpu import team
 from distrib.runs.run import Run
 
 Figures = dict[str, Any]

@@ -5,7 +5,7 @@ from distrib.commands.score_tables import describe_splits
 from distrib.commands.train_options import train_help, train_options
 from distrib.evaluation.metrics import K
 from distrib.jobs import train as training
-from distrib.kernels import ahead
+from distrib.kernels.cpu import ahead
 from distrib.models.registry import method_class
 from distrib.runs.options import TrainOptions
 from distrib.runs.run import Run

@@ -13,7 +13,9 @@ from distrib.data.dataset import NANOSECONDS, Dataset, Side, SplitIndex
 from distrib.data.rows_by_user import RowsByUser
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.kernels import seen, shuffle
+from distrib.kernels import seen
+from distrib.kernels.cpu import shuffle
+from distrib.kernels.cpu.seen import mark_own
 from distrib.kernels.index import Index
 from distrib.resources import on_cores
 
@@ -133,7 +135,7 @@ class History:
         marks = np.zeros(asked.shape, bool)
         for index in self.indexes:
             offsets, own = index.seen_lists if flagged else (index.user_offsets, index.items)
-            seen.mark_own(offsets, own, users.ravel(), asked, marks)
+            mark_own(offsets, own, users.ravel(), asked, marks)
         return marks.reshape(items.shape)
 
     @cached_property

@@ -12,8 +12,8 @@ from distrib.data.dataset import Dataset
 from distrib.data.parts import TYPES
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.kernels import records
-from distrib.kernels.records import DISLIKE, LIKE, SPLIT
+from distrib.kernels.cpu import records
+from distrib.kernels.cpu.records import DISLIKE, LIKE, SPLIT
 
 _sorted: WeakKeyDictionary[Dataset, "RowsByUser"] = WeakKeyDictionary()
 

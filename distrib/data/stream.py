@@ -13,7 +13,8 @@ from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
 from distrib.data.rows import Layout, Rows
-from distrib.kernels import randomness, shuffle
+from distrib.kernels import randomness
+from distrib.kernels.cpu import shuffle
 
 # Files of up to this many rows are decoded once, rather than in every epoch.
 _MOST_ROWS_HELD = 4_000_000

@@ -16,7 +16,7 @@ from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.external_file import Entries, read_entries
 from distrib.evaluation.results import Results, compare, merged
 from distrib.evaluation.truth import Truth
-from distrib.kernels.jit import allocating_kernel
+from distrib.kernels.cpu.external_lists import fill_lists
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, blocks
 
@@ -53,7 +53,7 @@ class ExternalLists:
             seen.append(keys if index.seen is None else keys[index.seen[pairs]])
         lists = np.full((len(users), max(1, min(k, self._longest))), -1, np.int64)
         ordered = np.sort(np.concatenate(seen))
-        skipped = _fill(entries.offsets, entries.items, entries.places, users, ordered, dataset.num_items, lists)
+        skipped = fill_lists(entries.offsets, entries.items, entries.places, users, ordered, dataset.num_items, lists)
         return lists, int(skipped)
 
 
@@ -102,36 +102,3 @@ def describe_split(split: str, counts: dict[str, int], k: int, has_hits: bool) -
 
 def _tally(counts: dict[str, int], faults: dict[str, str]) -> str:
     return "; ".join(f"{words}: {counts[key]:,}" for key, words in faults.items() if counts[key])
-
-
-@allocating_kernel
-def _fill(
-    offsets: np.ndarray,
-    items: np.ndarray,
-    places: np.ndarray,
-    users: np.ndarray,
-    seen: np.ndarray,
-    num_items: int,
-    lists: np.ndarray,
-) -> int:
-    """Writes each user's list, and returns how many seen items it took out. `seen` is row << 32 | item, sorted."""
-    seen_by, listed_by = np.full(num_items, -1, np.int32), np.full(num_items, -1, np.int32)
-    pair, total = 0, 0
-    for row in range(len(users)):
-        while pair < len(seen) and seen[pair] >> 32 == row:
-            seen_by[seen[pair] & 0xFFFFFFFF] = row
-            pair += 1
-        place, taken_out = -1, 0
-        for entry in range(offsets[users[row]], offsets[users[row] + 1]):
-            place, item = max(place + 1, places[entry]), items[entry]
-            if place - taken_out >= lists.shape[1]:
-                break
-            if item < 0 or listed_by[item] == row:
-                continue
-            listed_by[item] = row
-            if seen_by[item] == row:
-                taken_out += 1
-            else:
-                lists[row, place - taken_out] = item
-        total += taken_out
-    return total

@@ -3,14 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from distrib.kernels import team
-from distrib.kernels.cache_hints import ROWS_AHEAD, prefetch, will_read
-from distrib.kernels.forms import array_of
-from distrib.kernels.jit import float_kernel
 
 EPSILON = 1e-8
 
@@ -49,37 +43,3 @@ def new_rows(updates: Sequence[Update], slots: Sequence[Tensor]) -> list[tuple[T
         steps = update.rate / (accumulators.sqrt() + EPSILON)
         found.append((update.weights.index_select(0, update.ids) - steps.unsqueeze(1) * gradients, accumulators))
     return found
-
-
-def apply_distinct(updates: Sequence[Update]) -> None:
-    """The numba form, in place, for distinct ids with their gradients in one part."""
-    tasks = [
-        (weights.numpy(), accumulators.numpy(), array_of(ids), array_of(gradients), float(rate), *part)
-        for weights, accumulators, rate, ids, (gradients,) in updates
-        for part in team.ranges(len(ids), gradients.numel())
-    ]
-    team.run(_apply, tasks, sum(update.gradients[0].numel() for update in updates))
-
-
-@float_kernel
-def _apply(
-    weights: np.ndarray,
-    accumulators: np.ndarray,
-    ids: np.ndarray,
-    gradients: np.ndarray,
-    rate: float,
-    start: int,
-    stop: int,
-) -> None:
-    dim, size = weights.shape[1], weights.strides[0]
-    for position in range(start, stop):
-        if position + ROWS_AHEAD < stop:
-            will_read(weights.ctypes.data, ids[position + ROWS_AHEAD] * size, size)
-            prefetch(accumulators.ctypes.data, ids[position + ROWS_AHEAD] * accumulators.itemsize)  # type: ignore[call-arg]
-        row, square = ids[position], np.float32(0)
-        for column in range(dim):
-            square += gradients[position, column] * gradients[position, column]
-        accumulators[row] += square / np.float32(dim)
-        step = np.float32(rate) / (np.sqrt(accumulators[row]) + np.float32(EPSILON))
-        for column in range(dim):
-            weights[row, column] -= step * gradients[position, column]

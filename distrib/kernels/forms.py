@@ -1,4 +1,4 @@
-"""Which form of a primitive runs: the tensor form that defines it, or on the CPU the numba form beside it."""
+"""Which form of a primitive runs: the tensor form that defines it, or on the CPU its numba form in cpu/."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -6,7 +6,7 @@ Histories are `offsets` into rows, and `places` gives each row's item among the 
 
 import numpy as np
 
-from distrib.kernels.jit import float_kernel, kernel
+from distrib.kernels.cpu.jit import float_kernel, kernel
 
 
 @kernel

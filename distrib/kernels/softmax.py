@@ -1,7 +1,7 @@
 """The one softmax: a weighted sum of cosine softmax losses over a group's shared negatives.
 
 A vector may be a concatenation. The dot product of two concatenations is the sum of their parts' dot products, so
-terms that share parts share their products. softmax_numba.py has the numba form.
+terms that share parts share their products.
 """
 
 # The compiler cannot follow a nested function's annotations if they are evaluated.

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import byte_products
-from distrib.kernels.ahead import SlowKernel
-from distrib.kernels.cache_hints import prefetch, will_read
-from distrib.kernels.jit import inline_kernel, kernel, piece
-from distrib.kernels.vector_math import eight_places
+from distrib.kernels.cpu import byte_products
+from distrib.kernels.cpu.ahead import SlowKernel
+from distrib.kernels.cpu.cache_hints import prefetch, will_read
+from distrib.kernels.cpu.jit import inline_kernel, kernel, piece
+from distrib.kernels.cpu.vector_math import eight_places
 from distrib.resources import Spares
 
 _DROPPED_BITS = 17

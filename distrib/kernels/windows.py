@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrib.kernels.jit import kernel
+from distrib.kernels.cpu.jit import kernel
 
 WINDOW = np.dtype([("start", "int64"), ("length", "int32"), ("weight", "float32")])
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from distrib.data.dataset import Side
 from distrib.data.rows import Layout
 from distrib.kernels import gather, pair_dots
+from distrib.kernels.cpu.pair_dots import dots_at
 from distrib.kernels.gather import Picked
 
 
@@ -57,7 +58,7 @@ class Batch:
         """For users [G, g] and their items [G, g, K]: u·i and |u|² + |i|²."""
         left, right = self.pick(user_table, users), self.pick(item_table, items)
         if isinstance(left, Picked) and isinstance(right, Picked):
-            return pair_dots.of_places(*left, *right)
+            return dots_at(*left, *right)
         return pair_dots.of_vectors(self.vectors(user_table, users), self.vectors(item_table, items))
 
     def map(self, function: Callable[..., Tensor], ids: str, *tables: str) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import gather
+from distrib.kernels.cpu.gather import distinct_ids
 from distrib.kernels.forms import use_numba
 from distrib.kernels.gather import Picked
 from distrib.kernels.index import Index
@@ -23,7 +23,7 @@ def join(ids: Mapping[str, Tensor], fixed: bool, row_of_id: Index | None = None)
         joined = torch.cat([own.reshape(-1) for own in ids.values()]).long()
         return joined if row_of_id is None else row_of_id[joined], dict(ids)
     flat = np.concatenate([own.numpy() for own in ids.values()], axis=None, dtype=np.int64)
-    distinct, places = gather.distinct(flat if row_of_id is None else row_of_id.array.take(flat))
+    distinct, places = distinct_ids(flat if row_of_id is None else row_of_id.array.take(flat))
     return torch.from_numpy(distinct), _split(torch.from_numpy(places), ids)
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from distrib.kernels import gather, softmax_numba
+from distrib.kernels import gather
 from distrib.kernels import softmax as tensor_form
+from distrib.kernels.cpu import softmax as numba_form
 from distrib.kernels.forms import use_numba
 from distrib.kernels.gather import Picked
 from distrib.kernels.softmax import TINY, Logits, Term
@@ -84,7 +85,7 @@ class SoftmaxLoss:
             Term(term[0], *[tuple([number(part) for part in own]) for own in term[1:]]) for term in self.terms
         )
         if use_numba(weights):
-            return softmax_numba.weighted_sum([gather.picked(part) for part in parts], terms, logits, weights)
+            return numba_form.weighted_sum([gather.picked(part) for part in parts], terms, logits, weights)
         losses = tensor_form.losses(parts, terms, logits)
         return (losses * weights).sum(), losses
 

@@ -12,8 +12,8 @@ from torch.nn.functional import normalize
 from distrib.data.dataset import SIDES, Side
 from distrib.data.history import History
 from distrib.data.rows import Rows
-from distrib.kernels import softmax_numba
-from distrib.kernels.ahead import SlowKernel
+from distrib.kernels.cpu import softmax as cpu_softmax
+from distrib.kernels.cpu.ahead import SlowKernel
 from distrib.kernels.index import Index
 from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
@@ -129,7 +129,7 @@ class CosineOptions(EmbeddingOptions):
 class CosineMethod(Method):
     """Trains against shared negatives and ranks by cosine / τ."""
 
-    slow_kernels = (softmax_numba.SLOW,)
+    slow_kernels = (cpu_softmax.SLOW,)
 
     def tables(self) -> list[Table]:
         return self.encoder()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distrib.kernels import adagrad
+from distrib.kernels.cpu.adagrad import apply_distinct
 from distrib.kernels.forms import use_numba
 from distrib.parallel.replicated import ReplicatedTables
 
@@ -27,6 +28,6 @@ class HotTables(ReplicatedTables):
             gradient = [total.view_as(shard.weights)]
             update = adagrad.Update(shard.weights, shard.accumulators, self.specs[name].rate, rows, gradient)
             if use_numba(total):
-                adagrad.apply_distinct([update])
+                apply_distinct([update])
             else:
                 [(shard.weights[:], shard.accumulators[:])] = adagrad.new_rows([update], [rows])

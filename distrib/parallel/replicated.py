@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from distrib.errors import UserError
-from distrib.kernels import adagrad, gather, team
+from distrib.kernels import adagrad, gather
 from distrib.kernels.adagrad import Update
-from distrib.kernels.cache_hints import aligned
+from distrib.kernels.cpu import team
+from distrib.kernels.cpu.adagrad import apply_distinct
+from distrib.kernels.cpu.cache_hints import aligned
+from distrib.kernels.cpu.gather import add_rows, distinct_ids
 from distrib.kernels.forms import use_numba
 from distrib.models.table import Table
 from distrib.parallel.tables import Shard, Tables
@@ -58,7 +61,7 @@ class ReplicatedTables(Tables):
     def _apply_distinct(self, updates: dict[str, Update]) -> None:
         if self.world.size > 1:
             updates = {name: _summed(update) for name, update in self._from_all_ranks(updates).items()}
-        adagrad.apply_distinct(list(updates.values()))
+        apply_distinct(list(updates.values()))
 
     def _apply_repeated(self, updates: dict[str, Update]) -> None:
         if self.world.size > 1:
@@ -109,12 +112,12 @@ class ReplicatedTables(Tables):
 
 
 def _summed(update: Update) -> Update:
-    ids, places = gather.distinct(update.ids.numpy())
+    ids, places = distinct_ids(update.ids.numpy())
     total = np.zeros((len(ids), update.weights.shape[1]), np.float32)
     for part in update.gradients:
         own, places = places[: len(part)], places[len(part) :]
         arguments = total, own[None], part.numpy()[None], 0, len(part)
-        team.run(gather.add_rows, [(*arguments, *span) for span in team.ranges(len(total), part.numel())])
+        team.run(add_rows, [(*arguments, *span) for span in team.ranges(len(total), part.numel())])
     return update._replace(ids=torch.from_numpy(ids), gradients=[torch.from_numpy(total)])
 
 

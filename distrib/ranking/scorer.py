@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distrib.data.user_histories import UserHistories
 from distrib.errors import Diverged
-from distrib.kernels import gather
+from distrib.kernels.cpu.gather import distinct_ids
 from distrib.kernels.forms import use_numba
 from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
@@ -129,7 +129,7 @@ class Scorer:
     def _pick(self, table: str, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = self._whole.get(table)
         if rows is None:
-            distinct, nodes = gather.distinct(nodes)
+            distinct, nodes = distinct_ids(nodes)
             rows = self.read_at(table, distinct).numpy()
             rows.flags.writeable = False
         return rows, nodes

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import scan, team
+from distrib.kernels.cpu import scan, team
 from distrib.kernels.index import free_bytes
 from distrib.models.scoring import Link, PairTerms
 

@@ -15,7 +15,7 @@ from distrib.data.history import History
 from distrib.data.preparation.coding import keys_of
 from distrib.data.preparation.extend import extend
 from distrib.data.stream import Layout, open_stream
-from distrib.kernels.shuffle import draw_table
+from distrib.kernels.cpu.shuffle import draw_table
 
 LOG, END = shop_log(), START + 100 * DAY
 SPREAD = np.linspace(START, END, 5000).astype(int)

@@ -13,8 +13,11 @@ import torch
 from distrib import resources
 from distrib.data.history import History
 from distrib.data.rows import Layout, Rows
-from distrib.kernels import adagrad, forms, gather, hop, jit, pair_dots, team, threads
+from distrib.kernels import adagrad, forms, gather, hop, pair_dots, threads
 from distrib.kernels.conformity import DecayedSums
+from distrib.kernels.cpu import jit, team
+from distrib.kernels.cpu.adagrad import apply_distinct
+from distrib.kernels.cpu.pair_dots import dots_at
 from distrib.kernels.distance_correlation import Samples, distance_correlation
 from distrib.kernels.gather import Picked
 from distrib.kernels.index import Index
@@ -122,7 +125,7 @@ def test_takes_bags_and_pair_dots():
 
     def dots(left, right):
         if forms.use_numba(left):
-            return torch.stack(pair_dots.of_places(left, users, right, items))
+            return torch.stack(dots_at(left, users, right, items))
         return torch.stack(pair_dots.of_vectors(left[users], right[items]))
 
     assert_forms_agree(dots, torch.randn(20, 7), torch.randn(30, 7))
@@ -161,7 +164,7 @@ def test_adagrad_sums_repeats_before_it_steps():
     update = adagrad.Update(start.clone(), torch.ones(20), 0.1, ids, gradients.split(30))
     [(rows, accumulators)] = adagrad.new_rows([update], [adagrad.slots_of(ids, torch.empty(20, dtype=torch.int32))])
     totals = torch.zeros(20, 5).index_add(0, ids, gradients)
-    adagrad.apply_distinct([update._replace(ids=torch.arange(20), gradients=[totals])])
+    apply_distinct([update._replace(ids=torch.arange(20), gradients=[totals])])
     torch.testing.assert_close(rows, update.weights[ids])
     torch.testing.assert_close(accumulators, 1 + totals[ids].square().mean(1))
     torch.testing.assert_close(accumulators, update.accumulators[ids])
@@ -169,11 +172,11 @@ def test_adagrad_sums_repeats_before_it_steps():
 
 _PRODUCTS = """
 import numba, numpy as np
-from distrib.kernels.matrices import multiply, padded
+from distrib.kernels.cpu.matrices import multiply, padded
 
 @numba.njit
-def product_of(product, left, right, shape, is_turned, adds):
-    multiply((product, 1), (left, 2), (right, 3), shape, is_turned, adds)
+def product_of(product, left, right, shape, is_transposed, adds):
+    multiply((product, 1), (left, 2), (right, 3), shape, is_transposed, adds)
 
 def held(values, skipped, dtype):
     room = padded(skipped + len(values) + 1, values.shape[1], dtype=dtype)
@@ -183,12 +186,12 @@ def held(values, skipped, dtype):
 random = np.random.default_rng(0)
 for dtype in (np.float32, np.float64):
     for rows, length, columns in ((1, 1, 1), (13, 7, 5), (8, 64, 33), (50, 3, 128)):
-        for is_turned, adds in ((False, False), (True, True), (False, True)):
+        for is_transposed, adds in ((False, False), (True, True), (False, True)):
             shapes = (rows, columns), (rows, length), (length, columns)
             before, left, right = (random.integers(-9, 9, shape) for shape in shapes)
             product = held(before, 1, dtype)
-            factors = held(left.T if is_turned else left, 2, dtype), held(right, 3, dtype)
-            product_of(product, *factors, (rows, length), is_turned, adds)
+            factors = held(left.T if is_transposed else left, 2, dtype), held(right, 3, dtype)
+            product_of(product, *factors, (rows, length), is_transposed, adds)
             assert np.array_equal(product, held(left @ right + adds * before, 1, dtype))
 """
 
@@ -204,13 +207,13 @@ def test_an_error_in_a_task_reaches_the_caller():
 
 
 def test_a_cached_kernel_does_not_outlive_a_change_in_what_it_inlines(tmp_path, monkeypatch):
-    folder = tmp_path / "upgraded"
-    folder.mkdir()
+    folder = tmp_path / "kernels" / "upgraded"
+    folder.mkdir(parents=True)
     shutil.copy(jit.__file__, folder)
     (folder / "outer.py").write_text(
         "from upgraded.jit import kernel\nfrom upgraded.inner import piece\n@kernel\ndef whole(): return piece()\n"
     )
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(folder.parent)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def install_and_run(answer):
@@ -230,7 +233,7 @@ def test_a_slow_kernel_is_compiled_by_another_process_the_first_time(tmp_path):
     (tmp_path / "first.py").write_text(
         """if True:
         import multiprocessing
-        from distrib.kernels import ahead, jit
+        from distrib.kernels.cpu import ahead, jit
 
         @jit.kernel
         def twice(number): return 2 * number

@@ -15,7 +15,7 @@ from distrib.data.conformity import Conformity
 from distrib.data.history import History
 from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.data.stream import Layout, Pieces, ShuffledStream, open_stream
-from distrib.kernels.gather import distinct
+from distrib.kernels.cpu.gather import distinct_ids
 
 
 def numbered_files(folder, sizes, row_group):
@@ -123,6 +123,6 @@ def test_conformity_is_exact_for_events_one_second_apart(tmp_path, per_second):
 
 @given(st.lists(st.integers(0, 40) | st.integers(0, 2**31 - 1), max_size=200))
 def test_distinct_ids_rebuild_the_ids(ids):
-    found, places = distinct(np.array(ids, np.int64))
+    found, places = distinct_ids(np.array(ids, np.int64))
     assert found.tolist() == list(dict.fromkeys(ids))
     assert found[places].tolist() == ids

@@ -6,7 +6,7 @@ import numpy as np
 
 from distrib.data.dataset import Side
 from distrib.data.history import History
-from distrib.kernels.graph import invert, merge, normalised_rows
+from distrib.kernels.cpu.graph import invert, merge, normalised_rows
 from distrib.models.backbones.sparse import Sparse
 
 OTHER: dict[Side, Side] = {"user": "item", "item": "user"}

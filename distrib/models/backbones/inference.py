@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from distrib.data.dataset import SIDES, Side
-from distrib.kernels import gather
+from distrib.kernels.cpu.gather import distinct_ids
 from distrib.models.backbones.backbone import VectorSource
 from distrib.models.backbones.graph import Graph
 from distrib.models.backbones.sparse import Sparse
@@ -59,7 +59,7 @@ class Inference:
             block, vectors = self._graph.rows(self._large, chunk), self._rows[self._large](chunk)
             if earlier is not None:
                 vectors = vectors + block.times(earlier)
-            touched, places = map(torch.from_numpy, gather.distinct(block.columns.numpy()))
+            touched, places = map(torch.from_numpy, distinct_ids(block.columns.numpy()))
             back = Sparse(block.offsets, places, block.weights).transposed(len(touched))
             total.index_add_(0, touched.to(total.device), back.times(vectors))
         return total

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from distrib.kernels.graph import transpose
+from distrib.kernels.cpu.graph import transpose
 
 
 class Sparse(NamedTuple):

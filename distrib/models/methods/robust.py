@@ -25,7 +25,8 @@ from distrib.data.history import History
 from distrib.data.rows import Rows
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.kernels import softmax_numba, strongest
+from distrib.kernels import strongest
+from distrib.kernels.cpu import softmax as cpu_softmax
 from distrib.kernels.index import Index
 from distrib.models.backbones.backbone import VectorSource
 from distrib.models.batch import Batch, Draw, Ids
@@ -68,7 +69,7 @@ class RobustOptions(EmbeddingOptions):
 class Robust(Blended, Method):
     Options = RobustOptions
     ranks_by_history = ranks_new_items = True
-    slow_kernels = strongest.SLOW, softmax_numba.SLOW
+    slow_kernels = strongest.SLOW, cpu_softmax.SLOW
 
     def __init__(self, options: RobustOptions, history: History) -> None:
         super().__init__(options, history)

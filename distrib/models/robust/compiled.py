@@ -6,7 +6,8 @@ from torch import Tensor
 
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
-from distrib.kernels import history_terms, strongest, team
+from distrib.kernels import history_terms, strongest
+from distrib.kernels.cpu import team
 from distrib.models.robust import neighbours, signals
 from distrib.models.scoring import PairTerms, Pick
 

@@ -7,10 +7,10 @@ Once no later tile can, only the user's pair terms are still looked at.
 
 import numpy as np
 
-from distrib.kernels import byte_products
-from distrib.kernels.byte_products import ITEMS, MOST_ITEM_LEVEL, MOST_USER_LEVEL, OFFSET, USERS
-from distrib.kernels.cache_hints import aligned, will_read
-from distrib.kernels.jit import float_kernel, inline_kernel, kernel
+from distrib.kernels.cpu import byte_products
+from distrib.kernels.cpu.byte_products import ITEMS, MOST_ITEM_LEVEL, MOST_USER_LEVEL, OFFSET, USERS
+from distrib.kernels.cpu.cache_hints import aligned, will_read
+from distrib.kernels.cpu.jit import float_kernel, inline_kernel, kernel
 
 Arrays = tuple[np.ndarray, ...]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from distrib.kernels.jit import kernel
-from distrib.kernels.randomness import scramble
+from distrib.kernels.cpu.jit import kernel
+from distrib.kernels.cpu.randomness import scramble
 
 _BIN_BITS = 14
 _FEWEST_SLOTS, _SLOTS_FOR_A_KEY = 1 << 18, 8

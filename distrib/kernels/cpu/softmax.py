@@ -1,4 +1,4 @@
-"""The numba form of softmax.py: the loss and all its gradients in one pass, a group at a time on each thread."""
+"""The softmax loss and all its gradients in one pass, a group at a time on each thread."""
 
 import threading
 from collections.abc import Sequence
@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels import gather, team
-from distrib.kernels.ahead import SlowKernel
-from distrib.kernels.cache_hints import ROWS_AHEAD, will_read
+from distrib.kernels.cpu import gather, team
+from distrib.kernels.cpu.ahead import SlowKernel
+from distrib.kernels.cpu.cache_hints import ROWS_AHEAD, will_read
+from distrib.kernels.cpu.jit import float_kernel, piece
+from distrib.kernels.cpu.matrices import copy_bytes, multiply, padded
+from distrib.kernels.cpu.vector_math import exp_nonpositive, maximum
 from distrib.kernels.forms import array_of, with_gradients
 from distrib.kernels.gather import Picked
-from distrib.kernels.jit import float_kernel, piece
-from distrib.kernels.matrices import copy_bytes, multiply, padded
 from distrib.kernels.softmax import MASKED, TINY, Logits, Term
-from distrib.kernels.vector_math import exp_nonpositive, maximum
 
 # A thread's gradients are added up while they are still in its cache.
 _BYTES_A_TASK = 1 << 20
@@ -112,10 +112,12 @@ _work_for = lru_cache(maxsize=4)(_Work)
 
 
 @float_kernel
-def _pass(first: int, stop: int, addresses: np.ndarray, dim: int, sharpness: np.float32, *arrays: np.ndarray) -> None:
+def _pass(
+    first: int, stop: int, addresses: np.ndarray, dim: int, inverse_temperature: np.float32, *arrays: np.ndarray
+) -> None:
     """Fills `gradients` with a block for each of those groups. `addresses` are those of their vectors."""
     pairs, factors, halves, bounds, term_weights, seen, weights, item_offsets, offsets = arrays[:9]
-    losses, by_item_offset, by_offset, gradients, vectors, turned, dots, inner, by_inner = arrays[9:18]
+    losses, by_item_offset, by_offset, gradients, vectors, transposed, dots, inner, by_inner = arrays[9:18]
     line, products, column_scales, column_totals = arrays[18:]
     size, count = seen.shape[1], seen.shape[2]
     for group in range(first, stop):
@@ -127,8 +129,8 @@ def _pass(first: int, stop: int, addresses: np.ndarray, dim: int, sharpness: np.
             if not product or negatives != factors[product - 1, 1]:
                 for column in range(dim):
                     for row in range(count):
-                        turned[column, row] = vectors[np.uint64(negatives + row), column]
-            multiply((dots, product * size), (vectors, users), (turned, 0), (size, dim), False, False)  # type: ignore[call-arg]
+                        transposed[column, row] = vectors[np.uint64(negatives + row), column]
+            multiply((dots, product * size), (vectors, users), (transposed, 0), (size, dim), False, False)  # type: ignore[call-arg]
         _inner_products(vectors, pairs, inner, by_inner)
         _differentiate(
             group,
@@ -138,7 +140,7 @@ def _pass(first: int, stop: int, addresses: np.ndarray, dim: int, sharpness: np.
             halves,
             bounds,
             term_weights,
-            sharpness,
+            inverse_temperature,
             seen,
             weights,
             item_offsets,
@@ -155,10 +157,13 @@ def _pass(first: int, stop: int, addresses: np.ndarray, dim: int, sharpness: np.
         _inner_gradients(vectors, pairs, by_inner, gradients, block)
         for turn in range(2 * len(factors)):
             # By the users, and then by the negatives.
-            product, is_turned = turn // 2, turn % 2
-            target, other = (gradients, block + factors[product, is_turned]), (vectors, factors[product, 1 - is_turned])
-            shape = (count, size) if is_turned else (size, count)
-            multiply(target, (dots, product * size), other, shape, is_turned == 1, True)  # type: ignore[call-arg]
+            product, is_transposed = turn // 2, turn % 2
+            target, other = (
+                (gradients, block + factors[product, is_transposed]),
+                (vectors, factors[product, 1 - is_transposed]),
+            )
+            shape = (count, size) if is_transposed else (size, count)
+            multiply(target, (dots, product * size), other, shape, is_transposed == 1, True)  # type: ignore[call-arg]
 
 
 @piece
@@ -197,7 +202,7 @@ def _differentiate(
     halves: np.ndarray,
     bounds: np.ndarray,
     term_weights: np.ndarray,
-    sharpness: np.float32,
+    inverse_temperature: np.float32,
     seen: np.ndarray,
     weights: np.ndarray,
     item_offsets: np.ndarray,
@@ -232,7 +237,7 @@ def _differentiate(
                 product, first = halves[half, _PRODUCT], half == bounds[term]
                 for column in range(count):
                     line[0, column] = products[product, column] + (zero if first else line[0, column])
-            scale = sharpness / np.sqrt(user_square)
+            scale = inverse_temperature / np.sqrt(user_square)
             positive_scale = scale / np.sqrt(item_square)
             positive *= positive_scale
             top = own = positive + item_offsets[group, row]

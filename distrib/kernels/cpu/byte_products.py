@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from distrib.kernels.matrices import repeated
-from distrib.kernels.processor import HAS_AVX2, HAS_AVX512
+from distrib.kernels.cpu.matrices import repeated
+from distrib.kernels.cpu.processor import HAS_AVX2, HAS_AVX512
 
 _BYTE, _SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _LANES, _INSTRUCTION = (

@@ -78,7 +78,7 @@ class _Cache(FunctionCache):
 
 @cache
 def _digest(own_file: Path) -> str:
-    sources = [own_file, *sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [own_file, *sorted(Path(__file__).parents[1].rglob("*.py"))]
     return hashlib.blake2b(b"".join(path.read_bytes() for path in sources), digest_size=6).hexdigest()
 
 

@@ -11,8 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from distrib.kernels.cache_hints import aligned
-from distrib.kernels.processor import HAS_AVX512, VECTOR_BYTES
+from distrib.kernels.cpu.cache_hints import aligned
+from distrib.kernels.cpu.processor import HAS_AVX512, VECTOR_BYTES
 
 # A block of the product stays in registers: this many rows of two vectors.
 _ROWS = 8 if HAS_AVX512 else 6
@@ -28,8 +28,8 @@ def padded(*shape: int, dtype: type = np.float32) -> np.ndarray:
 
 
 @intrinsic
-def multiply(_: Any, product: Any, left: Any, right: Any, shape: Any, is_turned: Any, adds: Any) -> Any:
-    """product = left @ right, or left.T @ right if `is_turned`; or += if `adds`. `shape` is (rows, inner length).
+def multiply(_: Any, product: Any, left: Any, right: Any, shape: Any, is_transposed: Any, adds: Any) -> Any:
+    """product = left @ right, or left.T @ right if `is_transposed`; or += if `adds`. `shape` is (rows, inner length).
 
     A matrix is (an array from `padded` with two axes, its first row). All of the product's columns are written.
     """
@@ -40,8 +40,11 @@ def multiply(_: Any, product: Any, left: Any, right: Any, shape: Any, is_turned:
         (product, columns), (left, left_width), (right, right_width) = (
             _matrix(context, builder, kind, value) for kind, value in zip(signature.args[:3], arguments, strict=False)
         )
-        (num_rows, length), (is_turned, adds) = cgutils.unpack_tuple(builder, arguments[3]), arguments[4:]
-        down, along = builder.select(is_turned, long(1), left_width), builder.select(is_turned, left_width, long(1))
+        (num_rows, length), (is_transposed, adds) = cgutils.unpack_tuple(builder, arguments[3]), arguments[4:]
+        down, along = (
+            builder.select(is_transposed, long(1), left_width),
+            builder.select(is_transposed, left_width, long(1)),
+        )
         totals = [[cgutils.alloca_once(builder, vector) for _ in range(2)] for _ in range(_ROWS)]
 
         def halves(data: Any, row: Any, width: Any, column: Any) -> list[Any]:

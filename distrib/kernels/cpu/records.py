@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from distrib.kernels.cache_hints import ROWS_AHEAD, prefetch, will_read
-from distrib.kernels.jit import kernel
+from distrib.kernels.cpu.cache_hints import ROWS_AHEAD, prefetch, will_read
+from distrib.kernels.cpu.jit import kernel
 
 # A log's row begins with these words. The weight is there only in a log that has them.
 ITEM, TAG, WEIGHT = range(3)

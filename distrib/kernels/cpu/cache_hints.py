@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from distrib.kernels.jit import inline_kernel
+from distrib.kernels.cpu.jit import inline_kernel
 
 CACHE_LINE = 64
 ROWS_AHEAD = 32

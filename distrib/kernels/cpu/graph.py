@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrib.kernels.jit import allocating_kernel
+from distrib.kernels.cpu.jit import allocating_kernel
 
 
 @allocating_kernel
