@@ -11,6 +11,7 @@ from distrib.commands.score_tables import describe_lift
 from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.evaluation.baselines import POPULAR
+from distrib.evaluation.periods import ScoredPeriod
 from distrib.jobs import backtest as backtesting
 from distrib.jobs.backtest_options import Backtest, BacktestOptions
 from distrib.jobs.backtest_results import NDCG
@@ -64,24 +65,21 @@ def backtest(options: Backtest) -> dict[str, Any]:
 
 
 def _describe(metrics: Mapping[str, Any]) -> str:
-    def cells(entry: Mapping[str, Any]) -> list[str]:
-        found = [f"{next(iter(entry['scores'].values()))['users']:,}"]
-        for name, scores in entry["scores"].items():
-            spread = entry["spread"].get(name)
+    def cells(by_name: Mapping[str, Any], spreads: Mapping[str, float | None]) -> list[str]:
+        found = [f"{by_name[POPULAR]['users']:,}"]
+        for name, scores in by_name.items():
+            spread = spreads.get(name)
             found.append(
                 f"{scores[NDCG]:.4f}" + ("" if spread is None else f" (sd {spread:.4f})") if NDCG in scores else "-"
             )
         return found
 
-    overall, periods = metrics["overall"], metrics["periods"]
-    rows = [[period["start"][:19].replace("T", " "), *cells(period)] for period in periods] + [["All", *cells(overall)]]
+    overall, periods = metrics["overall"], [*map(ScoredPeriod.read, metrics["periods"])]
+    rows = [[str(each.start)[:19].replace("T", " "), *cells(each.scores, each.spread)] for each in periods]
+    rows.append(["All", *cells(overall["scores"], overall["spread"])])
     lines = [console.table(["NDCG@20 from (UTC)", "Users", *overall["scores"]], rows)]
-    scored = [period for period in periods if period["scores"][POPULAR]["users"]]
+    scored = [period for period in periods if period.users]
     for name, lift in overall["lift"].items():
-        ahead = sum(_leads(name, period) for period in scored)
+        ahead = sum(each.scores[name][NDCG] > each.scores[each.lift[name]["baseline"]][NDCG] for each in scored)
         lines.append(f"{name}'s lift is {describe_lift(lift)}; it leads in {ahead} of {len(scored)} periods.")
     return "\n".join(lines)
-
-
-def _leads(name: str, period: Mapping[str, Any]) -> bool:
-    return period["scores"][name][NDCG] > period["scores"][period["lift"][name]["baseline"]][NDCG]

@@ -1,16 +1,72 @@
-"""A scored period, as a backtest and the series of nights both record it."""
+"""A scored period: the one record of `train`'s held-out splits, a backtest's periods and an update's nights."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from distrib.data.dataset import NANOSECONDS, Dataset
+from distrib.evaluation.lift import PairedSums, lift_of, paired_sums
+from distrib.evaluation.scoring import Scored
 
 
-def describe_period(dataset: Dataset, split: str) -> dict[str, Any]:
-    """Its `rows`, and its `start` and `end` in UTC; they are None without times. A row at `end` is the next one's."""
-    start, end = map(_iso, dataset.bounds[split]) if dataset.bounds.get(split) else (None, None)
-    return {"start": start, "end": end, "rows": dataset.manifest["rows"][split]}
+@dataclass(frozen=True, kw_only=True)
+class ScoredPeriod:
+    start: str | None  # in UTC; None without times
+    end: str | None  # a row at this time is the next period's
+    rows: int
+    scores: dict[str, dict[str, Any]]  # each model's metrics, and then each baseline's
+    lift: dict[str, dict[str, Any]]  # by model
+    sums: dict[str, PairedSums] = field(default_factory=dict)  # by model, to pool the lifts of several periods
+    spread: dict[str, float | None] = field(default_factory=dict)  # of each model's NDCG over seeds
+    half_lives: dict[str, float | None] = field(default_factory=dict)  # the baselines'
+    held: str | None = None  # why its rows were not learnt
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, split: str, models: Mapping[str, Scored], baselines: Mapping[str, Scored], **more: Any
+    ) -> "ScoredPeriod":
+        start, end = map(_iso, dataset.bounds[split]) if dataset.bounds.get(split) else (None, None)
+        theirs = {name: scored.ndcg for name, scored in baselines.items()}
+        sums = {name: paired_sums(scored.ndcg, theirs) for name, scored in models.items()}
+        # A run of the method `popular` stands in that baseline's place.
+        everyone = {**models, **{name: scored for name, scored in baselines.items() if name not in models}}
+        return cls(
+            start=start,
+            end=end,
+            rows=dataset.manifest["rows"][split],
+            scores={name: scored.metrics for name, scored in everyone.items()},
+            lift={name: lift_of(own) for name, own in sums.items()},
+            sums=sums,
+            **more,
+        )
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "ScoredPeriod":
+        if isinstance(stored["lift"].get("baseline"), str):
+            model = next(iter(stored["scores"]))
+            stored = {**stored, "lift": {model: stored["lift"]}, "sums": {model: stored["sums"]}}
+        return cls(**stored)
+
+    def stored(self, one_model: bool = False) -> dict[str, Any]:
+        """For metrics.json. A run has one model, whose `lift` and `sums` need no name."""
+        entries = {key: value for key, value in vars(self).items() if value or key in ("start", "end", "rows")}
+        return entries | {"lift": self.lift[self.model], "sums": self.sums[self.model]} if one_model else entries
+
+    @property
+    def model(self) -> str:
+        """The first."""
+        return next(iter(self.scores))
+
+    @property
+    def users(self) -> int:
+        return self.scores[self.model]["users"]
+
+    @property
+    def is_evidence(self) -> bool:
+        """It had users to score, its rows were sound, and the model had learnt all that the baselines had."""
+        return bool(self.users) and not self.held and not any(each.get("stale") for each in self.scores.values())
 
 
 def _iso(nanoseconds: int) -> str:

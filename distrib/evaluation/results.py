@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrib.evaluation.baselines import Baselines
-from distrib.evaluation.lift import lift_of, paired_sums
-from distrib.evaluation.scoring import ListSource, Scored, score_split, score_users
+from distrib.evaluation.periods import ScoredPeriod
+from distrib.evaluation.scoring import ListSource, score_split, score_users
 from distrib.evaluation.truth import Truth
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
@@ -36,22 +36,28 @@ def score_model(
 def compare(
     ranker: ListSource, rivals: Mapping[str, ListSource], truths: Sequence[Truth], ks: Sequence[int], limit: int | None
 ) -> Results:
+    """The splits' periods, with the model at the top level and all else by split."""
     results: Results = {truth.split: {} for truth in truths} | {name: {} for name in (*rivals, "lift")}
     for truth in truths:
-        own, theirs = score_users(ranker, truth, ks, limit), score_each(rivals, truth, ks, limit)
-        results[truth.split] = own.metrics
-        for name, scored in theirs.items():
-            results[name][truth.split] = scored.metrics
-        results["lift"][truth.split] = lift_of(
-            paired_sums(own.ndcg, {name: each.ndcg for name, each in theirs.items()})
-        )
+        period = score_period({truth.split: ranker}, rivals, truth, ks, limit)
+        results[truth.split], results["lift"][truth.split] = period.scores[truth.split], period.lift[truth.split]
+        for name in rivals:
+            results[name][truth.split] = period.scores[name]
     return results
 
 
-def score_each(
-    rankers: Mapping[str, ListSource], truth: Truth, ks: Sequence[int], limit: int | None
-) -> dict[str, Scored]:
-    return {name: score_users(ranker, truth, ks, limit) for name, ranker in rankers.items()}
+def score_period(
+    models: Mapping[str, ListSource],
+    rivals: Mapping[str, ListSource],
+    truth: Truth,
+    ks: Sequence[int],
+    limit: int | None,
+) -> ScoredPeriod:
+    own, theirs = (
+        {name: score_users(ranker, truth, ks, limit) for name, ranker in rankers.items()}
+        for rankers in (models, rivals)
+    )
+    return ScoredPeriod.of(truth.dataset, truth.split, own, theirs)
 
 
 def merged(earlier: Results, later: Results) -> Results:

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.evaluation.lift import lift_of, paired_sums
 from distrib.evaluation.metrics import K
-from distrib.evaluation.periods import describe_period
+from distrib.evaluation.periods import ScoredPeriod
+from distrib.evaluation.scoring import Scored
 
 # One ranking on one period: its `metrics`, each user's `ndcg`, and a few users' `lists`.
 Record = dict[str, Any]
@@ -41,29 +42,30 @@ def write(
         for name, by_seed in everyone.items()
     }
 
-    def lifts(kept: np.ndarray) -> dict[str, Any]:
-        # A user who comes in several periods is one observation.
-        owners = np.unique(codes[kept], return_inverse=True)[1]
-        totals = {name: np.bincount(owners, values[kept]) for name, values in ndcg.items()}
-        return {
-            name: lift_of(paired_sums(totals[name], {rival: totals[rival] for rival in baselines})) for name in methods
-        }
+    def scored(place: int, names: Iterable[str]) -> dict[str, Scored]:
+        metrics = {name: _mean([seed[place]["metrics"] for seed in everyone[name]]) for name in names}
+        return {name: Scored(own, ndcg[name][places == place]) for name, own in metrics.items()}
 
     periods = [
-        describe_period(dataset, split)
-        | {
-            "scores": {name: _mean([seed[place]["metrics"] for seed in by_seed]) for name, by_seed in everyone.items()},
-            "spread": {name: _spread([seed[place]["metrics"].get(NDCG) for seed in methods[name]]) for name in methods},
-            "lift": lifts(places == place),
-            "half_lives": {name: records[place]["half_life"] for name, records in baselines.items()},
-        }
+        ScoredPeriod.of(
+            dataset,
+            split,
+            scored(place, methods),
+            scored(place, baselines),
+            spread={name: _spread([seed[place]["metrics"].get(NDCG) for seed in methods[name]]) for name in methods},
+            half_lives={name: records[place]["half_life"] for name, records in baselines.items()},
+        )
         for place, split in enumerate(dataset.splits[2:])
     ]
+    # A user who comes in several periods is one observation.
+    owners = np.unique(codes, return_inverse=True)[1]
+    totals = {name: np.bincount(owners, values) for name, values in ndcg.items()}
+    rivals = {name: totals[name] for name in baselines}
     pooled = {name: [_pooled(seed) for seed in by_seed] for name, by_seed in everyone.items()}
     overall = {
         "scores": {name: _mean(by_seed) for name, by_seed in pooled.items()},
         "spread": {name: _spread([seed.get(NDCG) for seed in pooled[name]]) for name in methods},
-        "lift": lifts(places >= 0),
+        "lift": {name: lift_of(paired_sums(totals[name], rivals)) for name in methods},
     }
     examples = [
         {"users": shown, "lists": {name: by_seed[0][place]["lists"] for name, by_seed in everyone.items()}}
@@ -75,7 +77,9 @@ def write(
     files.write_bytes(folder / "scores.parquet", table.getvalue())
     files.write_bytes(folder / "scores.csv", _csv(periods, everyone, dict.fromkeys(methods, seeds)).encode())
     names = {"methods": list(methods), "baselines": list(baselines), "seeds": list(seeds)}
-    files.write_json(folder / "metrics.json", names | {"overall": overall, "periods": periods})
+    files.write_json(
+        folder / "metrics.json", names | {"overall": overall, "periods": [each.stored() for each in periods]}
+    )
 
 
 def _mean(seeds: Sequence[Any]) -> Any:
@@ -99,7 +103,7 @@ def _pooled(periods: Sequence[Record]) -> dict[str, Any]:
     return {"users": sum(sizes)} | means
 
 
-def _csv(periods: Sequence[dict[str, Any]], everyone: Records, seeds: Mapping[str, Sequence[int]]) -> str:
+def _csv(periods: Sequence[ScoredPeriod], everyone: Records, seeds: Mapping[str, Sequence[int]]) -> str:
     rows = []
     for place, period in enumerate(periods):
         for name, by_seed in everyone.items():
@@ -107,8 +111,8 @@ def _csv(periods: Sequence[dict[str, Any]], everyone: Records, seeds: Mapping[st
                 metrics = records[place]["metrics"]
                 row = {
                     "period": place + 1,
-                    "start": period["start"],
-                    "end": period["end"],
+                    "start": period.start,
+                    "end": period.end,
                     "method": name,
                     "seed": seed,
                 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 from distrib.evaluation import results
+from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.results import Results
 from distrib.jobs import nights
 from distrib.parallel.world import World
@@ -47,5 +48,5 @@ def score_further_log(run: Run, log: str, popularity: float, ks: Sequence[int], 
         return _as_before(nights.score_night(ranker, run.options.method.name, walk.baselines, ks, None))
 
 
-def _as_before(night: nights.Night) -> Results:
-    return {"before": night["scores"], "lift": night["lift"]}
+def _as_before(night: ScoredPeriod) -> Results:
+    return {"before": night.scores, "lift": night.lift[night.model]}

@@ -65,7 +65,7 @@ def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> No
         logger.info("Trained {epochs:.3g} epochs of new and replayed rows in {seconds:,.1f} s.".format(**walk.summary))
     else:
         logger.info("Nothing was trained; counts and seen items are up to date.")
-    metrics = nights.series(parent.metrics.get("nights", []), night)
+    metrics = nights.series(nights.nights_of(parent), night)
     metrics |= {"train": walk.summary, "update": dataset.manifest["update"]}
     world.on_first(lambda: run.finish(models, scored, walk.chosen, metrics), patient=True)
 

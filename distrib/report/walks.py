@@ -13,8 +13,9 @@ from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 from distrib.evaluation import lift
 from distrib.evaluation.metrics import K
+from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.truth import Truth
-from distrib.jobs.nights import is_evidence
+from distrib.jobs.nights import nights_of
 from distrib.report import statistics
 from distrib.report.candidates import BASELINES
 from distrib.report.estimates import Estimate, Standings
@@ -36,11 +37,11 @@ def backtest_page(folder: files.Location) -> Page:
     names, overall = list(metrics["overall"]["scores"]), metrics["overall"]
     standings = _standings(folder, names, overall["spread"], len(metrics["seeds"]))
     models = [name for name in standings.order if name in overall["lift"]]
-    numbered = [(number, each) for number, each in enumerate(metrics["periods"]) if each["scores"][models[0]]["users"]]
+    numbered = [(number, each) for number, each in enumerate(map(ScoredPeriod.read, metrics["periods"])) if each.users]
     record = Standing(
         leader=models[0],
         lift=Lift(**overall["lift"][models[0]]),
-        periods=[_period(each, each["lift"][models[0]]) for _, each in numbered],
+        periods=[_period(each, models[0]) for _, each in numbered],
         hit_ratios={name: scores[_HIT_RATIO] for name, scores in overall["scores"].items()},
         pens=pens_of({name: name if name in BASELINES else None for name in names}),
         k=K,
@@ -57,7 +58,7 @@ def backtest_page(folder: files.Location) -> Page:
     labels = _labels(record)
     tables = [
         statistics.standings_table(standings, labels, f"NDCG@{K}"),
-        statistics.parts_table(latest["scores"], labels, K, "in the latest period"),
+        statistics.parts_table(latest.scores, labels, K, "in the latest period"),
     ]
     return Page("backtest", summarize(record, basis, examples), [statistics.statistics(record, tables)], dataset)
 
@@ -78,17 +79,17 @@ def latest_of_chain(runs: Sequence[Run]) -> Run:
 
 def nights_page(run: Run) -> Page:
     name, metrics = run.options.method.name, run.metrics
-    nights = list(filter(is_evidence, metrics["nights"]))[-_MOST_NIGHTS:]
+    nights = [night for night in nights_of(run) if night.is_evidence][-_MOST_NIGHTS:]
     if not nights:
         raise UserError(f"no update up to {run.path} scored a fresh model, so there is nothing to report")
-    sums = lift.pooled([night["sums"] for night in nights])
-    names, users = list(dict.fromkeys([name, *sums])), [night["scores"][name]["users"] for night in nights]
+    sums = lift.pooled([night.sums[name] for night in nights])
+    names, users = list(dict.fromkeys([name, *sums])), [night.users for night in nights]
     record = Standing(
         leader=name,
         lift=Lift(**lift.lift_of(sums)),
-        periods=[_period(night, night["lift"]) for night in nights],
+        periods=[_period(night, name) for night in nights],
         hit_ratios={
-            each: np.average([night["scores"][each][_HIT_RATIO] for night in nights], weights=users) for each in names
+            each: np.average([night.scores[each][_HIT_RATIO] for night in nights], weights=users) for each in names
         },
         pens=pens_of({each: each if each in BASELINES else None for each in names}),
         k=K,
@@ -106,17 +107,17 @@ def nights_table(run: Run) -> pa.Table:
     columns = ("users", _NDCG, f"recall@{K}", _HIT_RATIO)
     return pa.Table.from_pylist(
         [
-            {"candidate": name, "night": number, "start": night["start"]} | {key: scores.get(key) for key in columns}
-            for number, night in enumerate(run.metrics["nights"], 1)
-            for name, scores in night["scores"].items()
+            {"candidate": name, "night": number, "start": night.start} | {key: scores.get(key) for key in columns}
+            for number, night in enumerate(nights_of(run), 1)
+            for name, scores in night.scores.items()
         ]
     )
 
 
-def _period(entry: Entry, own_lift: Entry) -> Period:
-    start, end = (entry[key] and datetime.fromisoformat(entry[key]) for key in ("start", "end"))
-    means = {name: mean for name, scores in entry["scores"].items() if (mean := statistics.mean_in(scores, _NDCG))}
-    return Period(start, end, means, Lift(**own_lift))
+def _period(period: ScoredPeriod, model: str) -> Period:
+    start, end = (datetime.fromisoformat(time) if time else None for time in (period.start, period.end))
+    means = {name: mean for name, scores in period.scores.items() if (mean := statistics.mean_in(scores, _NDCG))}
+    return Period(start, end, means, Lift(**period.lift[model]))
 
 
 def _labels(record: Standing) -> dict[str, Cell]:
