@@ -43,8 +43,8 @@ def cores_per_rank(local_ranks: int) -> int:
 
 def on_cores(work: Callable[[Value], Result], values: Sequence[Value], most: int = 16) -> Iterator[Result]:
     """`map` on this rank's cores, for work that frees the interpreter lock. At most `most` results wait."""
-    # Arrow's count follows OMP_NUM_THREADS.
-    count = min(cores_per_rank(local_ranks()), pa.cpu_count(), len(values), most)
+    # Arrow's count follows OMP_NUM_THREADS, or on several ranks is the rank's share of the cores.
+    count = min(cores_per_rank(1), pa.cpu_count(), len(values), most)
     if count < 2:
         yield from map(work, values)
         return

@@ -13,15 +13,8 @@ from distrib.jobs import settings
 from distrib.models.model import Model
 from distrib.models.needs import Needs, Sizes
 from distrib.models.table import Table
-from distrib.parallel.placement import (
-    USABLE_SHARE,
-    Hardware,
-    Sharding,
-    even_shardings,
-    faster_placement,
-    has_torchrec,
-    why_not_sharded,
-)
+from distrib.parallel.placement import faster_placement, has_torchrec, why_not_sharded
+from distrib.parallel.sharding import USABLE_SHARE, Hardware, Sharding, even_shardings
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
 from distrib.runs.options import TrainOptions

@@ -21,7 +21,8 @@ from distrib.jobs.source import TrainingData
 from distrib.models.backbones.lightgcn import default_form
 from distrib.models.table import Table
 from distrib.options import option
-from distrib.parallel.placement import USABLE_SHARE, Hardware, Sharding, even_shardings, try_torchrec
+from distrib.parallel.placement import try_torchrec
+from distrib.parallel.sharding import USABLE_SHARE, Hardware, Sharding, even_shardings
 from distrib.runs.options import TrainOptions
 
 _MOST_CODES = 2**31 - 1

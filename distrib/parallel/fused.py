@@ -20,7 +20,7 @@ from torchrec.distributed.types import Awaitable, ShardingPlan
 
 from distrib.kernels.adagrad import EPSILON
 from distrib.models.table import Table
-from distrib.parallel.placement import Sharding, padded_width
+from distrib.parallel.sharding import Sharding, padded_width
 from distrib.parallel.tables import Shard, rows_per_rank
 from distrib.parallel.world import World
 

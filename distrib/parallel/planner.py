@@ -12,7 +12,7 @@ from torchrec.distributed.planner.types import KernelConfig, PlannerError, Topol
 from distrib.errors import UserError
 from distrib.models.table import Table
 from distrib.parallel.fused import unplaced_collection
-from distrib.parallel.placement import USABLE_SHARE, Hardware, Sharding, is_hot, is_small
+from distrib.parallel.sharding import USABLE_SHARE, Hardware, Sharding, is_hot, is_small
 from distrib.parallel.tables import rows_per_rank
 
 # The planner compares placements at this many ids a table and rank.

@@ -13,8 +13,8 @@ from distrib.kernels import forms
 from distrib.models.table import Table
 from distrib.parallel.fused import Collection
 from distrib.parallel.hot_tables import HotTables
-from distrib.parallel.placement import Hardware, Sharding
 from distrib.parallel.planner import plan_shardings
+from distrib.parallel.sharding import Hardware, Sharding
 from distrib.parallel.tables import Tables, rows_per_rank
 from distrib.parallel.world import World
 

@@ -11,15 +11,18 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from distrib.errors import UserError
 from distrib.kernels import forms
+from distrib.kernels.threads import torch_threads
 from distrib.parallel.allocator import naming_out_of_memory
+from distrib.parallel.node import Node
 from distrib.parallel.rendezvous import fresh_store
-from distrib.resources import local_ranks
+from distrib.resources import cores_per_rank, local_ranks
 
 Result = TypeVar("Result")
 
@@ -38,6 +41,7 @@ class World:
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1, local_size: int = 1) -> None:
         self.device = device
         self.rank, self.size, self.local_size = rank, size, local_size
+        self.node = Node()
         self._host: Any = None
         self._heartbeats: Any = None
         self._owns_group = False
@@ -113,8 +117,10 @@ class World:
         return [result for result, _ in outcomes]
 
     def on_first(self, work: Callable[[], Result], *, patient: bool = False) -> Result:
-        """The first rank does the work; all get its result or its error."""
-        return self.on_all(lambda: work() if self.is_first else None, patient=patient)[0]  # type: ignore[return-value]
+        """The first rank does the work; all get its result or its error. `patient` work has their cores too."""
+        borrows = patient and self.is_first and self.local_size > 1
+        with _using_cores(min(pa.cpu_count() * self.local_size, cores_per_rank(1))) if borrows else nullcontext():
+            return cast(Result, self.on_all(lambda: work() if self.is_first else None, patient=patient)[0])
 
     @contextmanager
     def _beating(self) -> Iterator[None]:
@@ -178,11 +184,15 @@ def _joined(device: str, timeout: float) -> Iterator[World]:
             _leave(world)
         return
     limit = timedelta(seconds=timeout)
-    with _naming_lost_contact(world.rank):
+    # torchrun sets this variable to 1 for a node's several ranks, where nobody has chosen a number.
+    is_unchosen = local_size > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1"
+    cores = cores_per_rank(local_size) if is_unchosen else torch.get_num_threads()
+    with _naming_lost_contact(world.rank), _using_cores(cores):
         world.make_group(limit)
         world._host = dist.new_group(backend="gloo", timeout=limit)
         world._heartbeats = dist.new_group(backend="gloo", timeout=limit)
         try:
+            world.node = Node.found(world.gather, world.rank, local_size)
             yield world
             # A rank that leaves while another still reads from it aborts that one.
             world.gather(None)
@@ -194,6 +204,18 @@ def _joined(device: str, timeout: float) -> Iterator[World]:
                 _leave(world)
             raise
         _leave(world)
+
+
+@contextmanager
+def _using_cores(count: int) -> Iterator[None]:
+    """For PyTorch's threads and for Arrow's, whose number `resources.on_cores` follows."""
+    before = pa.cpu_count()
+    pa.set_cpu_count(count)
+    try:
+        with torch_threads(count):
+            yield
+    finally:
+        pa.set_cpu_count(before)
 
 
 def _leave(world: World) -> None:

@@ -13,7 +13,7 @@ from support import assert_same_weights, last_checkpoint
 from distrib import resources
 from distrib.errors import UserError
 from distrib.models.table import Table
-from distrib.parallel import placement
+from distrib.parallel import placement, sharding
 from distrib.parallel.world import join
 from distrib.runs.run import Run
 
@@ -34,7 +34,7 @@ def _without_a_kernel_on_the_second_rank(rank):
 
 def _with_only_large_tables(rank):
     _make_sharded_the_faster(rank)
-    placement.SMALL_TABLE_BYTES = 0
+    sharding.SMALL_TABLE_BYTES = 0
 
 
 @pytest.mark.parametrize(
