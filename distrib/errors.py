@@ -5,6 +5,10 @@ class UserError(Exception):
     """Its message names the cause and what to do. The command line prints it without a traceback."""
 
 
+class Damaged(UserError):
+    """A stored file is not whole. Training passes over such a checkpoint."""
+
+
 class Diverged(UserError):
     """The loss or the weights are no longer finite. Tuning goes on to its next trial."""
 

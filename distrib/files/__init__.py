@@ -27,14 +27,18 @@ from distrib.files.paths import (
     path_of,
     size_of,
 )
+from distrib.files.snapshot import CheckedFile, Snapshot, contents_of, private_copies, steadily
 
 __all__ = [
+    "CheckedFile",
     "Location",
     "Output",
     "S3Path",
+    "Snapshot",
     "check_parts",
     "children",
     "confirm_lease",
+    "contents_of",
     "copy_files",
     "copy_output",
     "copy_own_files",
@@ -52,6 +56,7 @@ __all__ = [
     "new_token",
     "own_files",
     "path_of",
+    "private_copies",
     "read_json",
     "read_manifest",
     "record_files",
@@ -60,6 +65,7 @@ __all__ = [
     "side_by_side",
     "size_of",
     "staged_folder",
+    "steadily",
     "temporary_in",
     "uploading",
     "write_bytes",

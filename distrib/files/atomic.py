@@ -93,11 +93,11 @@ def flush_tree(root: Location) -> None:
         side_by_side(flush, [*root.rglob("*"), root])
 
 
-def side_by_side(work: Callable[[Any], Any], values: Iterable[Any]) -> None:
+def side_by_side(work: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
     """For work that waits on a disk or on the network."""
     threads = ThreadPoolExecutor(_THREADS, "files")
     try:
-        list(threads.map(work, values))
+        return list(threads.map(work, values))
     finally:
         threads.shutdown(cancel_futures=True)
 

@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from distrib.errors import UserError
-from distrib.files.atomic import TEMPORARY, copy_files, write_json
+from distrib.files import checksums
+from distrib.files.atomic import TEMPORARY, copy_files, side_by_side, write_json
 from distrib.files.paths import Location, children, entries, filesystem_of
 
 MANIFEST = "manifest.json"
@@ -50,7 +51,7 @@ def kind_of(folder: Location) -> str | None:
     return _manifest(folder).get("popshift")
 
 
-def read_manifest(folder: Location, kind: str, newest_format: int) -> dict[str, Any]:
+def read_manifest(folder: Location, kind: str, newest_format: int, with_files: bool = False) -> dict[str, Any]:
     manifest = _manifest(folder)
     if manifest.get("popshift") != kind or not isinstance(manifest.get("format"), int):
         if not folder.exists():
@@ -58,17 +59,19 @@ def read_manifest(folder: Location, kind: str, newest_format: int) -> dict[str, 
         raise UserError(f"{folder} is not a popshift {kind}: its manifest.json is missing, damaged or of another kind")
     if manifest["format"] > newest_format:
         raise UserError(f"{folder} has {kind} format {manifest['format']}; upgrade popshift to open it")
-    manifest.pop("written", None)
-    return manifest
+    return {key: value for key, value in manifest.items() if with_files or key not in ("written", "checksums")}
 
 
-def record_files(folder: Location) -> None:
-    """Lists a new output's files in its manifest, to tell them from those that a user adds."""
+def record_files(folder: Path) -> None:
+    """Lists a new output's files in its manifest, to tell them from a user's, and their checksums for `Snapshot`."""
     manifest = _manifest(folder)
     if manifest.get("popshift") in _GROWING:
         record_files(folder / "dataset")
     elif manifest and manifest.get("written") != (names := entries(folder)):
-        write_json(folder / MANIFEST, manifest | {"written": names})
+        sums = manifest.get("checksums", {})
+        new = [name for name in names if name not in (MANIFEST, *sums) and not name.endswith("/")]
+        sums |= zip(new, side_by_side(lambda name: checksums.of_file(folder / name), new), strict=True)
+        write_json(folder / MANIFEST, manifest | {"written": names, "checksums": sums})
 
 
 def own_files(folder: Location, names: list[str] | None = None) -> list[str]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from distrib import files
-from distrib.errors import UserError
+from distrib.errors import Damaged, UserError
 from distrib.files import Location
 from distrib.models.table import shapes_of
 from distrib.parallel.tables import Tables
@@ -30,10 +30,6 @@ DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
 # Files that this process has written or checked, which it need not read again while they are unchanged.
 _intact: set[tuple[Any, ...]] = set()
-
-
-class Damaged(UserError):
-    """Stored weights that are not whole."""
 
 
 class StoredFile(TypedDict):
@@ -197,7 +193,7 @@ def _check_rows(folder: Location, manifest: CheckpointIndex) -> None:
 
 def _map(path: Path) -> dict[str, np.ndarray]:
     # safetensors' own reader maps privately, which counts the whole file against `ulimit -d`.
-    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    content = np.frombuffer(files.contents_of(path), np.uint8)
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     return {
         name: content[start:][slice(*entry["data_offsets"])].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
