@@ -16,11 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import files
-from distrib.errors import UserError
+from distrib.errors import UserError, first_line
 
 ITEM_CODE = "popshift code"
 # The listing date of an item that has none.
 ALWAYS = np.iinfo(np.int64).min
+_MOST_MILLISECONDS = 20_000
 
 
 class Catalog:
@@ -38,47 +39,56 @@ class Catalog:
 
     def names(self, codes: Sequence[int] | np.ndarray) -> list[str | None]:
         """What people call these items; None where the catalogue does not say."""
-        if self.schema["name"] is None:
-            return [None] * len(codes)
-        names, rows = self._names
-        wanted = rows[np.asarray(codes, np.int64)]
-        return names.take(pa.array(wanted, mask=wanted < 0)).to_pylist()
+        return self._names.take(np.asarray(codes, np.int64)).to_pylist() if self.schema["name"] else [None] * len(codes)
 
-    def where(self, sql: str) -> np.ndarray:
-        """Which items meet a condition on the catalogue's columns. An item that it lacks meets none."""
-        # Serving without a filter does not wait for DuckDB's import.
+    def column(self, name: str, key: str) -> pa.ChunkedArray:
+        """Each item's cell in the column that the option `key` names, in any case. It is null if there is none."""
+        found = [own for own in self._columns if own.lower() == name.lower()]
+        if not found:
+            raise UserError(f"{key}= names {name!r}, and the catalogue's columns are {', '.join(self._columns[:40])}")
+        return self._by_code(self._read(found))
+
+    def values(self, sql: str, key: str, sql_type: str) -> pa.ChunkedArray:
+        """The option `key`, an expression on the catalogue's columns, for each item. It is null if there is none."""
+        # Serving without an expression does not wait for DuckDB's import.
         import duckdb
 
-        from distrib.data.database import identifier
-        from distrib.data.logs.where import filter_condition, mentioned
-        from distrib.errors import first_line
+        from distrib.data.expressions import row_expression
 
-        condition, file = str(filter_condition(sql, "items_where")), pq.ParquetFile(self.path / "table.parquet")
-        names = [name for name in file.schema_arrow.names if name != ITEM_CODE]
+        expression = row_expression(sql, key)
         # Vectors and descriptions are most of the file.
-        table = file.read([*mentioned(names, condition), ITEM_CODE])
+        table = self._read([name for name in self._columns if name.replace('"', '""').lower() in expression.lower()])
         settings: dict[str, Any] = {"enable_external_access": False, "python_enable_replacements": False}
         try:
             with duckdb.connect(config=settings) as connection:
                 connection.register("catalog", table)
                 connection.execute("SET TimeZone = ?", [self.schema["timezone"]])
-                chosen = connection.sql(f"SELECT {identifier(ITEM_CODE)} FROM catalog WHERE {condition}")
-                codes = chosen.fetchnumpy()[ITEM_CODE]
+                connection.execute(f"SET max_execution_time = {_MOST_MILLISECONDS}")
+                query = f'SELECT ({expression})::{sql_type}, "{ITEM_CODE}" FROM catalog'
+                return self._by_code(connection.sql(query).to_arrow_table())
         except duckdb.Error as error:
-            columns = ", ".join(names[:40])
-            message = f"items_where={sql} fails on the catalogue, whose columns are {columns}: {first_line(error)}"
-            raise UserError(message) from error
-        meets = np.zeros(len(self.present), bool)
-        meets[codes] = True
-        return meets
+            problem = f"{key}={sql[:200]!r} fails on the catalogue, whose columns are {', '.join(self._columns[:40])}"
+            raise UserError(f"{problem}: {first_line(error)}") from error
+
+    def where(self, sql: str) -> np.ndarray:
+        """Which items meet a condition on the catalogue's columns. An item that it lacks meets none."""
+        return self.values(sql, "items_where", "BOOLEAN").fill_null(False).to_numpy()
 
     @cached_property
-    def _names(self) -> tuple[pa.ChunkedArray, np.ndarray]:
-        """The names, and each item's place among them or -1."""
-        table = pq.ParquetFile(self.path / "table.parquet").read([self.schema["name"], ITEM_CODE])
+    def _columns(self) -> list[str]:
+        return [name for name in pq.read_schema(self.path / "table.parquet").names if name != ITEM_CODE]
+
+    @cached_property
+    def _names(self) -> pa.ChunkedArray:
+        return self._by_code(self._read([self.schema["name"]])).cast(pa.large_string())
+
+    def _read(self, columns: list[str]) -> pa.Table:
+        return pq.ParquetFile(self.path / "table.parquet").read([*columns, ITEM_CODE])
+
+    def _by_code(self, table: pa.Table) -> pa.ChunkedArray:
         rows = np.full(len(self.present), -1)
         rows[table[ITEM_CODE].to_numpy()] = np.arange(len(table))
-        return table[self.schema["name"]].cast(pa.large_string()), rows
+        return table[0].take(pa.array(rows, mask=rows < 0))
 
     def _mapped(self, name: str) -> np.ndarray:
         try:

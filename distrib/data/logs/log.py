@@ -10,13 +10,14 @@ import duckdb
 from distrib import console
 from distrib.data.database import Database, identifier, literal
 from distrib.data.dataset import SIDES, Side
+from distrib.data.expressions import row_expression
 from distrib.data.logs import drops, names, oddities, times, weights
 from distrib.data.logs.columns import choose_columns
 from distrib.data.logs.readers import Reader
 from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.data.logs.sources import Source
 from distrib.data.logs.unclear import Unclear
-from distrib.data.logs.where import filter_condition, typed_columns
+from distrib.data.logs.where import typed_columns
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
 
@@ -65,7 +66,7 @@ class LogReader:
         self.name = name
         self.options = options
         self.reader = Reader(database, options)
-        self.condition = filter_condition(options.where, "where")
+        self.condition = options.where and row_expression(options.where, "where")
         times.check_time_format(database, options.time_format)
         weights.check_options(options)
         self.bounds = {

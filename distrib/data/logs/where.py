@@ -2,26 +2,13 @@
 
 from collections.abc import Iterable
 
-import duckdb
-
 from distrib.data.database import identifier, literal
 from distrib.data.logs.names import BLANKS
 from distrib.data.logs.numbers import decimal_mark, number_from
 from distrib.data.logs.relation import Relation
-from distrib.errors import UserError, first_line
 
 WHOLE = "0|-?[1-9][0-9]{0,17}"
 FRACTIONAL = "-?(0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}([,.\u00a0\u202f][0-9]{3}){1,2})([.,][0-9]+)?"
-
-
-def filter_condition(where: str | None, key: str) -> str | None:
-    """`where` as DuckDB's parser prints it, so that it is one expression and no more."""
-    if where is None:
-        return None
-    try:
-        return str(duckdb.SQLExpression(where))
-    except duckdb.Error as error:
-        raise UserError(f"{key}={where} is not an SQL condition: {first_line(error)}") from error
 
 
 def mentioned(names: Iterable[str], condition: str) -> list[str]:
