@@ -229,7 +229,7 @@ def joined_lists(
     parts: Iterable[tuple[np.ndarray, Block]], types: Mapping[str, DTypeLike], most_rows: int
 ) -> tuple[np.ndarray, Block]:
     """The offsets and the `mapped` rows of some lists, from their lengths and rows in parts."""
-    lengths: list[np.ndarray] = []
+    lengths = [np.empty(0, np.int64)]
 
     def noted() -> Iterator[Block]:
         for own, rows in parts:

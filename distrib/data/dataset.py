@@ -165,6 +165,14 @@ class Dataset:
         return {name: SplitIndex(self.path / "index" / name, self) for name in self.splits}
 
     @cached_property
+    def histories(self) -> Block:
+        """The columns that `rows_by_user.py` describes, or none in a dataset from before they were stored."""
+        if not (folder := self.path / "histories").exists():
+            return {}
+        names = ["offsets", "item", "tag", *["time"] * self.has_times, *["weight"] * self.has_weights]
+        return {name: load_array(folder / f"{name}.npy") for name in names}
+
+    @cached_property
     def catalog(self) -> Catalog | None:
         return Catalog(self.path / "catalog") if self.manifest.get("catalog") else None
 

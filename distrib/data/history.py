@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 
-from distrib.data.batches import Block, order_by, ranges_of, take
+from distrib.data import rows_by_user
+from distrib.data.batches import Block, joined_lists, offsets_of, order_by, ranges_of, take
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import NANOSECONDS, Dataset, Side, SplitIndex
-from distrib.data.rows_by_user import RowsByUser
+from distrib.data.sharing import ALONE, Sharing
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.kernels import seen
@@ -44,6 +46,19 @@ class History:
         spans = [dataset.time_spans[split] for split in splits if dataset.time_spans.get(split)]
         self.start_time = min((span[0] for span in spans), default=0)
         self.end_time = max((span[1] for span in spans), default=0)
+        self.sharing = ALONE
+        # Mapped now, they outlast the dataset's replacement as the indexes do.
+        self._stored = dataset.histories
+        self._by_user: UserHistories | None = None
+
+    @contextmanager
+    def divided(self, sharing: Sharing) -> Iterator[None]:
+        """Inside it, ranks divide `decayed_counts` and `by_user`, so all of them must ask for the same in turn."""
+        before, self.sharing = self.sharing, sharing
+        try:
+            yield
+        finally:
+            self.sharing = before
 
     @property
     def span_seconds(self) -> float:
@@ -88,14 +103,15 @@ class History:
         """Each item's weighted count at the end of the period. With no half-life nothing decays."""
         if not (half_life_seconds and self.dataset.has_times) and not self.dataset.has_weights:
             return self.item_counts.astype(np.float64)
-        counts = np.zeros(self.num_items)
+        own = self.sharing.span(self.item_counts)
+        counts = np.zeros(own.stop - own.start)
         for index in self.indexes:
-            lengths = np.diff(index.item_offsets)
+            lengths = np.diff(index.item_offsets[own.start : own.stop + 1])
             items = np.flatnonzero(lengths)
-            ranges = [items[each] for each in ranges_of(lengths[items])]
+            ranges = [own.start + items[each] for each in ranges_of(lengths[items])]
             for some, sums in zip(ranges, on_cores(partial(self._sums, index, half_life_seconds), ranges), strict=True):
-                counts[some] += sums
-        return counts
+                counts[some - own.start] += sums
+        return self.sharing.joined(counts)
 
     def _sums(self, index: SplitIndex, half_life_seconds: float | None, items: np.ndarray) -> np.ndarray:
         starts = index.item_offsets[items]
@@ -118,16 +134,39 @@ class History:
             yield take(rows, rows.pop("liked"))
 
     def of_users(self, users: np.ndarray) -> UserHistories:
-        """In that order; −1 and a cold user have an empty one. The dataset's rows are sorted on first use.
+        """In that order; −1 and a cold user have an empty one.
 
         Without repeats a pair has one row, its latest, or none if a later split has taken the like back.
         """
-        return RowsByUser.of(self.dataset).liked(self.splits, users)
+        return rows_by_user.liked(self.dataset, self.splits, users)
 
     def of_all_users(self, work: Callable[[UserHistories], Result]) -> Iterator[Result]:
         """For successive ranges of the warm users, side by side."""
-        rows, ranges = RowsByUser.of(self.dataset), ranges_of(self.user_counts)
-        return on_cores(lambda users: work(rows.liked(self.splits, np.arange(users.start, users.stop))), ranges)
+        return self._in_ranges(slice(0, self.num_users), work, with_times=True)
+
+    def by_user(self, with_times: bool = True) -> UserHistories:
+        """`of_users` of all the warm users, read-only. It is kept, and a node's ranks hold one copy between them."""
+        with_times = with_times and self.dataset.has_times
+        if self._by_user is None or (with_times and self._by_user.times is None):
+            own, types = self.sharing.span(self.user_counts), {"items": "int32"}
+            types |= {"times": "int64"} if with_times else {}
+            types |= {"weights": "float32"} if self.dataset.has_weights else {}
+            parts = self._in_ranges(
+                own, lambda of: (of.lengths, {name: getattr(of, name) for name in types}), with_times
+            )
+            offsets, columns = joined_lists(parts, types, int(self.user_counts[own].sum()))
+            columns = {name: self.sharing.joined(column) for name, column in columns.items()}
+            self._by_user = UserHistories(offsets_of(self.sharing.joined(np.diff(offsets))), **columns)
+        return self._by_user
+
+    def _in_ranges(self, users: slice, work: Callable[[UserHistories], Result], with_times: bool) -> Iterator[Result]:
+        def of(some: slice) -> Result:
+            codes = users.start + np.arange(some.start, some.stop)
+            return work(rows_by_user.liked(self.dataset, self.splits, codes, with_times))
+
+        # An older dataset is sorted here, and not by every thread.
+        rows_by_user.columns_of(self.dataset)
+        return on_cores(of, ranges_of(self.user_counts[users]))
 
     def seen_own(self, users: np.ndarray, items: np.ndarray, flagged: bool = False) -> np.ndarray:
         """Whether each user [...] has each of its own items [..., K], liked or not; if `flagged`, as `seen=` says."""

@@ -1,96 +1,98 @@
-"""A dataset's rows by user. They are sorted once, and the histories of any set of splits are cut from them."""
+"""A dataset's likes and dislikes by user, oldest first. The histories of any set of splits are cut from them.
 
-from collections.abc import Iterable, Iterator, Sequence
+`prepare` stores them in `histories/`. A row has its `item` and its `tag`, which is twice its split's place, plus 1 for
+a like. Where the log has them it has a `weight`, and a `time`: uint32 seconds if that loses nothing, or else int64
+nanoseconds.
+"""
+
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from distrib import files
-from distrib.data.batches import Block, Piles, even_edges, is_held, mapped, offsets_of, size
-from distrib.data.dataset import Dataset
-from distrib.data.parts import TYPES
+from distrib.data.batches import Block, Piles, even_edges, mapped, offsets_of, order_by, take
+from distrib.data.dataset import NANOSECONDS, Dataset
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.kernels.cpu import records
-from distrib.kernels.cpu.records import DISLIKE, LIKE, SPLIT
 
-_sorted: WeakKeyDictionary[Dataset, "RowsByUser"] = WeakKeyDictionary()
+TYPES = {"item": "int32", "tag": "uint8", "time": "int64", "weight": "float32"}
+_NO_WEIGHTS = np.frombuffer(b"", np.float32)
 
-
-class RowsByUser:
-    def __init__(self, dataset: Dataset) -> None:
-        self._splits, self._num_items, self._has_weights = dataset.splits, dataset.num_items, dataset.has_weights
-        self._names = ["item", *["weight"] * dataset.has_weights, *["time"] * dataset.has_times]
-        fields = [(name, TYPES[name]) for name in self._names]
-        self._record = np.dtype([fields[0], ("tag", "int32"), *fields[1:]])
-        self._may_recur = dataset.is_walked and not dataset.repeats
-        counts = np.zeros(dataset.num_users, np.int64)
-        for part in dataset.parts:
-            for rows in _own(dataset, part.rows(dataset.path, dataset.splits, ["user"])):
-                np.add.at(counts, rows["user"], 1)
-        self._offsets = offsets_of(counts)
-        self._words = records.words_of(self._by_user(self._batches(dataset)))
-        self._words.flags.writeable = False
-
-    @classmethod
-    def of(cls, dataset: Dataset) -> "RowsByUser":
-        if dataset not in _sorted:
-            _sorted[dataset] = cls(dataset)
-        return _sorted[dataset]
-
-    def liked(self, splits: tuple[str, ...], users: np.ndarray) -> UserHistories:
-        """−1, or any other user who is not here, has no rows."""
-        known = (users >= 0) & (users < len(self._offsets) - 1)
-        starts, stops = self._offsets[users * known], self._offsets[(users + 1) * known]
-        offsets, kept = np.empty(len(users) + 1, np.int64), np.empty((stops - starts).sum(), self._record)
-        # Inside one split of a prepared log a pair has one row.
-        pairs_recur = self._may_recur and (len(splits) > 1 or "new" in self._splits)
-        rules = _tags_of(self._splits, splits), pairs_recur, self._has_weights
-        by_item = np.empty((self._num_items if pairs_recur else 0, 2), np.int32)
-        records.standing_likes(self._words, starts, stops, *rules, by_item, offsets, records.words_of(kept))
-        columns = {name: kept[name][: offsets[-1]].copy() for name in self._names}
-        return UserHistories(offsets, columns["item"], columns.get("time"), columns.get("weight"))
-
-    def _by_user(self, batches: Iterator[Block]) -> np.ndarray:
-        if is_held(self._offsets[-1]):
-            return self._dealt(batches, 0, len(self._offsets) - 1)
-        with Piles(even_edges(np.diff(self._offsets))) as piles:
-            for batch in batches:
-                piles.add(batch, batch["user"])
-            dealt = (self._dealt([pile], int(pile["user"].min()), pile["user"].max() + 1) for pile in piles.drain())
-            return mapped(({"record": each} for each in dealt), {"record": self._record})["record"]
-
-    def _dealt(self, batches: Iterable[Block], first: int, stop: int) -> np.ndarray:
-        """A counting sort of all the rows of the users [first, stop)."""
-        bounds = self._offsets[first : stop + 1] - self._offsets[first]
-        found = np.empty(bounds[-1], self._record)
-        for batch in batches:
-            records.deal(batch["user"] - first, records.words_of(batch["record"]), bounds, records.words_of(found))
-        return found
-
-    def _batches(self, dataset: Dataset) -> Iterator[Block]:
-        threshold = dataset.min_rating if self._may_recur else None
-        names = ["user", "split", "liked", *self._names, *["rating"] * (threshold is not None)]
-        for rows in _own(dataset, dataset.rows(dataset.splits, names)):
-            rows["tag"] = rows["split"] * np.int16(SPLIT) + rows["liked"] * np.int8(LIKE)
-            if threshold is not None:
-                rows["tag"] += (rows["rating"] < threshold) * np.int8(DISLIKE)
-            found = np.empty(size(rows), self._record)
-            for name in ("tag", *self._names):
-                found[name] = rows[name]
-            yield {"user": rows["user"], "record": found}
+_sorted: WeakKeyDictionary[Dataset, Block] = WeakKeyDictionary()
 
 
-def _own(dataset: Dataset, batches: Iterator[Block]) -> Iterator[Block]:
-    """A loaded run reads its rows only when first asked. The kernels must not get another dataset's codes."""
-    for batch in batches:
-        if files.read_json(dataset.path / "manifest.json")["fingerprint"] != dataset.fingerprint:
-            raise UserError(f"{dataset.path} has been replaced since it was opened; open it again")
-        yield batch
+def columns_of(dataset: Dataset) -> Block:
+    """With each user's `offsets`. A dataset from before they were stored is sorted on first use."""
+    if dataset.histories:
+        return dataset.histories
+    if dataset not in _sorted:
+        _sorted[dataset] = _sort(dataset)
+    return _sorted[dataset]
+
+
+def by_user(rows: Block, min_rating: float | None) -> Block:
+    """From rows of a dataset in time order. Those that are neither likes nor dislikes are left out."""
+    says = rows["liked"]
+    if min_rating is not None:
+        with np.errstate(over="ignore"):
+            says = says | (rows["rating"] < np.float32(min_rating))
+    rows = rows | {"tag": rows["split"].view(np.uint8) * np.uint8(2) + rows["liked"]}
+    rows = take({name: rows[name] for name in ("user", *TYPES) if name in rows}, says)
+    return take(rows, order_by(rows["user"]))
+
+
+def nanoseconds(times: np.ndarray) -> np.ndarray:
+    return times * np.int64(NANOSECONDS) if times.dtype == np.uint32 else times
+
+
+def liked(dataset: Dataset, splits: tuple[str, ...], users: np.ndarray, with_times: bool = True) -> UserHistories:
+    """−1, or any other user who is not here, has no rows."""
+    # `prepare` has no other need of numba, which is slow to load.
+    from distrib.kernels.cpu.histories import standing_likes
+
+    stored = columns_of(dataset)
+    known, weights = (users >= 0) & (users < dataset.num_users), stored.get("weight", _NO_WEIGHTS)
+    starts, stops = stored["offsets"][users * known], stored["offsets"][(users + 1) * known]
+    # Inside one split of a prepared log a pair has one row.
+    pairs_recur = dataset.is_walked and not dataset.repeats and (len(splits) > 1 or "new" in dataset.splits)
+    by_item = np.empty((dataset.num_items if pairs_recur else 0, 2), np.int32)
+    offsets, places = np.empty(len(users) + 1, np.int64), np.empty((stops - starts).sum(), np.int64)
+    found = offsets, places, np.empty_like(places[: len(weights) and None])
+    standing_likes(
+        stored["item"], stored["tag"], weights, starts, stops, _tags_of(dataset.splits, splits), by_item, *found
+    )
+    places = places[: offsets[-1]]
+    return UserHistories(
+        offsets,
+        stored["item"].take(places),
+        nanoseconds(stored["time"].take(places)) if with_times and dataset.has_times else None,
+        weights.take(found[2][: offsets[-1]]) if dataset.has_weights else None,
+    )
+
+
+def _sort(dataset: Dataset) -> Block:
+    optional = ["time"] * dataset.has_times + ["weight"] * dataset.has_weights
+    names = ["user", "item", "split", "liked", *optional, *["rating"] * (dataset.min_rating is not None)]
+    counts = np.zeros(dataset.num_users, np.int64)
+
+    def counted(piles: Piles) -> Iterator[Block]:
+        for pile in piles.drain():
+            yield (rows := by_user(pile, dataset.min_rating))
+            np.add.at(counts, rows["user"], 1)
+
+    with Piles(even_edges(np.diff(sum(index.user_offsets for index in dataset.indexes.values())))) as piles:
+        for rows in dataset.rows(dataset.splits, names):
+            # A loaded run reads its rows only when first asked. The kernels must not get another dataset's codes.
+            if files.read_json(dataset.path / "manifest.json")["fingerprint"] != dataset.fingerprint:
+                raise UserError(f"{dataset.path} has been replaced since it was opened; open it again")
+            piles.add(rows, rows["user"])
+        columns = mapped(counted(piles), {name: TYPES[name] for name in ("item", "tag", *optional)}, piles.num_rows)
+    return columns | {"offsets": offsets_of(counts)}
 
 
 @lru_cache(maxsize=64)
 def _tags_of(every: Sequence[str], splits: Sequence[str]) -> np.ndarray:
-    """By tag: whether it is that of a like or a dislike in one of the splits."""
-    return np.array([split in splits and says > 0 for split in every for says in range(SPLIT)])
+    """By tag: whether it is of one of the splits."""
+    return np.repeat([split in splits for split in every], 2)

@@ -45,7 +45,7 @@ class Learner:
 
     def warm_up(self, idle: Rows) -> None:
         """A step with no weight changes no table, but compiles kernels and builds indexes before the clock runs."""
-        with self._keeping_dense_state():
+        with self._rehearsing():
             self.step(self.inputs_for(idle))
 
     @contextmanager
@@ -71,7 +71,7 @@ class Learner:
                 if not workers and not self.model.backbone.propagates:
                     source = loader.in_runs(source, max(1, _ROWS_DRAWN_AT_ONCE // num_rows))
             else:
-                with self._keeping_dense_state():
+                with self._rehearsing():
                     self._tensor_step = TensorStep(self.plain_step, next(stream.steps(start, start + 1)))
                     held.callback(setattr, self, "_tensor_step", None)
                     held.enter_context(closing(self._tensor_step))
@@ -91,9 +91,11 @@ class Learner:
         yield current
 
     @contextmanager
-    def _keeping_dense_state(self) -> Iterator[None]:
+    def _rehearsing(self) -> Iterator[None]:
+        """The dense state is kept, and what the first draw builds from the history is built by all ranks together."""
         before = {name: tensor.clone() for name, tensor in self.dense.state().items()}
-        yield
+        with self.model.history.divided(self.world.node):
+            yield
         with torch.no_grad():
             for name, tensor in self.dense.state().items():
                 tensor.copy_(before[name])

@@ -99,7 +99,8 @@ class Loop:
             self._learner.tables.initialise(self._options.seed)
             if self._phase.warm_start:
                 self._phase.warm_start(self._learner)
-            self._learner.model.method.fill(self._learner.tables)
+            with self._learner.model.history.divided(self._world.node):
+                self._learner.model.method.fill(self._learner.tables)
             return
         stored.load_tables(self._learner.tables)
         stored.load_dense(self._learner.dense.state())

@@ -120,5 +120,6 @@ def assert_whole(dataset):
         last_likes = {row["user"]: row for row in standing}
         standing = [row for row in standing if latest[row["user"], row["item"]] is row]
         standing += [last_likes[user] for user in last_likes.keys() - {row["user"] for row in standing}]
-    by_user = sorted(((row["user"], row["item"]) for row in standing), key=lambda pair: pair[0])
-    assert list(zip(histories.owners, histories.items, strict=True)) == by_user
+    by_user = sorted(([row[key] for key in ("user", "item", *timed)] for row in standing), key=lambda row: row[0])
+    for found in (histories, History(dataset, dataset.splits).by_user()):
+        assert np.stack([found.owners, found.items, *[found.times] * dataset.has_times], 1).tolist() == by_user

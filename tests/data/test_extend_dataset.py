@@ -2,6 +2,7 @@
 
 import shutil
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import distrib
 from distrib.data import batches
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
-from distrib.data.preparation import indexes, parent
+from distrib.data.preparation import histories, indexes, parent
 from distrib.data.preparation.extend import extend
 from distrib.errors import UserError
 from distrib.runs.run import Run
@@ -141,13 +142,32 @@ def test_a_history_takes_no_like_dislike_or_weight_from_a_later_split(tmp_path):
     assert found(["train"]) == ([0, 4, 0], [1, 2, 3, 4], [2, 1, 1, 1])
 
 
-def test_histories_are_not_read_from_a_dataset_that_took_the_place_of_their_own(tmp_path):
-    history = History(built(tmp_path / "old", shop_log(users=5, items=5, rows=50)), ["train"])
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_histories_are_not_read_from_a_dataset_that_took_the_place_of_their_own(is_stored, tmp_path):
+    path = built(tmp_path / "old", shop_log(users=5, items=5, rows=50)).path
+    expected = all_histories(History(Dataset(path), ["train"])).items.tolist()
+    if not is_stored:
+        shutil.rmtree(path / "histories")
+    history = History(Dataset(path), ["train"])
     other = built(tmp_path / "new", shop_log(users=30, items=20, rows=600))
-    shutil.rmtree(history.dataset.path)
-    other.path.rename(history.dataset.path)
-    with pytest.raises(UserError, match="has been replaced"):
-        all_histories(history)
+    shutil.rmtree(path)
+    other.path.rename(path)
+    with nullcontext() if is_stored else pytest.raises(UserError, match="has been replaced"):
+        assert all_histories(history).items.tolist() == expected
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_late_rows_and_finer_times_take_their_places_in_the_histories(is_stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(histories, "_MERGED_AT_ONCE", 100)
+    path = built(tmp_path, rated_log(0, 0, 50, 400, 60), repeats=True).path
+    assert Dataset(path).histories["time"].dtype == np.uint32
+    if not is_stored:
+        shutil.rmtree(path / "histories")
+    assert_whole(Dataset(path))
+    late = rated_log(1, 40, 12, 100, 80)
+    dataset = extended(Dataset(path), tmp_path, late | {"timestamp": late["timestamp"] + 0.5}).dataset
+    assert (dataset.histories["time"] % SECOND).any()
+    assert_whole(dataset)
 
 
 def test_without_repeats_a_pair_counts_once_over_all_splits_and_nights(tmp_path):

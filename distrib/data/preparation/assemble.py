@@ -19,6 +19,7 @@ from distrib.data.dataset import FORMAT, SIDES, Side, known_before, load_array
 from distrib.data.logs.log import Log
 from distrib.data.parts import Part
 from distrib.data.preparation import coding, settle
+from distrib.data.preparation.histories import HistoryWriter
 from distrib.data.preparation.indexes import find_pairs, write_indexes
 from distrib.data.preparation.settle import Contents
 from distrib.data.preparation.writer import PartWriter
@@ -71,7 +72,10 @@ class Assembly:
             bar.update()
             writer.write_shuffled(keys)
             bar.update()
-            write_indexes(writer, [folder / "index" / split for split in splits], contents, self.sizes)
+            num_users, skipped = self.sizes["user"], len(contents.splits) - len(splits)
+            histories = HistoryWriter(folder / "histories", contents, num_users, skipped, writer.has_whole_seconds)
+            write_indexes(writer, [folder / "index" / split for split in splits], contents, self.sizes, histories.add)
+            histories.finish()
         self.parts.append(part)
         self.rows |= dict(zip(splits, writer.rows.tolist(), strict=True))
         self.likes |= dict(zip(splits, writer.likes.tolist(), strict=True))

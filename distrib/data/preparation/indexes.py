@@ -1,6 +1,6 @@
 """Writes each split's indexes, from a part's rows or from earlier indexes. `SplitIndex` reads them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _MERGED_AT_ONCE = 1 << 18
 _PAIR_COLUMNS = ("liked", "hit", "seen", "rating", "weight")
 
 
-class _ArrayFile:
+class ArrayFile:
     """A one-dimensional .npy file, written in pieces. NumPy pads its header so that the length can be set last."""
 
     def __init__(self, path: Path, dtype: str) -> None:
@@ -40,10 +40,10 @@ class _IndexWriter:
         self._folder, self._min_rating = folder, contents.min_rating
         self.names = [name for name in _PAIR_COLUMNS if name in contents.columns]
         self._pairs = ParquetWriter(folder / "pairs.parquet", self.names)
-        self._items = _ArrayFile(folder / "items.npy", "int32")
+        self._items = ArrayFile(folder / "items.npy", "int32")
         files = {"time": ("times", "int64"), "weight": ("time_weights", "float32")}
         self._by_item = {
-            name: _ArrayFile(folder / f"{file}.npy", dtype)
+            name: ArrayFile(folder / f"{file}.npy", dtype)
             for name, (file, dtype) in files.items()
             if name in contents.columns
         }
@@ -62,23 +62,28 @@ class _IndexWriter:
     def add_pairs(self, rows: Block) -> None:
         """Sorted by pair, and then oldest first."""
         rows = merge_pairs(rows, is_dislike(rows, self._min_rating))
-        _count(self._pair_counts, rows["user"])
+        count_sorted(self._pair_counts, rows["user"])
         self._items.append(rows["item"])
         self._pairs.write(rows)
 
     def add_counted(self, rows: Block) -> None:
         """Sorted by item and time."""
-        _count(self._item_counts, rows["item"])
+        count_sorted(self._item_counts, rows["item"])
         for name, file in self._by_item.items():
             file.append(rows[name])
 
 
-def write_indexes(part: PartWriter, folders: Sequence[Path], contents: Contents, sizes: dict[Side, int]) -> None:
+def write_indexes(
+    part: PartWriter, folders: Sequence[Path], contents: Contents, sizes: dict[Side, int], also: Callable[[Block], None]
+) -> None:
+    """`also` gets the rows of rising ranges of users, each in time order."""
     with ExitStack() as stack:
         writers = [stack.enter_context(_IndexWriter(folder, contents, sizes)) for folder in folders]
-        for pile in part.by_id("user", ["user", "item", "split", *_PAIR_COLUMNS]):
+        for pile in part.by_id("user", ["user", "item", "split", "time", *_PAIR_COLUMNS]):
+            also(pile)
+            pile.pop("time", None)
             for place, rows in _by_split(pile, "user", "item"):
-                _count(writers[place].user_counts, rows["user"][rows["liked"]])
+                count_sorted(writers[place].user_counts, rows["user"][rows["liked"]])
                 writers[place].add_pairs(rows)
         for pile in part.by_id("item", ["item", "split", "time", "weight"], "counted"):
             for place, rows in _by_split(pile, "item"):
@@ -140,7 +145,7 @@ def _by_split(rows: Block, *keys: str) -> Iterator[tuple[int, Block]]:
         yield int(rows["split"][start]), take(rows, slice(start, start + length))
 
 
-def _count(counts: np.ndarray, sorted_codes: np.ndarray) -> None:
+def count_sorted(counts: np.ndarray, sorted_codes: np.ndarray) -> None:
     starts, lengths = runs(sorted_codes)
     counts[sorted_codes[starts]] += lengths.astype(counts.dtype)
 

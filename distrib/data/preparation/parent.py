@@ -12,9 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from distrib import files
+from distrib.data import rows_by_user
 from distrib.data.batches import Block, even_edges, take
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import ParquetFile, Part, in_time_order
+from distrib.data.preparation import histories
 from distrib.data.preparation.assemble import Assembly
 from distrib.data.preparation.coding import ABSENT, NEVER_LIKED, note_firsts
 from distrib.data.preparation.indexes import find_pairs, merge_indexes
@@ -105,6 +107,8 @@ class Parent:
             assembly.rows[name] = sum(dataset.manifest["rows"][split] for split in splits)
             assembly.likes[name] = sum(dataset.manifest["splits"][split]["liked_rows"] for split in splits)
         assembly.write_part(["new"], new)
+        new_splits = np.repeat(np.arange(len(self._groups)), [len(splits) for splits in self._groups.values()])
+        histories.put_before(folder / "histories", rows_by_user.columns_of(dataset), codes, new_splits)
 
     def _linked(self, part: Part, folder: Path, name: str, codes: Codes) -> Part:
         root = self._dataset.path

@@ -92,6 +92,12 @@ class PartWriter:
         self._id_rows = {side: np.zeros(sizes[side], np.int64) for side in SIDES}
         self._time_unit = unit_of(np.array([span for span in part.time_spans if span], np.int64))
 
+    @property
+    def has_whole_seconds(self) -> bool:
+        """Whether uint32 seconds hold all the times that have been written."""
+        spans = np.array([span for span in self._part.time_spans if span], np.int64)
+        return self._time_unit == NANOSECONDS and bool(((spans >= 0) & (spans < NANOSECONDS << 32)).all())
+
     def write_rows(self, ordered: Iterable[Block]) -> bytes:
         """Returns a digest of the rows. Each column has its own, so that batch sizes leave no trace."""
         names, skipped = self._contents.columns, len(self._contents.splits) - len(self._part.splits)
