@@ -149,6 +149,9 @@ def backtest(
     periods: int | None = None,
     every: str | None = None,
     start: str | None = None,
+    recommendations: Mapping[str, Location] | None = None,
+    against: str | None = None,
+    value: str | None = None,
     device: Device | None = None,
     overwrite: bool = False,
     options: Mapping[str, Any] | None = None,
@@ -163,6 +166,7 @@ def backtest(
 
     given = flatten(options or {}) | flatten(reading) | _given(out=out, device=device, overwrite=overwrite or None)
     given |= _given(methods=methods, seeds=seeds, periods=periods, every=every, start=start)
+    given |= _given(recommendations=recommendations, against=against, value=value)
     with _located(log) as location:
         return command.backtest(command.parse(given | {"data": location}))
 

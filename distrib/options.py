@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 import os
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -16,6 +17,8 @@ from distrib.errors import UserError
 Schema = TypeVar("Schema")
 
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
+# A name may have colons, and a value only that of s3://.
+_LAST_COLON = r":(?!//)(?=(?:[^:]|://)*$)"
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", dict: "a mapping such as {view:1,buy:5}"}
 
 
@@ -153,7 +156,7 @@ def _parsed(value: Any, kind: Any) -> Any:
         if isinstance(value, str):
             # Unless it is in quotes, a shell turns key={a:1,b:2} into key=a:1 key=b:2.
             texts = [value] if value.startswith("{") else [*getattr(value, "earlier", ()), value]
-            entries = [entry.rsplit(":", 1) for text in texts for entry in _elements(text, "{}")]
+            entries = [re.split(_LAST_COLON, entry) for text in texts for entry in _elements(text, "{}")]
             value = {name.strip().strip("'"): each for name, each in entries}
             if len(value) != max(1, len(entries)):
                 raise ValueError(value)

@@ -32,6 +32,11 @@ class ExternalLists:
         items, _ = self._lists(users, k, masked)
         return Lists(items, np.zeros(items.shape), users >= self.history.num_users)
 
+    @property
+    def serves(self) -> np.ndarray:
+        """By user code, whether the file has a list."""
+        return np.diff(self.entries.offsets) > 0
+
     def shortfalls(self, truth: Truth, users: np.ndarray, k: int) -> dict[str, int]:
         """What is amiss in the first k places of these users' lists."""
         counts = dict.fromkeys(("missing_users", "short_lists", "seen_items", "cold_items"), 0)

@@ -10,6 +10,8 @@ from distrib.evaluation.truth import Pairs
 K = 20
 PREFERENCE_K = 3
 THIRDS = ("head", "mid", "tail")
+# The others are at most 1.
+UNBOUNDED = ("mean_popularity", "hit_value")
 
 PerUser = dict[str, np.ndarray]
 

@@ -47,6 +47,8 @@ def per_user(ranker: ListSource, truth: Truth, users: np.ndarray, ks: Sequence[i
             values |= metrics.clicks(found, k) | metrics.by_popularity(found, lists.items, k, thirds, counts)
             if dataset.repeats:
                 values |= metrics.by_repetition(found, k)
+            if truth.values is not None:
+                values[f"hit_value@{k}"] = found.per_user((found.positions < k) * truth.values[found.pairs.items])
         yield lists, values | _preference(ranker, truth, users[block])
 
 
@@ -107,7 +109,7 @@ def _means(sums: dict[str, np.ndarray], k: int) -> dict[str, Any]:
     if (preference := sums.get(f"preference_recall@{metrics.PREFERENCE_K}")) is not None:
         result["preference_users"] = int(preference[0])
     estimates = {
-        name: intervals.mean_and_interval(moments, math.inf if name.startswith("mean_popularity") else 1.0)
+        name: intervals.mean_and_interval(moments, math.inf if name.startswith(metrics.UNBOUNDED) else 1.0)
         for name, moments in sums.items()
         if moments[0]
     }

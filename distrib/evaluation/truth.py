@@ -1,5 +1,6 @@
 """What a held-out split says that each user went on to like, and what a model may know when it is scored there."""
 
+import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,8 +32,9 @@ def learnt_before(dataset: Dataset, split: str) -> tuple[str, ...]:
 
 
 class Truth:
-    def __init__(self, dataset: Dataset, split: str) -> None:
+    def __init__(self, dataset: Dataset, split: str, values: np.ndarray | None = None) -> None:
         self.dataset, self.split = dataset, split
+        self.values = values  # what a hit on each item is worth
         self.learnt = learnt_before(dataset, split)
         self.masked = () if dataset.repeats else tuple(dataset.known_before(split))
         self._index = dataset.indexes[split]
@@ -54,6 +56,12 @@ class Truth:
         users = self._survey.users
         users = users if below is None else users[: users.searchsorted(below)]
         return users if limit is None else randomness.sample(users, limit)
+
+    def among(self, is_kept: np.ndarray) -> "Truth":
+        """Of some users alone, who are marked by their codes."""
+        part, users = copy.copy(self), self.users()
+        part._survey = self._survey._replace(users=users[is_kept[users]])
+        return part
 
     @property
     def dropped_repeats(self) -> int:
