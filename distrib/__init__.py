@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distrib.api import backtest, evaluate, export, load, prepare, train, update
     from distrib.data.dataset import Dataset
-    from distrib.errors import LiftTooLow, UserError
+    from distrib.errors import LiftTooLow, NightHeld, UserError
     from distrib.serving.recommender import Ranking, Recommender
 
 __all__ = [
     "Dataset",
     "LiftTooLow",
+    "NightHeld",
     "Ranking",
     "Recommender",
     "UserError",
@@ -36,6 +37,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
 _CLASS_HOMES = {
     "Dataset": "distrib.data.dataset",
     "LiftTooLow": "distrib.errors",
+    "NightHeld": "distrib.errors",
     "UserError": "distrib.errors",
     "Ranking": "distrib.serving.recommender",
     "Recommender": "distrib.serving.recommender",

@@ -28,12 +28,8 @@ class UpdateJob(Job):
         out, parent = (files.location_of(each).resolve() for each in (options.out, options.run))
         if files.is_within(out, parent):
             raise UserError(f"out={options.out} overlaps run={options.run}, which an update never changes")
-        inputs = [
-            parent,
-            *map(str, find_sources(options.input, options.catalog, may_be_empty=True)),
-            options.catalog,
-            options.forget_users,
-        ]
+        logs = find_sources(options.input, options.catalog, may_be_empty=True) if options.input else []
+        inputs = [parent, *map(str, logs), options.catalog, options.forget_users]
         return files.Output(out, "run", options.overwrite, inputs)
 
     def wrote(self, folder: Location) -> bool:
@@ -67,14 +63,16 @@ class UpdateJob(Job):
     def _origin(self) -> dict[str, Any]:
         """All that decides the result."""
         parent, options = self._parent, self._options
+        given = options.input or options.catalog
         return {
             "run": str(parent.path),
             "fingerprint": parent.dataset.fingerprint,
             "weights": weights.checksums(parent.weights_path("served")),
             "code": code_digest(parent.options.method.name),
             "input": options.input,
-            "signature": input_signature(options.input, options.catalog),
+            "signature": input_signature(given, options.input and options.catalog) if given else None,
             "forget_users": options.forget_users and input_signature(options.forget_users),
+            "accept": options.accept or None,
             "epochs": options.epochs,
             "replay": options.replay,
         }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from distrib.errors import UserError
 from distrib.options import option
 from distrib.runs.options import CheckpointOptions
 
@@ -18,10 +19,11 @@ class UpdateOptions:
     """
 
     run: str = option("The run to continue. It is not changed.")
-    input: str = option("More log, read as the run's own was: a file, a folder or a glob, local or s3://.")
+    input: str | None = option("More log, read as the run's own was: a file, a folder or a glob, local or s3://.", None)
     out: str = option("The new run's folder.")
     catalog: str | None = option("A catalogue with items to add, or to describe anew.", None)
     forget_users: str | None = option("A file of user ids, whose rows, ids and vectors the new run leaves out.", None)
+    accept: bool = option("Learn the rows however unlike the recent nights they are, with those just held.", False)
     min_lift: float | None = option(
         "Write the run, and then exit with status 3 if the last nights' lift over the best baseline is clearly "
         "below this. It is a fraction: 0.05 is 5% above.",
@@ -39,3 +41,7 @@ class UpdateOptions:
     kernels: str = option("tensor runs, on any device, the code that a GPU runs.", "auto", choices=("auto", "tensor"))
     overwrite: bool = option("Replace another update in `out`, once the new one is whole.", False)
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
+
+    def __post_init__(self) -> None:
+        if not (self.input or self.catalog or self.forget_users or self.accept):
+            raise UserError("there is nothing to update with; give input=, catalog=, forget_users= or accept=true")

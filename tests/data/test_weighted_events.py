@@ -14,7 +14,7 @@ def test_a_row_s_weight_is_its_event_s_times_its_own(tmp_path):
     assert rows.sort_values("item_id")[["item_id", "weight", "positive", "hit", "seen"]].values.tolist() == [
         ["a", 1, True, False, False],
         ["b", 15, True, True, True],
-        ["c", 0, False, True, True],
+        ["c", -10, False, True, True],
         ["d", 0, False, False, True],
         ["e", 0, False, True, True],
     ]
@@ -69,7 +69,7 @@ def test_weights_need_events(tmp_path):
 )
 def test_amounts_are_read_as_ledgers_write_them(cells, tmp_path):
     log = write(tmp_path / "log", csv_text([("u", *cell) for cell in enumerate(cells)], ["user", "item", "paid"]))
-    assert list(read(log, "columns.weight=paid")[1].sort_values("item_id").weight) == [1200, 2.5, 0]
+    assert list(read(log, "columns.weight=paid")[1].sort_values("item_id").weight) == [1200, 2.5, -3]
 
 
 def test_a_condition_reads_thousands_too(tmp_path):

@@ -34,7 +34,7 @@ class Log:
     time, rating        0 where the log or the row has none
     part                the place of a given split
     positive            false for a return, a weight of 0, a label of no, or an unrated row among rated ones
-    weight              0 unless the row is positive
+    weight              below 0 for a return, and 0 for any other row that is not positive
     hit, seen           whether `hits=` and `seen=` name the row's event
     """
 
@@ -229,7 +229,7 @@ class LogReader:
             is_label = names.is_label(columns["rating"]) and options.min_rating is None
             positive += " AND coalesce(rating > 0, false)" if is_label else " AND rating IS NOT NULL"
         return f"""SELECT user_id, item_id, time, coalesce(rating, 0)::FLOAT AS rating, part,
-                CASE WHEN {positive} THEN {weight} ELSE 0 END::FLOAT AS weight, {positive} AS positive,
+                CASE WHEN {positive} THEN {weight} ELSE least({weight}, 0) END::FLOAT AS weight, {positive} AS positive,
                 {weights.is_among(options.hits)} AS hit, {weights.is_among(options.seen)} AS seen
             FROM {kept}"""
 

@@ -36,12 +36,16 @@ def staged_amount(relation: Relation, name: str) -> tuple[str, str]:
 
 
 def weight_of(options: SplitOptions, has_amounts: bool) -> str:
-    """SQL for a staged row's weight: its event's, times its own amount. It is 0 for a return or a blank."""
-    factors = ["greatest(coalesce(amount, 0), 0)"] * has_amounts
+    """SQL for a staged row's weight: its event's, times its own amount. It is 0 for a blank, and below for a return."""
+    factors = ["coalesce(amount, 0)"] * has_amounts
     if options.weights:
         cases = " ".join(f"WHEN {literal(event)} THEN '{weight}'::DOUBLE" for event, weight in options.weights.items())
-        factors.append(f"CASE event {cases} ELSE 0 END")
-    return f"least({' * '.join(factors)}, {LARGEST_VALUE})::FLOAT" if factors else "1::FLOAT"
+        own = f"CASE event {cases} ELSE 0 END"
+        # Whatever a return's event is called, what it takes back is a purchase, the heaviest event.
+        heaviest = f"'{max(options.weights.values())}'::DOUBLE"
+        factors.append(f"CASE WHEN amount < 0 THEN {heaviest} ELSE {own} END" if has_amounts else own)
+    product = " * ".join(factors)
+    return f"greatest(least({product}, {LARGEST_VALUE}), -{LARGEST_VALUE})::FLOAT" if factors else "1::FLOAT"
 
 
 def is_among(events: list[str] | None) -> str:

@@ -34,7 +34,7 @@ class Extended(NamedTuple):
 def extend(
     dataset: Dataset,
     learnt_splits: Sequence[str],
-    input: str,
+    input: str | None,
     out: str | os.PathLike[str],
     catalog: str | None = None,
     forget_users: str | None = None,
@@ -49,7 +49,7 @@ def extend(
     with files.staged_folder(target, "dataset", False) as folder:
         scratch = folder.parent
         with open_database(scratch / "log", options.timezone) as database:
-            log = read_next(database, dataset, input, catalog)
+            log = read_next(database, dataset, input or pa.table({}), catalog)
             for note in log.notes:
                 logger.info(f"Note: {note}")
             room.check_for_rows(scratch, log)
