@@ -6,7 +6,6 @@ FROM python:3.11.11-slim-bookworm
 
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    NUMBA_CACHE_DIR=/tmp/numba \
     PYTHONUNBUFFERED=1
 
 # Without libibverbs and its drivers NCCL silently uses TCP in place of InfiniBand. torch.compile needs a compiler.

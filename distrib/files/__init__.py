@@ -13,7 +13,7 @@ from distrib.files.atomic import (
     write_bytes,
     write_json,
 )
-from distrib.files.cache import local_file, local_folder, uploading
+from distrib.files.cache import local_file, local_folder, node_cache, uploading
 from distrib.files.kinds import copy_own_files, file_kind, kind_of, own_files, read_json, read_manifest, record_files
 from distrib.files.output import Output, copy_output, current, remove_output, staged_folder
 from distrib.files.paths import (
@@ -54,6 +54,7 @@ __all__ = [
     "local_folder",
     "location_of",
     "new_token",
+    "node_cache",
     "own_files",
     "path_of",
     "private_copies",

@@ -57,7 +57,7 @@ def local_file(file: Location, checksum: str, user: object, check: Callable[[Pat
 @contextmanager
 def scratch() -> Iterator[Path]:
     """An empty folder on this node's disk."""
-    entry = _root() / f"scratch-{new_token()}"
+    entry = node_cache() / f"scratch-{new_token()}"
     lock = _use(entry)
     try:
         (entry / "files").mkdir()
@@ -82,8 +82,8 @@ def uploading(folder: Location) -> Iterator[Path]:
             copy_files(local, folder)
 
 
-def _root() -> Path:
-    # A cluster's home folders are shared, and its temporary ones are not.
+def node_cache() -> Path:
+    """This user's own folder on this node. A cluster's home folders are shared, and its temporary ones are not."""
     given = os.environ.get("POPSHIFT_CACHE")
     root = Path(given or tempfile.gettempdir(), f"popshift-cache-{os.getuid()}").expanduser().absolute()
     root.mkdir(0o700, parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ def _use(entry: Path) -> FileLock:
 
 
 def _cached(name: str, user: object, fetch: Callable[[Path], None]) -> Path:
-    entry = _root() / name
+    entry = node_cache() / name
     weakref.finalize(user, _use(entry).release)
     with FileLock(entry / "fetch.lock"):
         if not (entry / "content").exists():
@@ -115,7 +115,7 @@ def _cached(name: str, user: object, fetch: Callable[[Path], None]) -> Path:
 
 def _make_room(size: int, wanted: Location) -> None:
     """Removes idle entries: those that are a day old, and younger ones while the disk is short."""
-    root = _root()
+    root = node_cache()
     with FileLock(root / "index.lock"):
         for used, entry in sorted((each.stat().st_mtime, each) for each in root.iterdir() if each.is_dir()):
             is_old = entry.name.startswith("scratch-") or time.time() - used > UNUSED_SECONDS

@@ -83,7 +83,8 @@ class S3Path:
 
     @property
     def filesystem(self) -> fs.S3FileSystem:
-        return _s3(self.bucket.key, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        return _s3(self.bucket.key, variables, os.getpid())
 
     def resolve(self) -> "S3Path":
         return self
@@ -123,7 +124,8 @@ Location = Path | S3Path
 
 
 @cache
-def _s3(bucket: str, variables: frozenset[tuple[str, str]]) -> fs.S3FileSystem:
+def _s3(bucket: str, variables: frozenset[tuple[str, str]], process: int) -> fs.S3FileSystem:
+    """A forked process must not share its parent's connections."""
     given = dict(variables)
     endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL")
     region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")

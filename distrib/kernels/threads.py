@@ -1,9 +1,15 @@
-"""Shares a rank's cores between PyTorch's threads and our own."""
+"""PyTorch's OpenMP threads: how many there are, and their survival of a fork."""
 
+import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
+
+_PAUSE_SOFTLY = 1
 
 
 @contextmanager
@@ -14,3 +20,16 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def openmp_function(name: str) -> Any:
+    """From the library that PyTorch itself links, which on ARM is not among the process's global symbols. Or None."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+
+
+# A forked child has none of its parent's threads, and OpenMP would wait for them for ever. After a pause, both start
+# new ones when they need them.
+if _pause := openmp_function("omp_pause_resource_all"):
+    os.register_at_fork(before=partial(_pause, _PAUSE_SOFTLY))
+else:
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))

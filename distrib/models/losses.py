@@ -18,7 +18,7 @@ from distrib.kernels.softmax import TINY, Logits, Term
 from distrib.models.batch import Batch
 
 Segment = Tensor | Picked
-# A tuple is the concatenation of its parts, which all have one width.
+# A tuple is the concatenation of its parts. They may differ in width.
 Vectors = Segment | tuple[Segment, ...]
 
 

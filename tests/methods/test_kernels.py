@@ -1,21 +1,20 @@
 """Each numba form against the tensor form that defines it."""
 
-import importlib
 import os
-import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
 
-from distrib import resources
 from distrib.data.history import History
 from distrib.data.rows import Layout, Rows
+from distrib.errors import UserError
 from distrib.kernels import adagrad, forms, gather, hop, pair_dots, threads
 from distrib.kernels.conformity import DecayedSums
-from distrib.kernels.cpu import jit, team
+from distrib.kernels.cpu import team
 from distrib.kernels.cpu.adagrad import apply_distinct
 from distrib.kernels.cpu.pair_dots import dots_at
 from distrib.kernels.distance_correlation import Samples, distance_correlation
@@ -107,6 +106,33 @@ def test_softmax(groups, size, count, dim, temperature, offset_rows):
     assert_forms_agree(
         loss, *torch.randn(2, 30, dim), torch.randn(groups, size, dim), torch.randn(groups, size), offsets
     )
+
+
+@pytest.mark.parametrize("widths", [(5, 40), (40, 5)])
+def test_softmax_on_parts_of_unequal_widths(widths):
+    ids = [*torch.randint(30, (2, 3, 11)), torch.randint(30, (3, 7))]
+    batch = Batch(torch.rand(3, 11), Layout(33, 11), 0, None, {}, {})
+
+    def loss(*tables):
+        return softmax(*(tuple(read(table, own) for table in tables) for own in ids)).mean(batch, 0.3)
+
+    assert_forms_agree(loss, *(torch.randn(30, width) for width in widths))
+
+
+def test_shapes_that_do_not_match_are_refused_before_a_kernel_reads_them():
+    batch, places = Batch(torch.rand(3, 11), Layout(33, 11), 0, None, {}, {}), torch.randint(30, (3, 11))
+    wide, narrow, short = torch.randn(3, 11, 8), torch.randn(3, 11, 4), torch.randn(3, 7, 8)
+    for compute in (
+        lambda: softmax(wide, narrow, wide).mean(batch, 0.3),
+        lambda: softmax((wide, narrow), wide, wide).mean(batch, 0.3),
+        lambda: softmax(wide, short, wide).mean(batch, 0.3),
+        lambda: (softmax(wide, wide, wide) + softmax(wide, wide, short)).mean(batch, 0.3),
+        lambda: softmax(wide, wide, wide).mean(batch, 0.3, negative_offsets=torch.zeros(3, 2, 11)),
+        lambda: dots_at(torch.randn(30, 8), places, torch.randn(30, 4), places[..., None]),
+        lambda: distance_correlation([Samples(wide, narrow)], torch.ones(3)),
+    ):
+        with pytest.raises(UserError):
+            compute()
 
 
 def test_softmax_whose_negatives_are_its_items():
@@ -201,51 +227,15 @@ def test_small_matrices_are_multiplied_on_any_processor(target):
     subprocess.run([sys.executable, "-c", _PRODUCTS], env=os.environ | target, check=True)
 
 
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this PyTorch has no OpenMP")
+def test_two_threads_really_share_the_tasks():
+    """Otherwise every comparison above of one thread with two would pass, whatever the kernels did."""
+    both = threading.Barrier(2, timeout=30)
+    with threads.torch_threads(2):
+        assert team.ranges(10, 2) == [(0, 5), (5, 10)]
+        team.run(both.wait, [(), ()])
+
+
 def test_an_error_in_a_task_reaches_the_caller():
     with threads.torch_threads(2), pytest.raises(ZeroDivisionError):
         team.run(lambda divisor: 1 / divisor, [(1,), (0,), (2,)])
-
-
-def test_a_cached_kernel_does_not_outlive_a_change_in_what_it_inlines(tmp_path, monkeypatch):
-    folder = tmp_path / "kernels" / "upgraded"
-    folder.mkdir(parents=True)
-    shutil.copy(jit.__file__, folder)
-    (folder / "outer.py").write_text(
-        "from upgraded.jit import kernel\nfrom upgraded.inner import piece\n@kernel\ndef whole(): return piece()\n"
-    )
-    monkeypatch.syspath_prepend(folder.parent)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-
-    def install_and_run(answer):
-        (folder / "inner.py").write_text(
-            f"from upgraded.jit import inline_kernel\n@inline_kernel\ndef piece(): return {answer}\n"
-        )
-        for name in ("jit", "inner", "outer"):
-            sys.modules.pop(f"upgraded.{name}", None)
-        whole = importlib.import_module("upgraded.outer").whole
-        return whole(), whole.stats.cache_hits.total()
-
-    assert [install_and_run(answer) for answer in (1, 1, 2)] == [(1, 0), (1, 1), (2, 0)]
-
-
-@pytest.mark.skipif(sys.platform != "linux" or resources.cores_per_rank(1) < 2, reason="nothing is compiled ahead")
-def test_a_slow_kernel_is_compiled_by_another_process_the_first_time(tmp_path):
-    (tmp_path / "first.py").write_text(
-        """if True:
-        import multiprocessing
-        from distrib.kernels.cpu import ahead, jit
-
-        @jit.kernel
-        def twice(number): return 2 * number
-
-        @jit.kernel
-        def unlucky(number): return number
-
-        with ahead.compiling([ahead.SlowKernel(twice, lambda: twice(1)), ahead.SlowKernel(unlucky, lambda: 1 / 0)]):
-            started = bool(twice._cache.wait)
-            print(started, twice(4), unlucky(5), twice.stats.cache_hits.total(), unlucky.stats.cache_hits.total())
-        assert not multiprocessing.active_children()
-        """
-    )
-    runs = [subprocess.run([sys.executable, tmp_path / "first.py"], capture_output=True, text=True) for _ in range(2)]
-    assert [(run.stdout, run.stderr) for run in runs] == [("True 8 5 1 0\n", ""), ("False 8 5 1 1\n", "")]

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
+from distrib.errors import UserError
 from distrib.kernels.cpu import gather, team
 from distrib.kernels.cpu.jit import float_kernel, piece
 from distrib.kernels.cpu.matrices import multiply, padded
@@ -22,6 +23,9 @@ def weighted_sum(parts: Sequence[Picked], masks: Sequence[Tensor | None], weight
     """`parts` has each sample's left and right points in turn, and `masks` which of them count."""
     rows, places = [array_of(part.rows) for part in parts], [array_of(part.places) for part in parts]
     factors, size = weights.tolist(), places[0].shape[1]
+    shapes = {(*at.shape, own.shape[1]) for at, own in zip(places, rows, strict=True)}
+    if shapes != {(len(factors), size, rows[0].shape[1])}:
+        raise UserError(f"dCor takes points of one shape, [{len(factors)}, n, D], and was given {sorted(shapes)}")
     gradients = np.empty((len(parts), len(factors), size, rows[0].shape[1]), rows[0].dtype)
     correlations, even = np.empty((len(masks), len(factors))), np.full(size, 1 / size)
     scratch = _scratch(size, rows[0].shape[1])

@@ -4,20 +4,15 @@ A first run waits for the compiler. A kernel of scalar loops over arrays that it
 time of one that allocates or uses array expressions.
 """
 
-import hashlib
-import inspect
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import event
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from distrib.console import logger
+from distrib.kernels.cpu.kernel_cache import KernelCache
 
 Function = Callable[..., Any]
 _config: Any = numba.config  # type: ignore[attr-defined]
@@ -52,34 +47,9 @@ def piece(function: Function) -> Function:
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
-    # numba names a cache file after the function, and does not notice a change in what it inlines from other files.
-    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)))
     compiled = numba.njit(nogil=True, **options)(function)
-    compiled._cache = _Cache(function)
+    compiled._cache = KernelCache(function)
     return compiled
-
-
-class _Cache(FunctionCache):
-    """numba's own sets up the whole compiler before it loads anything, which takes a fifth of a second."""
-
-    wait: Callable[[], object] | None = None  # for another process that is compiling this kernel
-
-    @property
-    def is_empty(self) -> bool:
-        return not any(Path(self.cache_path).glob(f"*.{self._py_func.__qualname__}-*.nbi"))
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        if self.wait:
-            self.wait()
-        rtsys.initialize(target_context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(sig, target_context)
-
-
-@cache
-def _digest(own_file: Path) -> str:
-    sources = [own_file, *sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return hashlib.blake2b(b"".join(path.read_bytes() for path in sources), digest_size=6).hexdigest()
 
 
 class _Compiling(event.Listener):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distrib.errors import UserError
 from distrib.kernels.cpu import team
 from distrib.kernels.cpu.cache_hints import ROWS_AHEAD, will_read
 from distrib.kernels.cpu.jit import float_kernel
@@ -14,6 +15,9 @@ from distrib.kernels.forms import array_of
 
 def dots_at(users: Tensor, user_places: Tensor, items: Tensor, item_places: Tensor) -> tuple[Tensor, Tensor]:
     """It never gathers users[user_places] and items[item_places]."""
+    if users.shape[1] != items.shape[1] or user_places.shape != item_places.shape[:-1]:
+        shapes = [*user_places.shape, users.shape[1]], [*item_places.shape, items.shape[1]]
+        raise UserError(f"dots takes users [..., D] and their items [..., K, D], not {shapes[0]} and {shapes[1]}")
     flat_users = user_places.reshape(-1)
     dots, squares = _PairDots.apply(users, flat_users, items, item_places.reshape(len(flat_users), -1))
     return dots.view(item_places.shape), squares.view(item_places.shape)

@@ -8,7 +8,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from distrib.errors import UserError
 from distrib.kernels.cpu import gather, team
 from distrib.kernels.cpu.ahead import SlowKernel
 from distrib.kernels.cpu.cache_hints import ROWS_AHEAD, will_read
@@ -18,6 +20,8 @@ from distrib.kernels.cpu.vector_math import exp_nonpositive, maximum
 from distrib.kernels.forms import array_of, with_gradients
 from distrib.kernels.gather import Picked
 from distrib.kernels.softmax import MASKED, TINY, Logits, Term
+
+Shape = tuple[int, ...]
 
 # A thread's gradients are added up while they are still in its cache.
 _BYTES_A_TASK = 1 << 20
@@ -30,17 +34,22 @@ def weighted_sum(
     """Σ weights × losses, and the losses [G, g], which carry no gradient."""
     tables = list({id(part.rows): part.rows for part in parts}.values())
     owners = tuple(next(number for number, table in enumerate(tables) if table is part.rows) for part in parts)
-    shape = tuple(part.places.shape[1] for part in parts), tables[0].shape[1]
-    work = _work_for(terms, owners, *shape, len(weights), team.size(), threading.get_ident())
+    shapes, dim = tuple((*part.places.shape, part.rows.shape[1]) for part in parts), max(t.shape[1] for t in tables)
+    _check_shapes(terms, shapes, weights.shape, logits.seen.shape, logits.negative_offsets.shape)
+    # Zeros change no product or norm.
+    tables = [table if table.shape[1] == dim else pad(table, (0, dim - table.shape[1])) for table in tables]
+    work = _work_for(
+        terms, owners, tuple(own[1] for own in shapes), dim, len(weights), team.size(), threading.get_ident()
+    )
     places = np.concatenate([parts[part].places.numpy() for part in work.order], axis=1)
     rows = [array_of(table.float()) for table in tables]
     totals = [np.empty(table.shape, np.float32) for table in tables]
-    addresses = places * (4 * shape[1]) + np.array([table.ctypes.data for table in rows]).take(work.tables)
+    addresses = places * (4 * dim) + np.array([table.ctypes.data for table in rows]).take(work.tables)
     given = [array_of(each) for each in (logits.seen.view(torch.uint8), weights, *logits[2:])]
     # Where the negatives' offsets need no gradient, a line for each group takes it and stays in the cache.
     offsets_shape = given[3].shape if logits.negative_offsets.requires_grad else given[3][:, :1].shape
     losses, *by_offsets = found = [np.zeros(own, np.float32) for own in (weights.shape, weights.shape, offsets_shape)]
-    shared = addresses, shape[1], np.float32(1 / logits.temperature), *work.layout, *given, *found
+    shared = addresses, dim, np.float32(1 / logits.temperature), *work.layout, *given, *found
 
     def differentiate(start: int, scratch: tuple[np.ndarray, ...]) -> None:
         _pass(start, min(start + work.groups_a_task, len(places)), *shared, *scratch)
@@ -60,6 +69,21 @@ def weighted_sum(
         team.run(scatter, scatters, work.gradients.size)
     value = np.asarray((losses * given[1]).sum())
     return with_gradients(value, [*totals, *by_offsets], [*tables, *logits[2:]]), torch.from_numpy(losses)
+
+
+@lru_cache(maxsize=16)
+def _check_shapes(terms: tuple[Term, ...], parts: tuple[Shape, ...], rows: Shape, seen: Shape, offsets: Shape) -> None:
+    """The kernel checks no bounds."""
+    (groups, size), count = rows, parts[terms[0].negatives[0]][1]
+    for term in terms:
+        found = [[parts[part] for part in own] for own in term[1:]]
+        if found != [[(groups, length, own[-1]) for own in found[0]] for length in (size, size, count)]:
+            raise UserError(
+                f"softmax takes users and items [{groups}, {size}, D] and negatives [{groups}, {count}, D], with the "
+                f"same parts in each; it was given {', '.join(map(str, found))}"
+            )
+    if seen != (groups, size, count) or offsets not in (seen, (groups, 1, count)):
+        raise UserError(f"softmax needs `seen` and offsets of {[groups, size, count]}, not {[*seen]} and {[*offsets]}")
 
 
 class _Work:

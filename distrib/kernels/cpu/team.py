@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from distrib.kernels.threads import openmp_function
+
 _Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# OpenMP's entry point, which importing PyTorch has loaded. A build without OpenMP has none.
-_start_team = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+# A build of PyTorch without OpenMP has none, and the kernels then use one thread.
+_start_team = openmp_function("GOMP_parallel")
 # A thread must have about this many floats to read or write, to repay starting it.
 _FLOATS_A_THREAD = 1 << 18
 
