@@ -113,9 +113,10 @@ def load(run: Location, *, device: Device = "cpu") -> "Recommender":
 @printing_events()
 def update(
     run: "Recommender | Location",
-    log: Log,
-    out: Location,
+    log: Log | None = None,
+    out: Location | None = None,
     *,
+    accept: bool = False,
     epochs: int | None = None,
     replay: float | None = None,
     catalog: Log | None = None,
@@ -126,13 +127,13 @@ def update(
 ) -> "Recommender":
     """Scores a run on more log and continues it, as a new run at `out`.
 
-    With `min_lift`, it raises `LiftTooLow` where the command exits with status 3.
+    Where the command exits with status 3, it raises `NightHeld` or, with `min_lift`, `LiftTooLow`.
     """
     with without_collecting():
         from distrib.commands import update as command
 
     given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
-    given |= _given(forget_users=forget_users, min_lift=min_lift)
+    given |= _given(accept=accept, forget_users=forget_users, min_lift=min_lift)
     with ExitStack() as held:
         tables = _given(input=log, catalog=catalog)
         given |= {key: held.enter_context(_located(table)) for key, table in tables.items()}
