@@ -8,7 +8,7 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -61,20 +61,29 @@ class Node(Sharing):
     def joined(self, own: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return own
-        counts, row_bytes = self.gather(len(own)), own.itemsize * math.prod(own.shape[1:])
-        with self._file(in_memory=sum(counts) * row_bytes <= _MOST_BYTES_IN_MEMORY) as file:
+        counts = self.gather(len(own))
+        return self.assembled((sum(counts), *own.shape[1:]), own.dtype, [(sum(counts[: self.rank]), own)])
+
+    def assembled(self, shape: tuple[int, ...], dtype: np.dtype, parts: Iterable[tuple[int, np.ndarray]]) -> np.ndarray:
+        """A read-only array, from the parts that each rank brings: a first row, and the rows from there on."""
+        row_bytes = dtype.itemsize * math.prod(shape[1:])
+        with self._file(in_memory=shape[0] * row_bytes <= _MOST_BYTES_IN_MEMORY) as file:
             # A mapping cannot be empty.
-            file.truncate(max(sum(counts) * row_bytes, 1))
-            with open(file.fileno(), "wb", closefd=False) as buffered:
-                buffered.seek(sum(counts[: self.rank]) * row_bytes)
-                buffered.write(np.ascontiguousarray(own).data)
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray((sum(counts), *own.shape[1:]), own.dtype, content)
+            file.truncate(max(shape[0] * row_bytes, 1))
+            for start, rows in parts:
+                file.seek(start * row_bytes)
+                file.write(np.ascontiguousarray(rows, dtype).data)
+            file.flush()
+            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     @contextmanager
     def _file(self, in_memory: bool) -> Iterator[BinaryIO]:
         """The first rank's, as this one has opened it. The block ends when it has ended on all of them."""
-        with _unnamed(in_memory) as own, open(self.gather(_path_of(own))[0], "r+b", buffering=0) as file:
+        if self.size == 1:
+            with tempfile.TemporaryFile() as file:
+                yield file
+            return
+        with _unnamed(in_memory) as own, open(self.gather(_path_of(own))[0], "r+b") as file:
             yield file
             self.gather(None)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -96,6 +97,25 @@ class World:
         group = self._host if tensor.is_cpu else None
         dist.all_to_all_single(received, tensor.contiguous(), list(receive_counts), list(send_counts), group=group)
         return received
+
+    def joined(self, own: np.ndarray) -> np.ndarray:
+        """Every rank's rows in turn, which must not be written to. A node holds one copy."""
+        if self.size == self.node.size:
+            return self.node.joined(own)
+        counts, row_bytes = self.gather(len(own)), own.itemsize * math.prod(own.shape[1:])
+        sent, ranks = torch.from_numpy(np.frombuffer(bytearray(own), np.uint8)), range(self.size)
+
+        def parts() -> Iterator[tuple[int, np.ndarray]]:
+            # Each rank brings those of the ranks that have its place on the other nodes.
+            for shift in range(0, self.size, self.node.size):
+                target, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+                sizes = (
+                    [len(sent) * (rank == target) for rank in ranks],
+                    [counts[source] * row_bytes * (rank == source) for rank in ranks],
+                )
+                yield sum(counts[:source]), np.frombuffer(self.exchange(sent, *sizes).numpy(), own.dtype)
+
+        return self.node.assembled((sum(counts), *own.shape[1:]), own.dtype, parts())
 
     def on_all(self, work: Callable[[], Result], *, patient: bool = False) -> list[Result]:
         """Every rank's result. If the work fails on any rank, all of them raise its error.

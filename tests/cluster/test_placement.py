@@ -117,10 +117,10 @@ def _steps_equal_ddps_and_read_nothing_back(rank):
     with join("cpu") as world:
         for kernels, kind in [(kernels, kind) for kernels in ("auto", "tensor") for kind in ("row_wise", "table_wise")]:
             plan = {
-                spec.name: placement.Sharding(kind, place % 2 * (kind == "table_wise"))
+                spec.name: sharding.Sharding(kind, place % 2 * (kind == "table_wise"))
                 for place, spec in enumerate(SPECS)
             }
-            plan["hot"] = placement.Sharding("data_parallel")
+            plan["hot"] = sharding.Sharding("data_parallel")
             with forms.chosen(kernels), mock.patch.object(sharded, "plan_shardings", return_value=plan):
                 tables = placement.place(SPECS, "sharded", world)
             oracle = placement.place(SPECS, "ddp", world)
