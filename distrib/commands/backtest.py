@@ -29,8 +29,9 @@ def parse(given: Mapping[str, Any]) -> Backtest:
             raise UserError(f"{key}= has no meaning in a backtest; choose its periods with periods=, every= and start=")
     if "method" in given and "methods" in given:
         raise UserError("give methods= or method=, not both")
-    options = option_lists.build(BacktestOptions, {key: given[key] for key in given if key in _OWN})
-    rest = {key: value for key, value in given.items() if key not in _OWN or key in _SHARED}
+    own = {key: value for key, value in given.items() if key.partition(".")[0] in _OWN}
+    options = option_lists.build(BacktestOptions, own)
+    rest = {key: value for key, value in given.items() if key not in own or key in _SHARED}
     common = {key: value for key, value in rest.items() if not key.startswith("method.")}
     choices = [{"method": name} for name in dict.fromkeys(options.methods)] if "methods" in given else [{}]
     trainings, unused = [], rest.keys() - common.keys()

@@ -8,12 +8,14 @@ from pyarrow import csv
 from distrib import files
 from distrib.commands.printing import say
 from distrib.errors import UserError
+from distrib.evaluation.external import served_users
+from distrib.jobs.backtest_options import AGAINST, VALUE
 from distrib.options import option
 from distrib.parallel.world import join
 from distrib.report import comparison, walks
-from distrib.report.candidates import candidates_of, open_runs
+from distrib.report.candidates import candidates_of, named_against, open_runs
 from distrib.report.page import Page
-from distrib.report.scope import Scope
+from distrib.report.scope import Against, Scope
 from distrib.serving import spreadsheet
 
 _MOST_DIALS = 33
@@ -26,13 +28,15 @@ class ReportOptions:
     Runs that differ only in their seeds count as one model. An updated run shows its chain of nights.
 
     Examples:
-      popshift report runs=[runs/invcf,runs/tide] recommendations=[als.parquet] out=report.html
+      popshift report runs=[runs/invcf,runs/tide] recommendations=[als.parquet] against=als out=report.html
       popshift report runs=[runs/tuesday] out=nights.html
       popshift report runs=[runs/invcf] out=dial.svg
     """
 
     runs: list[str] = option("The runs' folders.", [])
     recommendations: list[str] = option("Files of other systems' lists, as `popshift evaluate` takes them.", [])
+    against: str | None = option(f"{AGAINST} Name it by its file or its run.", None)
+    value: str | None = option(VALUE, None)
     data: str | None = option("The dataset; needed only without runs.", None)
     out: str = option("The page, FILE.html; or FILE.svg for the dial's trade-off alone.")
     split: str = option(
@@ -73,13 +77,22 @@ def report(options: ReportOptions) -> files.Location:
             world.on_first(each.check)
         runs = open_runs(options.runs, options.recommendations, options.data)
         if any(run.manifest.updated_from for run in runs):
-            if options.recommendations or not is_page:
-                raise UserError("an updated run's report is a page of its own nights, with no other lists and no dial")
+            if options.recommendations or options.against or options.value or not is_page:
+                raise UserError(
+                    "an updated run's report is a page of its own nights, with no other lists, against=, value= or dial"
+                )
             run = walks.latest_of_chain(runs)
             say(world.on_first(lambda: save(walks.nights_page(run), walks.nights_table(run))))
         else:
             dataset, candidates = candidates_of(runs, options.recommendations, options.data)
-            scope = Scope(dataset, options.split, options.k, options.max_users, candidates)
+            against = None
+            if options.against:
+                rival = named_against(options.against, candidates)
+                against = Against(
+                    rival.name,
+                    world.on_first(lambda: served_users(rival.file, dataset) if rival.file else None, patient=True),
+                )
+            scope = Scope(dataset, options.split, options.k, options.max_users, candidates, against, options.value)
             if is_page:
                 evidence = comparison.gather_evidence(candidates, scope, options.dials, world)
                 table = comparison.scores_table(evidence)

@@ -12,6 +12,7 @@ import torch
 
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.errors import UserError
 from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.external_file import Entries, read_entries
 from distrib.evaluation.results import Results, compare, merged
@@ -31,11 +32,6 @@ class ExternalLists:
     def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
         items, _ = self._lists(users, k, masked)
         return Lists(items, np.zeros(items.shape), users >= self.history.num_users)
-
-    @property
-    def serves(self) -> np.ndarray:
-        """By user code, whether the file has a list."""
-        return np.diff(self.entries.offsets) > 0
 
     def shortfalls(self, truth: Truth, users: np.ndarray, k: int) -> dict[str, int]:
         """What is amiss in the first k places of these users' lists."""
@@ -67,6 +63,14 @@ def open_lists(location: str, dataset: Dataset) -> Iterator[Callable[[Truth], Ex
     """Yields the lists for a split, which are taken to have learnt all that a run has before that split."""
     with read_entries(location, dataset) as entries:
         yield lambda truth: ExternalLists(entries, History(dataset, truth.learnt))
+
+
+def served_users(location: str, dataset: Dataset) -> np.ndarray:
+    """By user code, whether the file has a list."""
+    with read_entries(location, dataset) as entries:
+        if not entries.offsets[-1]:
+            raise UserError(f"{location} has no list for any user of the log; are its user ids the log's?")
+        return np.diff(entries.offsets) > 0
 
 
 def score_lists(location: str, dataset: Dataset, ks: Sequence[int]) -> Results:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from distrib import files
 from distrib.console import logger
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.errors import UserError
 from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.external import open_lists, served_users
 from distrib.evaluation.metrics import K
-from distrib.evaluation.scoring import ListSource, score_users
+from distrib.evaluation.scoring import ListSource, score_split, score_users
 from distrib.evaluation.truth import Truth
-from distrib.jobs import backtest_results, footprint
+from distrib.evaluation.value import item_values
+from distrib.jobs import backtest_lists, backtest_results, footprint
 from distrib.jobs.backtest_job import BacktestJob, BacktestManifest
 from distrib.jobs.backtest_options import Backtest
 from distrib.jobs.backtest_results import Record
@@ -28,6 +32,24 @@ from distrib.runs.run import Chosen, Trained
 from distrib.training import checkpoints, preemption
 
 _EXAMPLE_USERS = 5
+
+
+class _Period(NamedTuple):
+    truth: Truth
+    unserved: Truth | None  # the users for whom the system of `against=` has no list
+    limit: int
+
+    @property
+    def example_users(self) -> np.ndarray:
+        return self.truth.users(_EXAMPLE_USERS, below=History(self.truth.dataset, self.truth.learnt).num_users)
+
+    def record(self, ranker: ListSource) -> Record:
+        scored, users = score_users(ranker, self.truth, [K], self.limit), self.example_users
+        if self.unserved:
+            scored.metrics["unserved"] = score_split(ranker, self.unserved, [K], self.limit)
+        shares = ranker.world.gather(ranker.top(users, K, self.truth.masked).items.tolist()) if len(users) else []
+        lists = [[item for item in items if item >= 0] for share in shares for items in share]
+        return {"metrics": scored.metrics, "ndcg": scored.ndcg.tolist(), "lists": lists}
 
 
 def backtest(plan: Backtest, write_page: Callable[[files.Location], None]) -> files.Location:
@@ -49,20 +71,33 @@ def _score_all(folder: files.Location, plan: Backtest, world: World) -> None:
     world.on_all(lambda: opened.append(Dataset(folder / "dataset")), patient=True)
     dataset, limit = opened[0], plan.trainings[0].train.scored_users
     derived, history = world.on_first(lambda: BacktestManifest.read(folder).derived), History(dataset, ["train"])
-    truths = [Truth(dataset, split) for split in dataset.splits[2:]]
+    values, against = item_values(dataset, plan.options.value), plan.options.against
+    periods = [_Period(Truth(dataset, split, values), None, limit) for split in dataset.splits[2:]]
     baselines = [Baselines.validated(history, world)]
-    for truth in truths[:-1]:
-        baselines.append(baselines[-1].after(truth, world))
+    for period in periods[:-1]:
+        baselines.append(baselines[-1].after(period.truth, world))
+    lists = world.on_first(lambda: backtest_lists.system_files(plan, dataset))
+    if against in lists:
+        serves = world.on_first(lambda: [served_users(file, dataset) for file in lists[against]], patient=True)
+        periods = [
+            _Period(period.truth.among(kept), period.truth.among(~kept), limit)
+            for period, kept in zip(periods, serves, strict=True)
+        ]
+    if not any(len(period.truth.users()) for period in periods):
+        raise UserError("no user is left to score in these periods")
+    systems = world.on_first(
+        lambda: {name: list(map(_score_file, files, periods)) for name, files in lists.items()}, patient=True
+    )
     methods: dict[str, list[list[Record]]] = {}
     for training, seed in itertools.product(plan.trainings, plan.seeds):
         name = training.method.name
         options = TrainOptions.from_flat(training.flat() | derived[name] | {"seed": seed})
-        records = _walk(folder / "walks" / f"{name}-{seed}", options, history, baselines, truths, world)
+        records = _walk(folder / "walks" / f"{name}-{seed}", options, history, baselines, periods, world)
         methods.setdefault(name, []).append(records)
-    rivals = _score_baselines(baselines, truths, limit, world)
-    users, examples = [truth.users(limit) for truth in truths], [_example_users(truth).tolist() for truth in truths]
+    rivals = _score_baselines(baselines, periods, world)
+    users, examples = [each.truth.users(limit) for each in periods], [each.example_users.tolist() for each in periods]
     world.on_first(
-        lambda: backtest_results.write(folder, dataset, plan.seeds, methods, rivals, users, examples), patient=True
+        lambda: backtest_results.write(folder, dataset, plan, methods, systems, rivals, users, examples), patient=True
     )
 
 
@@ -77,13 +112,13 @@ def _walk(
     options: TrainOptions,
     history: History,
     baselines: Sequence[Baselines],
-    truths: Sequence[Truth],
+    periods: Sequence[_Period],
     world: World,
 ) -> list[Record]:
     """Each period's record is kept with the model that it scored, so the walk can go on from the last one."""
-    walk, paths = Walk(folder, options, world), [folder / f"{truth.split}.json" for truth in truths]
+    walk, paths = Walk(folder, options, world), [folder / f"{each.truth.split}.json" for each in periods]
     records = world.on_first(lambda: [files.read_json(path) for path in paths if path.exists()])
-    if len(records) == len(truths):
+    if len(records) == len(periods):
         return records
     if records:
         trained = Trained.found_in(folder / "checkpoints", StoredModel(**records[-1]["model"]))
@@ -91,12 +126,12 @@ def _walk(
         logger.info(f"Resuming {options.method.name} with seed {options.seed} after period {len(records)}.")
     else:
         walk.fit(history, baselines[0])
-    for truth, path in zip(truths[len(records) :], paths[len(records) :], strict=True):
-        latest = truth.learnt[-1]
+    for period, path in zip(periods[len(records) :], paths[len(records) :], strict=True):
+        latest = period.truth.learnt[-1]
         if records:
             walk.adjust(latest, baselines[len(records)])
         walk.learn([latest], latest)
-        record = _record(walk.ranker(), truth, options.train.scored_users)
+        record = period.record(walk.ranker())
         record |= {"model": dataclasses.asdict(walk.trained.stored), "chosen": dataclasses.asdict(walk.chosen)}
         records.append(record)
         world.on_first(partial(_keep, record, path, walk.trained))
@@ -110,21 +145,18 @@ def _keep(record: Record, path: files.Location, trained: Trained) -> None:
 
 
 def _score_baselines(
-    baselines: Sequence[Baselines], truths: Sequence[Truth], limit: int, world: World
+    baselines: Sequence[Baselines], periods: Sequence[_Period], world: World
 ) -> dict[str, list[Record]]:
     records: dict[str, list[Record]] = {name: [] for name in baselines[0].half_lives}
-    for truth, own in zip(truths, baselines, strict=True):
-        for name, ranker in own.rankers(History(truth.dataset, truth.learnt), world).items():
-            records[name].append(_record(ranker, truth, limit) | {"half_life": own.half_lives[name]})
+    for period, own in zip(periods, baselines, strict=True):
+        for name, ranker in own.rankers(History(period.truth.dataset, period.truth.learnt), world).items():
+            records[name].append(period.record(ranker) | {"half_life": own.half_lives[name]})
     return records
 
 
-def _record(ranker: ListSource, truth: Truth, limit: int) -> Record:
-    scored, users = score_users(ranker, truth, [K], limit), _example_users(truth)
-    shares = ranker.world.gather(ranker.top(users, K, truth.masked).items.tolist()) if len(users) else []
-    lists = [[item for item in items if item >= 0] for share in shares for items in share]
-    return {"metrics": scored.metrics, "ndcg": scored.ndcg.tolist(), "lists": lists}
-
-
-def _example_users(truth: Truth) -> np.ndarray:
-    return truth.users(_EXAMPLE_USERS, below=History(truth.dataset, truth.learnt).num_users)
+def _score_file(file: str, period: _Period) -> Record:
+    truth = period.truth
+    with open_lists(file, truth.dataset) as lists_for:
+        lists = lists_for(truth)
+        faults = lists.entries.counts | lists.shortfalls(truth, truth.users(period.limit), K)
+        return period.record(lists) | {"faults": faults}

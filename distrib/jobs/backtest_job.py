@@ -11,7 +11,7 @@ from distrib.data.history import History
 from distrib.data.preparation.periods import Periods
 from distrib.errors import UserError
 from distrib.files import Location
-from distrib.jobs import settings
+from distrib.jobs import backtest_lists, settings
 from distrib.jobs.backtest_options import Backtest
 from distrib.jobs.claim import Check, DataJob, fixed_options
 from distrib.jobs.source import TrainingData
@@ -56,7 +56,9 @@ class BacktestJob(DataJob):
 
     def terms(self) -> dict[str, Any]:
         given, trainings = self._backtest.options, self._backtest.trainings
-        terms = {key: getattr(given, key) for key in ("seeds", "periods", "every", "start")}
+        terms = {key: getattr(given, key) for key in ("seeds", "periods", "every", "start", "against", "value")}
+        for name, glob in (given.recommendations or {}).items():
+            terms[f"the digest of {name}'s files"] = backtest_lists.signature(glob)
         terms = {"methods": [training.method.name for training in trainings]} | terms
         for training in trainings:
             terms |= {f"{training.method.name}'s {key}": value for key, value in fixed_options(training).items()}
@@ -71,6 +73,7 @@ class BacktestJob(DataJob):
 
     def start(self, folder: Path) -> None:
         dataset, derived = self.source.write(folder / "dataset"), {}
+        backtest_lists.check(self._backtest, dataset)
         for training in self._backtest.trainings:
             derived[training.method.name] = own = settings.derive(training, History(dataset, ["train"]))
             self._check(TrainOptions.from_flat(training.flat() | own), dataset)

@@ -1,6 +1,7 @@
 """A backtest's files of scores. Seeds are repeats of one method, so its figures are their mean."""
 
 import csv
+import dataclasses
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from distrib.evaluation.lift import lift_of, paired_sums
 from distrib.evaluation.metrics import K
 from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.scoring import Scored
+from distrib.jobs.backtest_options import Backtest
 
 # One ranking on one period: its `metrics`, each user's `ndcg`, and a few users' `lists`.
 Record = dict[str, Any]
@@ -22,19 +24,23 @@ Record = dict[str, Any]
 Records = Mapping[str, Sequence[Sequence[Record]]]
 
 NDCG = f"ndcg@{K}"
-_POOLED = (NDCG, f"recall@{K}", f"precision@{K}", f"hit_ratio@{K}", "unrankable_share")
+_POOLED = (NDCG, f"recall@{K}", f"precision@{K}", f"hit_ratio@{K}", f"hit_value@{K}", "unrankable_share")
 
 
 def write(
     folder: files.Location,
     dataset: Dataset,
-    seeds: Sequence[int],
+    plan: Backtest,
     methods: Records,
+    systems: Mapping[str, Sequence[Record]],
     baselines: Mapping[str, Sequence[Record]],
     users: Sequence[np.ndarray],
     example_users: Sequence[list[int]],
 ) -> None:
-    everyone = {**methods, **{name: [records] for name, records in baselines.items()}}
+    everyone = {**methods, **{name: [records] for name, records in (*systems.items(), *baselines.items())}}
+    seeds, against = plan.seeds, plan.options.against
+    rivals = [against] if against else list(baselines)
+    models = [name for name in (*methods, *systems) if name not in rivals]
     places = np.repeat(np.arange(len(users)), [len(each) for each in users])
     codes = np.concatenate(users)
     ndcg = {
@@ -47,11 +53,9 @@ def write(
         return {name: Scored(own, ndcg[name][places == place]) for name, own in metrics.items()}
 
     periods = [
-        ScoredPeriod.of(
-            dataset,
-            split,
-            scored(place, methods),
-            scored(place, baselines),
+        dataclasses.replace(
+            ScoredPeriod.of(dataset, split, scored(place, models), scored(place, rivals)),
+            scores={name: own.metrics for name, own in scored(place, everyone).items()},
             spread={name: _spread([seed[place]["metrics"].get(NDCG) for seed in methods[name]]) for name in methods},
             half_lives={name: records[place]["half_life"] for name, records in baselines.items()},
         )
@@ -60,12 +64,11 @@ def write(
     # A user who comes in several periods is one observation.
     owners = np.unique(codes, return_inverse=True)[1]
     totals = {name: np.bincount(owners, values) for name, values in ndcg.items()}
-    rivals = {name: totals[name] for name in baselines}
     pooled = {name: [_pooled(seed) for seed in by_seed] for name, by_seed in everyone.items()}
     overall = {
         "scores": {name: _mean(by_seed) for name, by_seed in pooled.items()},
         "spread": {name: _spread([seed.get(NDCG) for seed in pooled[name]]) for name in methods},
-        "lift": {name: lift_of(paired_sums(totals[name], rivals)) for name in methods},
+        "lift": {name: lift_of(paired_sums(totals[name], {each: totals[each] for each in rivals})) for name in models},
     }
     examples = [
         {"users": shown, "lists": {name: by_seed[0][place]["lists"] for name, by_seed in everyone.items()}}
@@ -76,7 +79,12 @@ def write(
     pq.write_table(pa.table({"period": places + 1, "user": codes} | {f"{NDCG}:{n}": v for n, v in ndcg.items()}), table)
     files.write_bytes(folder / "scores.parquet", table.getvalue())
     files.write_bytes(folder / "scores.csv", _csv(periods, everyone, dict.fromkeys(methods, seeds)).encode())
-    names = {"methods": list(methods), "baselines": list(baselines), "seeds": list(seeds)}
+    names: dict[str, Any] = {"methods": list(methods), "baselines": list(baselines), "seeds": list(seeds)}
+    faults = {
+        name: {key: sum(record["faults"][key] for record in records) for key in records[0]["faults"]}
+        for name, records in systems.items()
+    }
+    names |= {"recommendations": faults, "against": against, "value": plan.options.value}
     files.write_json(
         folder / "metrics.json", names | {"overall": overall, "periods": [each.stored() for each in periods]}
     )
@@ -99,7 +107,8 @@ def _pooled(periods: Sequence[Record]) -> dict[str, Any]:
     """Each period weighs as much as it has users."""
     scored = [period["metrics"] for period in periods if period["metrics"]["users"]]
     sizes = [metrics["users"] for metrics in scored]
-    means = {key: float(np.average([metrics[key] for metrics in scored], weights=sizes)) for key in _POOLED if scored}
+    keys = [key for key in _POOLED if scored and key in scored[0]]
+    means = {key: float(np.average([metrics[key] for metrics in scored], weights=sizes)) for key in keys}
     return {"users": sum(sizes)} | means
 
 

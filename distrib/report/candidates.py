@@ -15,6 +15,7 @@ from distrib.runs.run import Run
 
 MOST_CANDIDATES, MOST_RUNS = 24, 240
 BASELINES = {POPULAR: "what is popular now", BUY_AGAIN: "the user's own items again"}
+SYSTEM = "another system's lists"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Candidate:
         if self.baseline:
             return BASELINES[self.baseline]
         if self.file:
-            return "another system's lists"
+            return SYSTEM
         return f"{self.runs[0].options.method.name} on {self.runs[0].options.backbone.name}"
 
 
@@ -71,6 +72,19 @@ def candidates_of(runs: list[Run], lists: list[str], data: str | None) -> tuple[
     covered = {each.baseline for each in named}
     baselines = Baselines.default(History(dataset, ["train"])).half_lives
     return dataset, named + [Candidate(name) for name in baselines if name not in covered]
+
+
+def named_against(against: str, candidates: list[Candidate]) -> Candidate:
+    """By its name on the page, by its path, or by its file's name without the extension."""
+    place = str(files.location_of(against))
+    found = [each for each in candidates if against == each.name] or [
+        each
+        for each in candidates
+        if place in (each.file, *(str(run.path) for run in each.runs)) or against == PurePosixPath(each.name).stem
+    ]
+    if len(found) != 1:
+        raise UserError(f"against={against} must name one of {', '.join(each.name for each in candidates)}")
+    return found[0]
 
 
 def _by_settings(runs: list[Run]) -> list[tuple[Run, ...]]:

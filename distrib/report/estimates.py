@@ -1,12 +1,14 @@
 """Means over users that remember each user's part, so that two of them can be compared in pairs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
+
+from distrib.evaluation.metrics import UNBOUNDED
 
 ALPHA = 0.05
 
@@ -97,6 +99,15 @@ class Estimate:
         return math.sqrt(np.square(self.errors).sum() * count / (count - 1) + self.seed_variance)
 
 
+def mean_in(scores: Mapping[str, Any], key: str) -> Mean | None:
+    """From a split's object in metrics.json."""
+    if scores.get(key) is None:
+        return None
+    value, interval = scores[key], scores.get("intervals", {}).get(key)
+    reach = interval and max(interval[1] - value, value - interval[0])
+    return Mean(value, reach, (0, math.inf if key.startswith(UNBOUNDED) else 1))
+
+
 def spread_of(values: Sequence[float]) -> float | None:
     return float(np.std(values, ddof=1)) if len(values) > 1 else None
 
@@ -113,6 +124,9 @@ class Standings:
         self.leader, *others = self.order
         self.comparisons = max(1, math.comb(len(estimates), 2) * contests)
         self.gaps = {name: estimates[name].against(estimates[self.leader], self.comparisons) for name in others}
+
+    def among(self, names: Sequence[str]) -> "Standings":
+        return Standings({name: self.estimates[name] for name in names})
 
     @property
     def contenders(self) -> list[str]:

@@ -127,7 +127,10 @@ def _turn_dial(ranker: Ranker, run: Run, scope: Scope, dials: Sequence[float]) -
 
 
 def _score_split(ranker: ListSource, scope: Scope, split: str) -> SplitScores:
-    return _score(ranker, scope, split, scope.limits[split], FLATTENING if split == scope.main else [0.0])
+    scores = _score(ranker, scope, split, scope.limits[split], FLATTENING if split == scope.main else [0.0])
+    if split in scope.unserved and split in scope.deciding:
+        scores.metrics["unserved"] = scoring.score_split(ranker, scope.unserved[split], [scope.k], scope.limits[split])
+    return scores
 
 
 def _score(ranker: ListSource, scope: Scope, split: str, limit: int, flattening: Sequence[float]) -> SplitScores:

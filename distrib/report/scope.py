@@ -11,6 +11,7 @@ from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.truth import Truth
+from distrib.evaluation.value import item_values
 from distrib.report.candidates import Candidate
 from distrib.report.examples import example_users
 
@@ -27,9 +28,23 @@ class Stretch(NamedTuple):
     places: np.ndarray  # among the split's scored users
 
 
+class Against(NamedTuple):
+    """The candidate that the verdict is against."""
+
+    name: str
+    serves: np.ndarray | None  # by user code; None for a run or a baseline, which serves everyone
+
+
 class Scope:
     def __init__(
-        self, dataset: Dataset, split: str, k: int, max_users: int, candidates: Sequence[Candidate] = ()
+        self,
+        dataset: Dataset,
+        split: str,
+        k: int,
+        max_users: int,
+        candidates: Sequence[Candidate] = (),
+        against: Against | None = None,
+        value: str | None = None,
     ) -> None:
         held_out = dataset.splits[1:]
         if split not in (*held_out, "test"):
@@ -43,12 +58,18 @@ class Scope:
             )
         split = "valid" if self.stale else split
         self.dataset, self.history, self.k = dataset, History(dataset, ["train"]), k
-        truths = {name: Truth(dataset, name) for name in (["valid"] if split == "valid" else held_out)}
+        self.against, self.value, values = against and against.name, value, item_values(dataset, value)
+        truths = {name: Truth(dataset, name, values) for name in (["valid"] if split == "valid" else held_out)}
+        self.unserved: dict[str, Truth] = {}
+        if against and against.serves is not None:
+            self.unserved = {name: truth.among(~against.serves) for name, truth in truths.items()}
+            truths = {name: truth.among(against.serves) for name, truth in truths.items()}
         self.truths = {name: truth for name, truth in truths.items() if len(truth.users())}
         # The verdict rests on these; what needs a single split takes the first.
         self.deciding = [name for name in self.truths if split in (name, name.partition("_")[0])]
         if not self.deciding:
-            raise UserError(f"no user has a liked, unseen item in split={split}, so there is nothing to compare on")
+            users = f"user whom {self.against} serves" if self.unserved else "user"
+            raise UserError(f"no {users} has a liked, unseen item in split={split}, so there is nothing to compare on")
         self.main = self.deciding[0]
         self.learnt = History(dataset, self.truths[self.main].learnt)
         few = min(max_users, _MOST_SIDE_USERS)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distrib.report.estimates import Mean, Standings
+from distrib.report.estimates import Standings, mean_in
 from distrib.report.parts import Bar, Cell, Grid, Section, counted, mean_cell, p_value, signed
 from distrib.report.summary import Standing, period_labels
 
@@ -51,6 +51,7 @@ def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Ce
     columns: dict[str, tuple[str | None, str]] = {
         f"Returning users'\nNDCG@{k}": ("warm", f"ndcg@{k}"),
         f"New users'\nNDCG@{k}": ("cold", f"ndcg@{k}"),
+        f"Unserved users'\nNDCG@{k}": ("unserved", f"ndcg@{k}"),
         "Recall of\nnew items": (None, f"new_recall@{k}"),
         "Recall of\nrepeats": (None, f"repeat_recall@{k}"),
     }
@@ -67,14 +68,6 @@ def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Ce
     return Grid(f"Who and what was served, {of}", ["", *means, "Could not\nbe ranked"], rows, caption)
 
 
-def mean_in(scores: Mapping[str, Any], key: str) -> Mean | None:
-    if scores.get(key) is None:
-        return None
-    value, interval = scores[key], scores.get("intervals", {}).get(key)
-    reach = interval and max(interval[1] - value, value - interval[0])
-    return Mean(value, reach, (0, float("inf") if key.startswith("mean_popularity") else 1))
-
-
 def _periods_table(record: Standing) -> Grid | None:
     if not record.periods:
         return None
@@ -86,5 +79,6 @@ def _periods_table(record: Standing) -> Grid | None:
         ]
         for label, period in zip(period_labels(record.periods), record.periods, strict=True)
     ]
-    caption = f"NDCG@{record.k}, and the lift of {record.leader} over each period's best baseline."
+    rival = record.against or "each period's best baseline"
+    caption = f"NDCG@{record.k}, and the lift of {record.leader} over {rival}."
     return Grid("By period", ["From (UTC)", *record.pens, "Lift"], rows[-_MOST_PERIODS_SHOWN:], caption)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from distrib.report.candidates import BASELINES
 from distrib.report.charts import Axis, Chart, Pen, Point, Series
 from distrib.report.estimates import Mean
 from distrib.report.examples import Example
+from distrib.report.findings import Findings
 from distrib.report.parts import Figure, counted, listing, signed
 
 # Below this, a model is not worth running in place of a baseline.
@@ -52,7 +54,7 @@ class Period(NamedTuple):
 
 @dataclass(frozen=True)
 class Standing:
-    """How the best model did against the baselines."""
+    """How the best model did against the baselines, or against the one system that was named."""
 
     leader: str
     lift: Lift
@@ -63,6 +65,9 @@ class Standing:
     tied: Sequence[str] = ()  # the models that cannot be told from the leader
     within_chance: bool = False  # a stricter test than the lift's interval cannot tell it from a baseline
     period_caption: str = ""
+    against: str | None = None
+    systems: Sequence[str] = ()  # the candidates that are other systems' lists
+    findings: Findings = Findings([], 0)
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,13 @@ class Summary:
     basis: str = ""
     examples: Sequence[Example] = ()
     notes: Sequence[str] = field(default_factory=list)
+    losses: Sequence[str] = ()
+    worth: str = ""
 
     @property
     def text(self) -> str:
-        return "\n".join(filter(None, [f"{self.headline}.", self.reason, self.hits, self.basis, *self.notes]))
+        lines = [f"{self.headline}.", self.reason, *self.losses, self.hits, self.worth, self.basis, *self.notes]
+        return "\n".join(filter(None, lines))
 
 
 def summarize(record: Standing, basis: str, examples: Sequence[Example] = (), notes: Sequence[str] = ()) -> Summary:
@@ -89,7 +97,18 @@ def summarize(record: Standing, basis: str, examples: Sequence[Example] = (), no
         f"Of every 100 users, {model:g} went on to choose something from {record.leader}'s list of {record.k}, "
         f"and {baseline:g} from {record.lift.baseline}'s."
     )
-    return Summary(is_clear, headline, reason, record.lift, hits, _by_period(record), basis, examples, notes)
+    leader, findings = record.leader, record.findings
+    rivals = [name for name in record.pens if name in (*BASELINES, *record.systems, record.against) and name != leader]
+    if record.against:
+        basis = " ".join([basis, *findings.unserved(leader, record.against)])
+    elif others := [name for name in record.systems if name != leader]:
+        notes = [f"The lift is over the baselines. against={others[0]} gives the verdict against that system.", *notes]
+    # A loss that the headline states is not told again.
+    losses = [] if record.lift.is_clearly_below else findings.losses(leader, rivals)
+    worth = findings.worth(leader, record.lift.baseline)
+    return Summary(
+        is_clear, headline, reason, record.lift, hits, _by_period(record), basis, examples, notes, losses, worth
+    )
 
 
 def _decide(record: Standing) -> tuple[bool, str, str]:
@@ -98,9 +117,11 @@ def _decide(record: Standing) -> tuple[bool, str, str]:
     if lift.value is None:
         return False, "There is too little to judge by", f"No list of {baseline}'s has a hit, so a lift has no meaning."
     interval = f" (95% interval: {lift.range})" if lift.interval else ""
-    finding = f"{leader} scores {lift.percent} against {baseline}, the best baseline{interval}."
+    finding = (
+        f"{leader} scores {lift.percent} against {baseline}{', the best baseline' * (not record.against)}{interval}."
+    )
     if lift.is_clearly_below:
-        return False, f"{baseline} beats {leader}", f"{finding} The baseline needs no training."
+        return False, f"{baseline} beats {leader}", finding + " The baseline needs no training." * (not record.against)
     if not lift.is_clearly_above or record.within_chance:
         return False, f"The data cannot tell whether {leader} beats {baseline}", f"{finding} That could be chance."
     if lift.value < SMALLEST_LIFT:
@@ -123,11 +144,12 @@ def _decide(record: Standing) -> tuple[bool, str, str]:
                 f"{finding}, and shipping takes three in four.",
             )
         finding += "."
+    replacing = f" in place of {baseline}" * bool(record.against)
     if not record.tied:
-        return True, f"Ship {leader}", finding
+        return True, f"Ship {leader}{replacing}", finding
     names = [leader, *record.tied]
     choice = listing(names, "or") if len(names) <= _MOST_NAMES_IN_A_HEADLINE else f"any of {len(names)} models"
-    return True, f"Ship {choice}", f"{finding} The data cannot tell it from {listing(record.tied)}."
+    return True, f"Ship {choice}{replacing}", f"{finding} The data cannot tell it from {listing(record.tied)}."
 
 
 def period_labels(periods: Sequence[Period]) -> list[str]:

@@ -7,6 +7,7 @@ from distrib.report import statistics
 from distrib.report.estimates import Estimate, Standings
 from distrib.report.evidence import Evidence
 from distrib.report.examples import examples_of
+from distrib.report.findings import Findings
 from distrib.report.parts import Section, counted, listing, moment_of
 from distrib.report.summary import Lift, Period, Standing, Summary, summarize
 
@@ -34,18 +35,20 @@ def decide(evidence: Evidence) -> tuple[Summary, Section]:
     else:
         lists = {name: on_main[name].examples for name in (record.leader, record.lift.baseline)}
         summary = summarize(record, basis, examples_of(scope.truths[scope.main], scope.example_users, lists), notes)
-    return summary, statistics.statistics(record, tables)
+    return summary, statistics.statistics(record, [*tables, record.findings.value_table(labels) if record else None])
 
 
 def _record(evidence: Evidence, standings: Standings) -> Standing | None:
     scope, by_name = evidence.scope, evidence.by_name
     baselines = [name for name in standings.order if by_name[name].candidate.baseline]
-    models = [name for name in standings.order if name not in baselines]
+    rivals = [scope.against] if scope.against else baselines
+    models = [name for name in standings.order if name not in (*baselines, *rivals)]
     if not models:
         return None
+    contenders = standings.among([*models, *rivals]).contenders
 
     def lift(values: dict[str, np.ndarray]) -> Lift:
-        return Lift(**lift_of(paired_sums(values[models[0]], {name: values[name] for name in baselines})))
+        return Lift(**lift_of(paired_sums(values[models[0]], {name: values[name] for name in rivals})))
 
     periods = None
     if scope.stretches is not None:
@@ -64,9 +67,16 @@ def _record(evidence: Evidence, standings: Standings) -> Standing | None:
         },
         pens=evidence.pens,
         k=scope.k,
-        tied=[name for name in standings.contenders[1:] if name in models],
-        within_chance=any(name in baselines for name in standings.contenders),
+        tied=[name for name in contenders[1:] if name in models],
+        within_chance=any(name in rivals for name in contenders),
         period_caption=f"Users go by the time of their first row in {scope.main}. All lists are as of its start.",
+        against=scope.against,
+        systems=[name for name, each in by_name.items() if each.candidate.file],
+        findings=Findings(
+            [{name: each.splits[split].metrics for name, each in by_name.items()} for split in scope.deciding],
+            scope.k,
+            scope.value,
+        ),
     )
 
 

@@ -12,14 +12,16 @@ from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.errors import UserError
 from distrib.evaluation import lift
+from distrib.evaluation.external import describe_file, describe_split
 from distrib.evaluation.metrics import K
 from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.truth import Truth
 from distrib.jobs.nights import nights_of
 from distrib.report import statistics
-from distrib.report.candidates import BASELINES
-from distrib.report.estimates import Estimate, Standings
+from distrib.report.candidates import BASELINES, SYSTEM
+from distrib.report.estimates import Estimate, Standings, mean_in
 from distrib.report.examples import examples_of
+from distrib.report.findings import Findings
 from distrib.report.page import Page
 from distrib.report.parts import Cell, counted, pens_of
 from distrib.report.summary import Lift, Period, Standing, summarize
@@ -35,8 +37,9 @@ Entry = Mapping[str, Any]
 def backtest_page(folder: files.Location) -> Page:
     metrics, dataset = files.read_json(folder / "metrics.json"), Dataset(folder / "dataset")
     names, overall = list(metrics["overall"]["scores"]), metrics["overall"]
-    standings = _standings(folder, names, overall["spread"], len(metrics["seeds"]))
+    standings, against = _standings(folder, names, overall["spread"], len(metrics["seeds"])), metrics["against"]
     models = [name for name in standings.order if name in overall["lift"]]
+    contenders = standings.among([*models, against] if against else names).contenders
     numbered = [(number, each) for number, each in enumerate(map(ScoredPeriod.read, metrics["periods"])) if each.users]
     record = Standing(
         leader=models[0],
@@ -45,9 +48,12 @@ def backtest_page(folder: files.Location) -> Page:
         hit_ratios={name: scores[_HIT_RATIO] for name, scores in overall["scores"].items()},
         pens=pens_of({name: name if name in BASELINES else None for name in names}),
         k=K,
-        tied=[name for name in standings.contenders[1:] if name in models],
-        within_chance=any(name not in models for name in standings.contenders),
+        tied=[name for name in contenders[1:] if name in models],
+        within_chance=any(name not in models for name in contenders),
         period_caption="Models and baselines had learnt every row before the period, and none of it.",
+        against=against,
+        systems=list(metrics["recommendations"]),
+        findings=Findings([each.scores for _, each in numbered], K, metrics["value"]),
     )
     number, latest = numbered[-1]
     shown = files.read_json(folder / "examples.json")[number]
@@ -59,8 +65,13 @@ def backtest_page(folder: files.Location) -> Page:
     tables = [
         statistics.standings_table(standings, labels, f"NDCG@{K}"),
         statistics.parts_table(latest.scores, labels, K, "in the latest period"),
+        record.findings.value_table(labels),
     ]
-    return Page("backtest", summarize(record, basis, examples), [statistics.statistics(record, tables)], dataset)
+    notes = [
+        f"{name}: {describe_file(faults)} {describe_split('these periods', faults, K, has_hits=True)}"
+        for name, faults in metrics["recommendations"].items()
+    ]
+    return Page("backtest", summarize(record, basis, examples, notes), [statistics.statistics(record, tables)], dataset)
 
 
 def latest_of_chain(runs: Sequence[Run]) -> Run:
@@ -94,6 +105,7 @@ def nights_page(run: Run) -> Page:
         pens=pens_of({each: each if each in BASELINES else None for each in names}),
         k=K,
         period_caption="Each update scored the model that was being served on its new rows, before learning them.",
+        findings=Findings([night.scores for night in nights], K),
     )
     basis = f"This rests on NDCG@{K} over the latest {counted(len(nights), 'update')} with rows to score."
     tables = []
@@ -116,12 +128,13 @@ def nights_table(run: Run) -> pa.Table:
 
 def _period(period: ScoredPeriod, model: str) -> Period:
     start, end = (datetime.fromisoformat(time) if time else None for time in (period.start, period.end))
-    means = {name: mean for name, scores in period.scores.items() if (mean := statistics.mean_in(scores, _NDCG))}
+    means = {name: mean for name, scores in period.scores.items() if (mean := mean_in(scores, _NDCG))}
     return Period(start, end, means, Lift(**period.lift[model]))
 
 
 def _labels(record: Standing) -> dict[str, Cell]:
-    return {name: Cell(name, BASELINES.get(name, ""), pen=pen) for name, pen in record.pens.items()}
+    notes = BASELINES | dict.fromkeys(record.systems, SYSTEM)
+    return {name: Cell(name, notes.get(name, ""), pen=pen) for name, pen in record.pens.items()}
 
 
 def _standings(folder: files.Location, names: list[str], spreads: Entry, seeds: int) -> Standings:
