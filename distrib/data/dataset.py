@@ -6,7 +6,7 @@ and no held-out row changes a trained row's code.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -19,7 +19,6 @@ from distrib import files
 from distrib.data.batches import Block, mapped, offsets_of, spread
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.parts import TYPES, ParquetFile, Part, in_time_order
-from distrib.errors import UserError
 
 FORMAT = 2
 EVERYDAY_SPLITS = ("temporal", "random", "none")
@@ -30,10 +29,8 @@ SIDES: tuple[Side, Side] = ("user", "item")
 
 
 def load_array(path: Path) -> np.ndarray:
-    try:
-        return np.asarray(np.load(path, mmap_mode="r"))
-    except (ValueError, EOFError, FileNotFoundError) as error:
-        raise UserError(f"{path} is damaged; prepare the dataset again") from error
+    """Of a dataset that is still being written."""
+    return files.CheckedFile(path).array()
 
 
 def scaled_weights(weights: np.ndarray, settled: dict[str, float]) -> np.ndarray:
@@ -54,27 +51,48 @@ def known_before(rule: str, splits: Sequence[str], split: str) -> list[str]:
 class SplitIndex:
     """One split's memory-mapped indexes. Offsets cover every user or item of the dataset."""
 
-    def __init__(self, folder: Path, dataset: "Dataset") -> None:
-        self._folder, self._format = folder, dataset.format
-        self._has_ratings, self._has_weights = dataset.has_ratings, dataset.has_weights
+    def __init__(self, stored: Callable[[str], files.CheckedFile], dataset: "Dataset") -> None:
+        self._stored, self._format, self._sizes = stored, dataset.format, (dataset.num_users, dataset.num_items)
+        self._has_times, self._has_ratings, self._has_weights = (
+            dataset.has_times,
+            dataset.has_ratings,
+            dataset.has_weights,
+        )
         self._unpacked: Block = {}
-        # Each user's distinct items, ascending. The properties below give each such pair's state in this split.
-        self.user_offsets = load_array(folder / "user_offsets.npy")  # int64 [users + 1]
-        self.items = load_array(folder / "items.npy")  # int32 [pairs]
-        # The liked rows that count towards each item's popularity, by `item_offsets`, with their times ascending.
-        self.times = load_array(folder / "times.npy") if dataset.has_times else None  # int64
-        self.time_weights = load_array(folder / "time_weights.npy") if dataset.has_weights else None  # float32
+
+    @cached_property
+    def user_offsets(self) -> np.ndarray:
+        """int64 [users + 1]"""
+        file = self._stored("user_offsets.npy")
+        if not file.has_checksum and not _are_lists(file.array(), self.items, *self._sizes):
+            raise file.damaged()
+        return file.array()
+
+    @cached_property
+    def items(self) -> np.ndarray:
+        """int32 [pairs]: each user's distinct items, ascending. The properties below give each such pair's state."""
+        return self._array("items")
+
+    @cached_property
+    def times(self) -> np.ndarray | None:
+        """int64: the liked rows that count towards each item's popularity, by `item_offsets` and then ascending."""
+        return self._array("times") if self._has_times else None
+
+    @cached_property
+    def time_weights(self) -> np.ndarray | None:
+        return self._array("time_weights") if self._has_weights else None
 
     @cached_property
     def user_counts(self) -> np.ndarray:
         """Each user's liked rows."""
-        return load_array(self._folder / "user_counts.npy").astype(np.int32)
+        return self._array("user_counts").astype(np.int32)
 
     @cached_property
     def item_offsets(self) -> np.ndarray:
-        if self._format == 1:
-            return load_array(self._folder / "item_offsets.npy")
-        offsets = offsets_of(load_array(self._folder / "item_counts.npy"))
+        file = self._stored("item_offsets.npy" if self._format == 1 else "item_counts.npy")
+        offsets = file.array() if self._format == 1 else offsets_of(file.array())
+        if not file.has_checksum and self.times is not None and not _are_offsets(offsets, len(self.times)):
+            raise file.damaged()
         offsets.flags.writeable = False
         return offsets
 
@@ -119,19 +137,36 @@ class SplitIndex:
     def by_pair(self, name: str) -> np.ndarray:
         """These are stored packed, and unpacked on first use."""
         if self._format == 1:
-            return load_array(self._folder / {"liked": "liked.npy", "rating": "ratings.npy"}[name])
+            return self._array({"liked": "liked", "rating": "ratings"}[name])
         if name not in self._unpacked:
-            batches = ParquetFile(self._folder / "pairs.parquet").batches([name])
+            batches = ParquetFile(self._stored("pairs.parquet")).batches([name])
             self._unpacked |= mapped(batches, {name: TYPES[name]}, len(self.items))
         return self._unpacked[name]
+
+    def _array(self, name: str) -> np.ndarray:
+        return self._stored(f"{name}.npy").array()
+
+
+def _are_offsets(offsets: np.ndarray, total: int) -> bool:
+    return offsets[0] == 0 and offsets[-1] == total and bool((offsets[1:] >= offsets[:-1]).all())
+
+
+def _are_lists(offsets: np.ndarray, items: np.ndarray, num_users: int, num_items: int) -> bool:
+    """What can be checked of an index from before there were checksums. It keeps the kernels within bounds."""
+    if len(offsets) != num_users + 1 or not _are_offsets(offsets, len(items)):
+        return False
+    falls = np.flatnonzero(items[1:] <= items[:-1]) + 1
+    is_known = not len(items) or 0 <= items.min() <= items.max() < num_items
+    return is_known and np.array_equal(offsets[offsets.searchsorted(falls)], falls)
 
 
 class Dataset:
     def __init__(self, location: files.Location) -> None:
         self.location = location
-        # On this node's disk, since it is memory-mapped.
-        self.path = files.local_folder(files.current(location), "dataset", self)
-        self.manifest = manifest = files.read_manifest(self.path, "dataset", FORMAT)
+        # Only training reads the shuffled rows, from a folder that it holds.
+        self.stored = files.Snapshot(location, "dataset", FORMAT, skipped="shuffled/")
+        self.path = self.stored.path
+        self.manifest = manifest = self.stored.manifest
         self.format: int = manifest["format"]
         self.fingerprint: str = manifest["fingerprint"]
         self.num_users: int = manifest["users"]
@@ -162,27 +197,27 @@ class Dataset:
 
     @cached_property
     def indexes(self) -> dict[str, SplitIndex]:
-        return {name: SplitIndex(self.path / "index" / name, self) for name in self.splits}
+        return {name: SplitIndex(self.stored.within(f"index/{name}"), self) for name in self.splits}
 
     @cached_property
-    def histories(self) -> Block:
+    def histories(self) -> dict[str, files.CheckedFile]:
         """The columns that `rows_by_user.py` describes, or none in a dataset from before they were stored."""
-        if not (folder := self.path / "histories").exists():
+        if "histories/offsets.npy" not in self.stored:
             return {}
         names = ["offsets", "item", "tag", *["time"] * self.has_times, *["weight"] * self.has_weights]
-        return {name: load_array(folder / f"{name}.npy") for name in names}
+        return {name: self.stored[f"histories/{name}.npy"] for name in names}
 
     @cached_property
     def catalog(self) -> Catalog | None:
-        return Catalog(self.path / "catalog") if self.manifest.get("catalog") else None
+        return Catalog(self.stored.within("catalog")) if self.manifest.get("catalog") else None
 
     @cached_property
     def catalog_before(self) -> Catalog | None:
         """Where an update brought a catalogue: its parent's, in this dataset's codes."""
-        return Catalog(self.path / "catalog_before") if (self.path / "catalog_before").exists() else None
+        return Catalog(self.stored.within("catalog_before")) if "catalog_before/catalog.json" in self.stored else None
 
     def ids(self, side: Side) -> pa.Array:
-        return pq.ParquetFile(self.path / f"{side}s.parquet").read().column("id").combine_chunks()
+        return pq.ParquetFile(self.stored[f"{side}s.parquet"].checked()).read().column("id").combine_chunks()
 
     def keys(self, side: Side) -> np.ndarray | None:
         """A uint32 hash of each id. Unlike a code it does not depend on the other ids.
@@ -192,7 +227,7 @@ class Dataset:
         return None if self.format == 1 or not self.is_everyday else self.id_hashes(side)
 
     def id_hashes(self, side: Side) -> np.ndarray:
-        return load_array(self.path / "index" / f"{side}_keys.npy")
+        return self.stored[f"index/{side}_keys.npy"].array()
 
     def known_before(self, split: str) -> Sequence[str]:
         return known_before(self.split_rule, self.splits, split)
@@ -205,7 +240,7 @@ class Dataset:
         chosen = [split if split in splits else "" for split in self.splits]
         to_merge = self.has_times and len(self.parts) > 1
         names = list(dict.fromkeys([*columns, *["time"] * to_merge]))
-        sources = [part.rows(self.path, chosen, names, clipped=not as_logged) for part in self.parts]
+        sources = [part.rows(self.stored, chosen, names, clipped=not as_logged) for part in self.parts]
         for batch in in_time_order(sources) if to_merge else itertools.chain(*sources):
             if "weight" in batch and not as_logged:
                 batch["weight"] = scaled_weights(batch["weight"], self.manifest["weights"])

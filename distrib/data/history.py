@@ -47,8 +47,6 @@ class History:
         self.start_time = min((span[0] for span in spans), default=0)
         self.end_time = max((span[1] for span in spans), default=0)
         self.sharing = ALONE
-        # Mapped now, they outlast the dataset's replacement as the indexes do.
-        self._stored = dataset.histories
         self._by_user: UserHistories | None = None
 
     @contextmanager
@@ -165,7 +163,7 @@ class History:
             return work(rows_by_user.liked(self.dataset, self.splits, codes, with_times))
 
         # An older dataset is sorted here, and not by every thread.
-        rows_by_user.columns_of(self.dataset)
+        rows_by_user.columns_of(self.dataset, np.arange(0))
         return on_cores(of, ranges_of(self.user_counts[users]))
 
     def seen_own(self, users: np.ndarray, items: np.ndarray, flagged: bool = False) -> np.ndarray:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from distrib.data.batches import Block, joined, size, take
 from distrib.errors import UserError
+from distrib.files import CheckedFile, Snapshot
 from distrib.resources import Spares, on_cores
 
 TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "hit": "bool", "seen": "bool"}
@@ -24,14 +25,12 @@ TIME_UNIT = b"time_unit"
 class ParquetFile:
     """Reads a row group at a time, for any thread; pyarrow's dataset scanner would read ahead without bound."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: CheckedFile | Path) -> None:
+        self._file = file = CheckedFile(file) if isinstance(file, Path) else file
         try:
-            # It stays open, so a reader that comes later reads the same file, whatever is at the path by then.
-            source = pa.OSFile(str(path))
-            self._metadata = metadata = pq.read_metadata(source)
-        except (pa.ArrowInvalid, FileNotFoundError) as error:
-            raise UserError(f"{path} is damaged; prepare the dataset again") from error
+            self._metadata = metadata = pq.read_metadata(source := file.checked_footer())
+        except (pa.ArrowInvalid, OSError) as error:
+            raise file.damaged() from error
         self._readers = Spares(
             lambda: pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
         )
@@ -44,7 +43,7 @@ class ParquetFile:
             with self._readers.lent() as reader:
                 table = reader.read_row_group(group, names, use_threads=False)
         except (pa.ArrowInvalid, OSError) as error:
-            raise UserError(f"cannot read {self._path}: {error}") from error
+            raise UserError(f"cannot read {self._file.path}: {error}") from error
         batch = {name: table.column(name).to_numpy() for name in names}
         if "time" in batch and self._time_unit > 1:
             batch["time"] = batch["time"] * self._time_unit
@@ -76,19 +75,28 @@ class Part:
     splits: list[str]  # the dataset's splits that hold those rows now
     time_spans: list[list[int] | None] = field(default_factory=list)
 
-    def moved_codes(self, root: Path, side: str) -> np.ndarray | None:
+    def moved_codes(self, root: Snapshot | Path, side: str) -> np.ndarray | None:
         """Ids without a liked row are coded last, so they move as others come: [first code, today's codes from it]."""
-        path = root / self.folder / f"{side}_codes.npy"
-        return np.load(path) if path.exists() else None
+        name = f"{self.folder}/{side}_codes.npy"
+        return root[name].array() if isinstance(root, Snapshot) and name in root else None
 
     def rows(
-        self, root: Path, splits: Sequence[str], names: Sequence[str], clipped: bool = False, since: int | None = None
+        self,
+        root: Snapshot | Path,
+        splits: Sequence[str],
+        names: Sequence[str],
+        clipped: bool = False,
+        since: int | None = None,
     ) -> Iterator[Block]:
-        """In time order. `split` is a row's place in `splits`; `since` only spares reading some earlier rows."""
+        """In time order. `split` is a row's place in `splits`; `since` only spares reading some earlier rows.
+
+        `root` is a path while the part is being written.
+        """
         places = np.array([splits.index(split) if split in splits else -1 for split in self.splits], np.int8)
         if places.max() < 0:
             return
-        file, wanted = ParquetFile(root / self.folder / "rows.parquet"), np.flatnonzero(places >= 0)
+        name = f"{self.folder}/rows.parquet"
+        file, wanted = ParquetFile(root / name if isinstance(root, Path) else root[name]), np.flatnonzero(places >= 0)
         groups = set(file.groups_within("split", wanted[0], wanted[-1]))
         groups &= groups if since is None else set(file.groups_within("time", since, 2**63))
         moved = {side: self.moved_codes(root, side) for side in ("user", "item") if side in names}

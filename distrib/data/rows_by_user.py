@@ -11,11 +11,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from distrib import files
 from distrib.data.batches import Block, Piles, even_edges, mapped, offsets_of, order_by, take
 from distrib.data.dataset import NANOSECONDS, Dataset
 from distrib.data.user_histories import UserHistories
-from distrib.errors import UserError
 
 TYPES = {"item": "int32", "tag": "uint8", "time": "int64", "weight": "float32"}
 _NO_WEIGHTS = np.frombuffer(b"", np.float32)
@@ -23,10 +21,17 @@ _NO_WEIGHTS = np.frombuffer(b"", np.float32)
 _sorted: WeakKeyDictionary[Dataset, Block] = WeakKeyDictionary()
 
 
-def columns_of(dataset: Dataset) -> Block:
-    """With each user's `offsets`. A dataset from before they were stored is sorted on first use."""
-    if dataset.histories:
-        return dataset.histories
+def columns_of(dataset: Dataset, users: np.ndarray | None = None) -> Block:
+    """With each user's `offsets`. Given `users`, only their rows are checked, and may be read.
+
+    A dataset from before they were stored is sorted on first use.
+    """
+    if stored := dataset.histories:
+        if users is None or all(file.is_checked for file in stored.values()):
+            return {name: file.array() for name, file in stored.items()}
+        offsets = stored["offsets"].covering(users, users + 2)
+        rows = offsets[users], offsets[users + 1]
+        return {name: offsets if name == "offsets" else file.covering(*rows) for name, file in stored.items()}
     if dataset not in _sorted:
         _sorted[dataset] = _sort(dataset)
     return _sorted[dataset]
@@ -52,8 +57,9 @@ def liked(dataset: Dataset, splits: tuple[str, ...], users: np.ndarray, with_tim
     # `prepare` has no other need of numba, which is slow to load.
     from distrib.kernels.cpu.histories import standing_likes
 
-    stored = columns_of(dataset)
-    known, weights = (users >= 0) & (users < dataset.num_users), stored.get("weight", _NO_WEIGHTS)
+    known = (users >= 0) & (users < dataset.num_users)
+    stored = columns_of(dataset, users * known)
+    weights = stored.get("weight", _NO_WEIGHTS)
     starts, stops = stored["offsets"][users * known], stored["offsets"][(users + 1) * known]
     # Inside one split of a prepared log a pair has one row.
     pairs_recur = dataset.is_walked and not dataset.repeats and (len(splits) > 1 or "new" in dataset.splits)
@@ -84,9 +90,6 @@ def _sort(dataset: Dataset) -> Block:
 
     with Piles(even_edges(np.diff(sum(index.user_offsets for index in dataset.indexes.values())))) as piles:
         for rows in dataset.rows(dataset.splits, names):
-            # A loaded run reads its rows only when first asked. The kernels must not get another dataset's codes.
-            if files.read_json(dataset.path / "manifest.json")["fingerprint"] != dataset.fingerprint:
-                raise UserError(f"{dataset.path} has been replaced since it was opened; open it again")
             piles.add(rows, rows["user"])
         columns = mapped(counted(piles), {name: TYPES[name] for name in ("item", "tag", *optional)}, piles.num_rows)
     return columns | {"offsets": offsets_of(counts)}

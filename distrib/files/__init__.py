@@ -19,6 +19,7 @@ from distrib.files.output import Output, copy_output, current, remove_output, st
 from distrib.files.paths import (
     Location,
     S3Path,
+    bytes_below,
     children,
     filesystem_of,
     is_within,
@@ -35,6 +36,7 @@ __all__ = [
     "Output",
     "S3Path",
     "Snapshot",
+    "bytes_below",
     "check_parts",
     "children",
     "confirm_lease",

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +95,10 @@ def flush_tree(root: Location) -> None:
 
 
 def side_by_side(work: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
-    """For work that waits on a disk or on the network."""
-    threads = ThreadPoolExecutor(_THREADS, "files")
+    """For work that waits on a disk or on the network. It sees the caller's context variables."""
+    threads, context = ThreadPoolExecutor(_THREADS, "files"), copy_context()
     try:
-        return list(threads.map(work, values))
+        return list(threads.map(lambda value: context.copy().run(work, value), values))
     finally:
         threads.shutdown(cancel_futures=True)
 

@@ -181,6 +181,12 @@ def size_of(file: Location) -> int | None:
     return info_of(file).size
 
 
+def bytes_below(folder: Location) -> int:
+    filesystem, path = filesystem_of(folder)
+    found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
+    return sum(entry.size or 0 for entry in found)
+
+
 def children(folder: Location) -> list[Location]:
     try:
         return list(folder.iterdir())

@@ -69,15 +69,15 @@ def steadily(folder: Location, read: Callable[[], Result]) -> Result:
 class CheckedFile:
     """An open file. A block of it is compared with its checksum once, before it is first handed out."""
 
-    def __init__(self, path: Path, expected: str | None) -> None:
-        self.path, self._expected = path, expected
+    def __init__(self, path: Path, expected: str | None = None) -> None:
+        self.path, self._expected, self.has_checksum = path, expected, expected is not None
         # Parquet is decoded into other memory, so a map of it would only swell the process.
         is_streamed = path.suffix == ".parquet" and not _is_private.get()
         self._file = pa.OSFile(str(path)) if is_streamed else pa.BufferReader(contents_of(path))
         self._contents = None if is_streamed else self._file.read_buffer()
         self._size = self._file.size()
         self._is_unchecked = np.full(-(-self._size // BLOCK_BYTES), expected is not None)
-        self._is_checked = expected is None
+        self.is_checked = expected is None
         self._array: np.ndarray | None = None
         self._offset = 0
         if _is_private.get():
@@ -85,7 +85,7 @@ class CheckedFile:
 
     def checked(self) -> pa.NativeFile:
         """For `read_at`, and for Parquet readers, which threads and forked processes can share."""
-        if not self._is_checked:
+        if not self.is_checked:
             self._check(np.arange(len(self._is_unchecked)))
         return self._file
 
@@ -104,10 +104,14 @@ class CheckedFile:
     def covering(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """The same array, of which only the rows [starts, stops) are checked, and so may be read."""
         array = self._unchecked_array()
-        if not self._is_checked and len(array):
-            firsts, lasts = (
-                (self._offset + rows.astype(np.int64) * array.strides[0]) // BLOCK_BYTES for rows in (starts, stops)
-            )
+        if self.is_checked or not len(starts):
+            return array
+        first, step = self._offset, array.strides[0]
+        if len(starts) == 1:
+            # One user's request, in microseconds.
+            self._check_bytes(first + int(starts[0]) * step, first + int(stops[0]) * step)
+        else:
+            firsts, lasts = ((first + rows.astype(np.int64) * step) // BLOCK_BYTES for rows in (starts, stops))
             count = len(self._is_unchecked)
             begun, ended = (np.bincount(each, minlength=count)[:count] for each in (firsts, lasts + 1))
             self._check(np.flatnonzero((begun - ended).cumsum()))
@@ -131,7 +135,9 @@ class CheckedFile:
         return _damaged(self.path, "damaged")
 
     def _check_bytes(self, start: int, stop: int) -> None:
-        self._check(np.arange(max(0, start) // BLOCK_BYTES, -(-min(stop, self._size) // BLOCK_BYTES)))
+        first, last = max(0, start) // BLOCK_BYTES, -(-min(stop, self._size) // BLOCK_BYTES)
+        if self._is_unchecked[first:last].any():
+            self._check(np.arange(first, last))
 
     def _check(self, blocks: np.ndarray) -> None:
         if self._expected is None:
@@ -145,7 +151,7 @@ class CheckedFile:
             if not checksums.matches(self._expected, block, content):
                 raise self.damaged()
             self._is_unchecked[block] = False
-        self._is_checked = not self._is_unchecked.any()
+        self.is_checked = not self._is_unchecked.any()
 
 
 class Snapshot:
@@ -169,6 +175,9 @@ class Snapshot:
         if (file := self._files.get(name := os.path.normpath(name))) is None:
             raise _damaged(self.path / name, "missing")
         return file
+
+    def within(self, folder: str) -> Callable[[str], CheckedFile]:
+        return lambda name: self[f"{folder}/{name}"]
 
     def _open(self, location: Location, kind: str, newest_format: int, skipped: str | None) -> None:
         self.path = local_folder(current(location), kind, self)

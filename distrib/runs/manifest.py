@@ -1,6 +1,7 @@
 """A run's manifest.json, and its one reader."""
 
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -54,6 +55,9 @@ class Manifest:
             return cls(**stored, models=models)
         except (TypeError, AttributeError, KeyError) as error:
             raise UserError(f"{folder / 'manifest.json'} is damaged: {error}") from error
+
+    def as_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
 
     def write(self, folder: files.Location) -> None:
         files.write_json(folder / "manifest.json", {"popshift": "run", **dataclasses.asdict(self)})

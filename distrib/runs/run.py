@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,10 +28,15 @@ from distrib.models.table import shapes_of
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
 from distrib.ranking.scorer import Scorer
+from distrib.resources import free_host_bytes
 from distrib.runs.manifest import FORMAT, Buffers, Manifest, Role, StoredModel
 from distrib.runs.migrate import AveragedWeights
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
+
+Result = TypeVar("Result")
+
+_MOST_BYTES_COPIED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -149,7 +154,11 @@ class Run:
 
     def scorer(self, role: Role, world: World) -> Scorer:
         half_life = self.manifest.half_life if role == "served" else self.manifest.scored_half_life
-        return open_scorer(self.model(role), self.trained(role), world, half_life)
+        scorer = open_scorer(self.model(role), self.trained(role), world, half_life)
+        # Another run's weights can have the same name and shapes.
+        if world.on_first(lambda: Manifest.read(self.path).as_json() != self.manifest.as_json()):
+            raise UserError(f"{self.path} was replaced while it was being read; run the command again")
+        return scorer
 
     def update_manifest(self, **changes: Any) -> None:
         self.manifest = dataclasses.replace(self.manifest, **changes)
@@ -178,6 +187,23 @@ class Run:
         )
         for stale in set(files.children(folder)) - {folder / checkpoint.name for checkpoint in checkpoints}:
             files.remove_output(stale, "checkpoint")
+
+
+def loaded(folder: Location, use: Callable[[Run], Result]) -> Result:
+    """What `use` opens of the finished run stays whole for as long as it lives, whatever happens to the folder.
+
+    A large run is mapped and not copied, so that a server's workers share it. Only writing into its files changes it.
+    """
+
+    def load() -> Result:
+        run = Run.finished(folder)
+        size = sum(
+            map(files.bytes_below, (run.path / "dataset", run.path / "models" / run.manifest.models["served"].name))
+        )
+        with files.private_copies(size <= min(_MOST_BYTES_COPIED, free_host_bytes(1) // 4)):
+            return use(run)
+
+    return files.steadily(folder, load)
 
 
 def open_run(folder: Location, world: World) -> Run:

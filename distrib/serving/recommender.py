@@ -18,7 +18,7 @@ from distrib.options import build
 from distrib.parallel.world import World, choose_device
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.topk import ItemIndex
-from distrib.runs.run import Run
+from distrib.runs.run import loaded
 from distrib.serving.id_finder import IdFinder
 from distrib.serving.new_rows import history_of
 from distrib.serving.options import RankingOptions
@@ -47,10 +47,10 @@ class Recommender:
     def __init__(self, run: str | os.PathLike[str] | files.S3Path, device: str = "cpu") -> None:
         device = build(RankingOptions, {"device": device}).device
         self.path = files.location_of(run)
-        finished = Run.finished(self.path)
-        self.method: str = finished.options.method.name
-        self.metrics: dict[str, Any] = finished.metrics
-        self._served = Served(finished, World(choose_device(device)))
+        self._served, self.metrics = loaded(
+            self.path, lambda own: (Served(own, World(choose_device(device))), own.metrics)
+        )
+        self.method: str = self._served.run.options.method.name
         self.modes: tuple[str, ...] = self._served.scorer.method.modes
         self._users = IdFinder(self._served.user_ids)
         self._find_item = lru_cache(_ITEMS_KEPT)(IdFinder(self._served.item_ids).find)

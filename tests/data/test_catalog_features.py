@@ -15,6 +15,7 @@ from distrib.data.catalog.catalog import ALWAYS, Catalog
 from distrib.data.database import open_database
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
+from distrib.files import CheckedFile
 
 DAY = 86_400
 LOGGED = pa.array([3, 1, 2, 0, 500])
@@ -54,7 +55,7 @@ def built(tmp_path_factory):
         options = SplitOptions(catalog=None if content is None else str(write(folder / "items", content)))
         with open_database(folder) as database:
             ids, entry = build_catalog(database, folder / "out", options, item_ids, 4, known_by, "item_id", earlier)
-        return ids, entry, Catalog(folder / "out")
+        return ids, entry, Catalog(lambda name: CheckedFile(folder / "out" / name))
 
     return build
 
@@ -65,7 +66,7 @@ def whole(built):
 
 
 def tokens_of(catalog, code):
-    vocabulary = pq.read_table(catalog.path / "vocabulary.parquet").to_pylist()
+    vocabulary = pq.read_table(catalog.path_of("vocabulary.parquet")).to_pylist()
     ids = catalog.features[code][catalog.feature_weights[code] > 0]
     return {(vocabulary[id]["field"], vocabulary[id]["token"]) for id in ids}
 

@@ -2,7 +2,6 @@
 
 import shutil
 from collections import defaultdict
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from log_files import SECOND, from_text, write
 from support import all_histories, popshift
 
 import distrib
+from distrib import files
 from distrib.data import batches
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
@@ -142,31 +142,36 @@ def test_a_history_takes_no_like_dislike_or_weight_from_a_later_split(tmp_path):
     assert found(["train"]) == ([0, 4, 0], [1, 2, 3, 4], [2, 1, 1, 1])
 
 
+def drop_histories(path):
+    """As in a dataset from before they were stored."""
+    shutil.rmtree(path / "histories")
+    files.record_files(path)
+
+
 @pytest.mark.parametrize("is_stored", [True, False])
 def test_histories_are_not_read_from_a_dataset_that_took_the_place_of_their_own(is_stored, tmp_path):
     path = built(tmp_path / "old", shop_log(users=5, items=5, rows=50)).path
     expected = all_histories(History(Dataset(path), ["train"])).items.tolist()
     if not is_stored:
-        shutil.rmtree(path / "histories")
+        drop_histories(path)
     history = History(Dataset(path), ["train"])
     other = built(tmp_path / "new", shop_log(users=30, items=20, rows=600))
     shutil.rmtree(path)
     other.path.rename(path)
-    with nullcontext() if is_stored else pytest.raises(UserError, match="has been replaced"):
-        assert all_histories(history).items.tolist() == expected
+    assert all_histories(history).items.tolist() == expected
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
 def test_late_rows_and_finer_times_take_their_places_in_the_histories(is_stored, tmp_path, monkeypatch):
     monkeypatch.setattr(histories, "_MERGED_AT_ONCE", 100)
     path = built(tmp_path, rated_log(0, 0, 50, 400, 60), repeats=True).path
-    assert Dataset(path).histories["time"].dtype == np.uint32
+    assert Dataset(path).histories["time"].array().dtype == np.uint32
     if not is_stored:
-        shutil.rmtree(path / "histories")
+        drop_histories(path)
     assert_whole(Dataset(path))
     late = rated_log(1, 40, 12, 100, 80)
     dataset = extended(Dataset(path), tmp_path, late | {"timestamp": late["timestamp"] + 0.5}).dataset
-    assert (dataset.histories["time"] % SECOND).any()
+    assert (dataset.histories["time"].array() % SECOND).any()
     assert_whole(dataset)
 
 

@@ -153,7 +153,7 @@ def _find_unchanged(database: Database, earlier: Catalog | None) -> None:
 
 
 def _table_of(database: Database, catalog: Catalog) -> str:
-    return f"read_parquet({database.path(catalog.path / 'table.parquet')}, hive_partitioning = false)"
+    return f"read_parquet({database.path(catalog.path_of('table.parquet'))}, hive_partitioning = false)"
 
 
 def _write_arrays(

@@ -6,7 +6,8 @@ vocabulary.parquet     each feature's `id`, `field` (its column), `token` and `r
 present.npy, listed.npy, features.npy, feature_weights.npy, vectors.npy       see `Catalog`
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,9 @@ _MOST_MILLISECONDS = 20_000
 
 
 class Catalog:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.schema: dict[str, Any] = files.read_json(path / "catalog.json")
+    def __init__(self, stored: Callable[[str], files.CheckedFile]) -> None:
+        self._stored, schema = stored, stored("catalog.json").checked()
+        self.schema: dict[str, Any] = json.loads(schema.read_at(schema.size(), 0))
         # Fixed when the first dataset is built, with room for the features that updates bring.
         self.num_features: int = self.schema["num_features"]
         self.present = self._mapped("present")  # bool [items]
@@ -74,16 +75,21 @@ class Catalog:
         """Which items meet a condition on the catalogue's columns. An item that it lacks meets none."""
         return self.values(sql, "items_where", "BOOLEAN").fill_null(False).to_numpy()
 
+    def path_of(self, name: str) -> Path:
+        """For DuckDB, which opens a file itself."""
+        self._stored(name).checked()
+        return self._stored(name).path
+
     @cached_property
     def _columns(self) -> list[str]:
-        return [name for name in pq.read_schema(self.path / "table.parquet").names if name != ITEM_CODE]
+        return [name for name in pq.read_schema(self._stored("table.parquet").checked()).names if name != ITEM_CODE]
 
     @cached_property
     def _names(self) -> pa.ChunkedArray:
         return self._by_code(self._read([self.schema["name"]])).cast(pa.large_string())
 
     def _read(self, columns: list[str]) -> pa.Table:
-        return pq.ParquetFile(self.path / "table.parquet").read([*columns, ITEM_CODE])
+        return pq.ParquetFile(self._stored("table.parquet").checked()).read([*columns, ITEM_CODE])
 
     def _by_code(self, table: pa.Table) -> pa.ChunkedArray:
         rows = np.full(len(self.present), -1)
@@ -91,7 +97,4 @@ class Catalog:
         return table[0].take(pa.array(rows, mask=rows < 0))
 
     def _mapped(self, name: str) -> np.ndarray:
-        try:
-            return np.asarray(np.load(self.path / f"{name}.npy", mmap_mode="r"))
-        except (ValueError, EOFError) as error:
-            raise UserError(f"{self.path / name}.npy is damaged; prepare the dataset again") from error
+        return self._stored(f"{name}.npy").array()

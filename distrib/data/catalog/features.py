@@ -48,7 +48,7 @@ def write_features(
         "tokens",
         f"FROM ({' UNION ALL '.join(cells)}) WHERE token NOT IN ({blanks}) AND length(token) <= {MAX_TOKEN_CHARACTERS}",
     )
-    kept = earlier and database.path(earlier.path / "vocabulary.parquet")
+    kept = earlier and database.path(earlier.path_of("vocabulary.parquet"))
     database.replace("vocabulary", f"FROM read_parquet({kept}, hive_partitioning = false)" if kept else NO_VOCABULARY)
     used, known = database.row(f"SELECT (SELECT count(*) FROM vocabulary), count(*) FILTER ({is_known}) FROM entries")
     database.run(

@@ -36,21 +36,23 @@ class Known:
             return self._drop_whole_parts()
         since = min((int(rows["time"].min()) for rows in self._piles), default=2**63) if dataset.has_times else None
         rows = (
-            rows for part in dataset.parts for rows in part.rows(dataset.path, dataset.splits, self._names, since=since)
+            rows
+            for part in dataset.parts
+            for rows in part.rows(dataset.stored, dataset.splits, self._names, since=since)
         )
         with self._beside(rows) as old:
             return self._drop(old, _is_same_row if dataset.repeats else self._is_no_news)
 
     def _drop_whole_parts(self) -> int:
         """Without times one repeat looks like another, so only a log that was added before, whole, can be told."""
-        path, left, dropped = self._dataset.path, self._piles.num_rows, 0
+        root, left, dropped = self._dataset.stored, self._piles.num_rows, 0
         for stored in self._dataset.parts:
             part = dataclasses.replace(stored, splits=stored.written_as)
             # A part for which every row was written again still tells that night's rows apart.
             for splits in [part.splits, *[["new"]] * ("new" in part.splits[1:])]:
-                count = sum(map(size, part.rows(path, splits, ["split"])))
+                count = sum(map(size, part.rows(root, splits, ["split"])))
                 if 0 < count <= left and (dropped or count >= min(left, _FEWEST_TO_RECOGNISE)):
-                    with self._beside(part.rows(path, splits, self._names)) as old:
+                    with self._beside(part.rows(root, splits, self._names)) as old:
                         if sum(int(_covered(rows, old, _is_same_repeat).sum()) for rows in self._piles) == count:
                             left, dropped = left - count, dropped + self._drop(old, _is_same_repeat)
                             break

@@ -99,7 +99,7 @@ class Parent:
             rows = in_time_order([old, new]) if dataset.has_times else itertools.chain(old, new)
             return assembly.write_part(contents.splits, rows)
         for part in dataset.parts:
-            if ParquetFile(dataset.path / part.folder / "rows.parquet").sizes:
+            if ParquetFile(dataset.stored[f"{part.folder}/rows.parquet"]).sizes:
                 assembly.parts.append(self._linked(part, folder, f"parts/{len(assembly.parts)}", codes))
         for name, splits in self._groups.items():
             indexes = [dataset.indexes[split] for split in splits]
@@ -116,7 +116,7 @@ class Parent:
         files.copy_files(root / part.folder, folder / name, names)
         for side in SIDES:
             today = codes[side][: self.logged[side]]
-            moved = part.moved_codes(root, side)
+            moved = part.moved_codes(self._dataset.stored, side)
             if moved is None:
                 # Of the part's own codes, those past the last liked id are the only ones that can ever move.
                 first = self._num_liked(side)
