@@ -1,7 +1,7 @@
 """What the benchmarks share: quiet runs of the real commands, and other tools' vectors under our evaluation."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ def trained(dataset: Dataset, out: Path, settings: dict[str, Any]) -> Run:
 
 
 class _Vectors:
+    reads_alone: ClassVar[bool] = True
+
     def __init__(self, path: Path) -> None:
         with np.load(path) as stored:
             self.tables = {"user": stored["users"], "item": stored["items"]}
@@ -45,6 +47,8 @@ class _Vectors:
 
     def whole(self, table: str) -> None:
         return None
+
+    on_device = whole
 
 
 def ranker_of(vectors: Path, history: History, half_life: float | None = None) -> Ranker:

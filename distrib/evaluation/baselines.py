@@ -54,6 +54,7 @@ class Baselines:
         if "valid" not in history.dataset.splits or not history.span_seconds:
             return default
         truth = Truth(history.dataset, "valid")
+        truth.survey(world)
         return default._chosen(history, truth, world, is_first=True) if len(truth.users()) else default
 
     @classmethod
@@ -67,6 +68,7 @@ class Baselines:
     def after(self, truth: Truth, world: World) -> "Baselines":
         """For the period that follows this one."""
         dataset = truth.dataset
+        truth.survey(world)
         if not (dataset.is_walked and dataset.has_times and len(truth.users()) >= _FEWEST_USERS):
             return self
         return self._chosen(History(dataset, truth.learnt), truth, world, is_first=False)

@@ -70,6 +70,7 @@ def score_split(ranker: ListSource, truth: Truth, ks: Sequence[int], limit: int 
 
 def score_users(ranker: ListSource, truth: Truth, ks: Sequence[int], limit: int | None = None) -> Scored:
     """Past `limit` users, it covers a sample."""
+    truth.survey(ranker.world)
     users, world, history = truth.users(limit), ranker.world, ranker.history
     notes: dict[str, Any] = {"dropped_repeats": truth.dropped_repeats}
     if history.splits != truth.learnt:

@@ -3,14 +3,19 @@
 import copy
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.data.sharing import ALONE, Sharing
 from distrib.kernels import randomness
+from distrib.parallel.world import World
 
 _USERS_AT_ONCE = 100_000
+
+_surveys: WeakKeyDictionary[Dataset, dict[str, "_Survey"]] = WeakKeyDictionary()
 
 
 class Pairs(NamedTuple):
@@ -67,18 +72,28 @@ class Truth:
     def dropped_repeats(self) -> int:
         return 0 if self.dataset.repeats else int(np.count_nonzero(self._survey.repeated & self._index.hits))
 
+    def survey(self, world: World) -> None:
+        """Divides the pass over the split that a rank would otherwise make alone. All ranks call it together."""
+        known = _surveys.setdefault(self.dataset, {})
+        if not all(world.gather(self.split in known)):
+            known[self.split] = self._surveyed(world.node)
+
     @cached_property
     def _survey(self) -> "_Survey":
+        known = _surveys.setdefault(self.dataset, {})
+        return known.get(self.split) or known.setdefault(self.split, self._surveyed(ALONE))
+
+    def _surveyed(self, sharing: Sharing) -> "_Survey":
         index, before = self._index, History(self.dataset, self.dataset.known_before(self.split))
-        present = np.flatnonzero(np.diff(index.user_offsets))
-        found, repeated = [], np.zeros(len(index.items), bool)
+        own = sharing.span(lengths := np.diff(index.user_offsets))
+        present, found, repeated = own.start + np.flatnonzero(lengths[own]), [], []
         for users in np.array_split(present, len(present) // _USERS_AT_ONCE + 1):
             rows, places = index.pairs_of(users)
             items = index.items[places].astype(np.int64)
-            repeated[places] = before.seen_own(users[rows], items[:, None], flagged=True)[:, 0]
-            wanted = index.hits[places] & (self.dataset.repeats | ~repeated[places])
+            repeated.append(before.seen_own(users[rows], items[:, None], flagged=True)[:, 0])
+            wanted = index.hits[places] & (self.dataset.repeats | ~repeated[-1])
             found.append(users[np.bincount(rows[wanted], minlength=len(users)) > 0])
-        return _Survey(np.concatenate(found), repeated)
+        return _Survey(*(sharing.joined(np.concatenate(parts)) for parts in (found, repeated)))
 
 
 class _Survey(NamedTuple):

@@ -20,7 +20,7 @@ from distrib.parallel.world import World
 
 
 class ReplicatedTables(Tables):
-    is_capturable = True
+    is_capturable = reads_alone = True
 
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         super().__init__(specs, world)

@@ -17,11 +17,17 @@ _FLOATS_AT_ONCE = 1 << 21
 
 
 class Readable(Protocol):
+    # Whether `read` needs no other rank.
+    reads_alone: ClassVar[bool]
+
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         """Those rows, on the device. All ranks call it together, each with its own rows."""
 
     def whole(self, table: str) -> np.ndarray | None:
         """All rows, read-only, if every rank has them in one piece on the host, and `read` needs no other rank."""
+
+    def on_device(self, table: str) -> Tensor | None:
+        """All rows, if this rank has room for them on its device."""
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Tables(ABC):
     shards: dict[str, Shard]
     # Whether a CUDA graph can hold `lookup` and `apply_gradients`.
     is_capturable: ClassVar[bool] = False
+    reads_alone: ClassVar[bool] = False
     # Whether it gains from `look_ahead`. It is then not capturable.
     looks_ahead: bool = False
 
@@ -86,6 +93,10 @@ class Tables(ABC):
     def whole(self, table: str) -> np.ndarray | None:
         """See `Readable`."""
         return None
+
+    def on_device(self, table: str) -> Tensor | None:
+        """See `Readable`."""
+        return self.shards[table].weights if self.reads_alone else None
 
     def initialise(self, seed: int) -> None:
         for name, shard in self.shards.items():

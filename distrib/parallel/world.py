@@ -82,6 +82,13 @@ class World:
             dist.all_gather_object(values, value, group=self._host)
         return values
 
+    def gather_on_first(self, value: Result) -> list[Result]:
+        """Every rank's value on the first, and none on the others."""
+        values = [value] * self.size if self.is_first else None
+        if self.size > 1:
+            dist.gather_object(value, values, 0, self._host)
+        return values or []
+
     def gather_padded(self, tensor: Tensor, longest: int) -> Tensor:
         """[ranks, longest] from each rank's flat tensor."""
         padded = torch.nn.functional.pad(tensor, (0, longest - len(tensor)))

@@ -1,4 +1,8 @@
-"""The one top-k, for evaluation and serving alike: each rank scores its own items, and the lists merge."""
+"""The one top-k, for evaluation and serving alike.
+
+Each rank ranks its own users. Only where the items are too many for one does each score its own items for all users,
+and then the lists merge.
+"""
 
 import copy
 import dataclasses
@@ -12,6 +16,7 @@ from torch import Tensor
 
 from distrib.data.batches import best_first, offsets_of, spread
 from distrib.data.history import History
+from distrib.data.sharing import ALONE
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
@@ -44,15 +49,16 @@ class FixedRanker:
 
     def __init__(self, history: History, world: World, items: np.ndarray, scores: np.ndarray) -> None:
         self.history, self.world = history, world
-        self._order = items[best_first(scores)]
-        self._places = places_of(self._order, history.dataset.num_items + 1)
+        self._items, self._own_scores = items, scores
+        self._sorted = items[:0], items[:0]
         # The extra place is for the −1 that pads a list.
         self._scores = np.full(history.dataset.num_items + 1, -np.inf)
         self._scores[items] = scores
 
     @classmethod
     def popular(cls, history: History, world: World, half_life: float | None) -> "FixedRanker":
-        return cls(history, world, np.arange(history.num_items), history.decayed_counts(half_life))
+        with history.divided(world.node):
+            return cls(history, world, np.arange(history.num_items), history.decayed_counts(half_life))
 
     def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
         return self.lists_for(self.world.share(users), k, masked)
@@ -60,22 +66,33 @@ class FixedRanker:
     def lists_for(
         self, users: np.ndarray, k: int, masked: Sequence[str], left_out: UserHistories | None = None
     ) -> Lists:
-        k, keys = min(k, len(self._order)), [np.empty(0, np.int64)]
+        k, keys = min(k, len(self._items)), [np.empty(0, np.int64)]
         masks = _masks(self.history, users, masked, left_out)
         reach = sum((np.diff(mask.offsets) for mask in masks), np.full(len(users), k))
+        order, place_of_item = self._first(int(reach.max(initial=1)))
         for mask in masks:
-            rows, places = np.repeat(np.arange(len(users)), np.diff(mask.offsets)), self._places[mask.items]
+            rows, places = np.repeat(np.arange(len(users)), np.diff(mask.offsets)), place_of_item[mask.items]
             keys.append(((rows << 32) | places)[(places >= 0) & (places < reach[rows])])
         rows, places = np.divmod(np.unique(np.concatenate(keys)), 1 << 32)
         # A masked item moves every place of the list from here on one further down the order.
         first = places - (np.arange(len(rows)) - rows.searchsorted(rows))
         moves = np.bincount((rows * k + first)[first < k], minlength=len(users) * k).reshape(-1, k).cumsum(1)
         places = np.arange(k) + moves
-        items = np.where(places < len(self._order), self._order.take(places, mode="clip"), -1)
+        items = np.where(places < len(order), order.take(places, mode="clip"), -1)
         return Lists(items, self._scores[items], ~_is_warm(users, self.history))
 
     def pair_scores(self, users: np.ndarray, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
         return self._scores[items]
+
+    def _first(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """At least that many of the best items in order, and each item's place among them. Few lists reach far."""
+        scores, found = self._own_scores, self._sorted
+        if len(found[0]) < min(count, len(scores)):
+            worst = max(len(scores) - 2 * count, 0)
+            chosen = np.flatnonzero(scores >= np.partition(scores, worst)[worst])
+            order = self._items[chosen[best_first(scores[chosen])]]
+            self._sorted = found = order, places_of(order, len(self._scores))
+        return found
 
 
 class Ranker:
@@ -87,8 +104,14 @@ class Ranker:
         if self.mode not in scorer.method.modes:
             raise UserError(f"mode={mode} is not one of this method's: {', '.join(scorer.method.modes)}")
         self.items = scorer.rankable if allowed is None else scorer.rankable[allowed[scorer.rankable]]
-        self.own_items = self.world.share(self.items)
-        self.item_index = scorer.item_index(self.own_items, self.mode) if scorer.model.specs else None
+        # The ranks among which the items are divided, and those that hold one copy of the same items.
+        self._holders = World(self.world.device) if scorer.divides_users else self.world
+        self._sharing = self.world.node if scorer.divides_users and self.world.device.type == "cpu" else ALONE
+        self.own_items = self._holders.share(self.items)
+        self.item_index = scorer.item_index(self.own_items, self.mode, self._sharing) if scorer.model.specs else None
+        if self.world.size > 1:
+            # All ranks count together, but later only some may need the fallback.
+            _ = self._recent_counts
         self.user_free_scores = scorer.user_free_scores(self.items, self.mode)
 
     def dialed(self, popularity: float) -> "Ranker":
@@ -98,7 +121,7 @@ class Ranker:
         moved = copy.copy(self)
         moved.__dict__.pop("fallback", None)
         shift = popularity * np.log1p(self._recent_counts)
-        item_index, own, free = self.item_index, self.world.share(shift), self.user_free_scores
+        item_index, own, free = self.item_index, self._holders.share(shift), self.user_free_scores
         if item_index.link == "identity":
             moved.item_index = dataclasses.replace(
                 item_index, bias=own + (0 if item_index.bias is None else item_index.bias)
@@ -127,7 +150,12 @@ class Ranker:
 
         `extra` has liked rows of theirs that come after the model's own.
         """
-        k, personal, world = min(k, len(self.items)), _is_warm(users, self.history), self.world
+        if self.world.size > self._holders.size:
+            if self.item_index is not None:
+                self.item_index.pack(self._sharing)
+            own = self.world.share(np.arange(len(users)))
+            users, extra, left_out = users[own], _take(extra, own), _take(left_out, own)
+        k, personal, world = min(k, len(self.items)), _is_warm(users, self.history), self._holders
         if extra is not None and self.item_index is not None:
             extra = _only(extra, self.scorer.is_rankable[extra.items])
             personal |= extra.offsets[1:] > extra.offsets[:-1]
@@ -149,13 +177,15 @@ class Ranker:
         warm = _is_warm(users, self.history)
         if self.item_index is None or not warm[rows].any():
             return scores
-        asking, rows_asking = np.unique(np.where(warm, users, users[warm][0])[rows], return_inverse=True)
-        vectors, terms = self.scorer.user_terms(asking, self.mode)
-        personal = warm[rows] & (scores > -np.inf)
-        columns, found = self.item_index.column_of_item[items], np.zeros(len(items))
-        if (own := personal & (columns >= 0)).any():
-            pairs = (torch.from_numpy(each[own]).to(vectors.device, torch.int64) for each in (rows_asking, columns))
-            found[own] = self.item_index.pair_scores(vectors, next(pairs), next(pairs), terms).cpu().numpy()
+        personal, found = warm[rows] & (scores > -np.inf), np.zeros(len(items))
+        asking = np.unique(rows[warm[rows]])
+        if len(asking := self.world.share(asking) if self.scorer.divides_users else asking):
+            vectors, terms = self.scorer.user_terms(users[asking], self.mode)
+            columns = self.item_index.column_of_item[items]
+            if (own := personal & (columns >= 0) & (rows >= asking[0]) & (rows <= asking[-1])).any():
+                places = asking.searchsorted(rows[own]), columns[own]
+                pairs = (torch.from_numpy(each).to(vectors.device, torch.int64) for each in places)
+                found[own] = self.item_index.pair_scores(vectors, next(pairs), next(pairs), terms).cpu().numpy()
         return np.where(personal, self.world.sum(found), scores)
 
     def _best(
@@ -168,7 +198,7 @@ class Ranker:
     ) -> tuple[Tensor, Tensor]:
         assert self.item_index is not None
         # Reads are collective, so ranks must cut alike, whatever their numbers of threads.
-        step = _USERS_FOR_A_THREAD * (torch.get_num_threads() if self.world.size == 1 else self.world.size)
+        step = _USERS_FOR_A_THREAD * (torch.get_num_threads() if self._holders.size == 1 else self._holders.size)
         if len(users) > step and self.world.device.type == "cpu":
             parts = np.split(np.arange(len(users)), range(step, len(users), step))
             found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
@@ -187,7 +217,7 @@ class Ranker:
 
     def _merge(self, columns: Tensor, scores: Tensor, warm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """On the host, the items and scores of this rank's share of the `warm` users."""
-        world, k = self.world, columns.shape[1]
+        world, k = self._holders, columns.shape[1]
         if world.size == 1:
             return self._item_of_column[columns.cpu().numpy()], scores.cpu().numpy()
         items = torch.from_numpy(self._item_of_column).to(columns.device)[columns]

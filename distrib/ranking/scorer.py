@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distrib import resources
+from distrib.data.sharing import ALONE, Sharing
 from distrib.data.user_histories import UserHistories
 from distrib.errors import Diverged
 from distrib.kernels.cpu.gather import distinct_ids
 from distrib.kernels.forms import use_numba
+from distrib.kernels.index import free_bytes
 from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
 from distrib.parallel.tables import Readable
@@ -22,18 +25,20 @@ from distrib.ranking.topk import ItemIndex
 
 Result = TypeVar("Result")
 
-_ITEMS_AT_ONCE = 65536
+_ITEMS_AT_ONCE = 16384
+# Of a GPU's or a node's memory, what the items' tables may take for ranking to hold them whole.
+ITEMS_SHARE = 0.125
 # Users × items. Below this the tensor form is done before the CPU's kernel has been compiled, or even loaded.
 FEWEST_SCANNED = 1 << 23
 NOT_FINITE = "the model holds a value that is not finite; train it again, with a lower method.rate if it diverged"
 
 
 class Scorer:
-    """All ranks call its functions together."""
+    """All ranks call its functions together. Where it `divides_users`, a rank may read rows and users by itself."""
 
     def __init__(self, model: Model, tables: Readable, world: World, half_life: float | None) -> None:
         self.model, self.method, self.history, self.world = model, model.method, model.history, world
-        self.half_life = half_life
+        self.half_life, self._tables = half_life, tables
         with torch.no_grad():
             self._sources = model.vector_sources(tables.read)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
@@ -41,6 +46,8 @@ class Scorer:
         plain = [name for name, source in self._sources.items() if self._is_compiled and is_plain(source)]
         self._whole = {name: tables.whole(name) for name in plain}
         self._fold_ins: dict[str, FoldIn] = {}
+        # Then every rank scores all the items for its own users. Otherwise it scores its own items for all users.
+        self.divides_users = world.size == 1 or all(world.gather(tables.reads_alone and self._items_fit()))
 
     @cached_property
     def rankable(self) -> np.ndarray:
@@ -52,13 +59,18 @@ class Scorer:
         """By item code. The extra place is for −1."""
         return places_of(self.rankable, self.history.dataset.num_items + 1) >= 0
 
+    def whole_on_device(self, table: str) -> Tensor | None:
+        """On a GPU, every node's vector, if they are a table's own rows and there is room for them."""
+        return self._tables.on_device(table) if is_plain(self._sources[table]) else None
+
     def read_at(self, table: str, nodes: np.ndarray) -> Tensor:
         return self._sources[table](nodes)
 
     @cached_property
     def recent_counts(self) -> np.ndarray:
         """`popular`'s score for each warm item."""
-        return self.history.decayed_counts(self.half_life)
+        with self.history.divided(self.world.node):
+            return self.history.decayed_counts(self.half_life)
 
     def user_vectors(self, users: np.ndarray, mode: str) -> Tensor:
         return self.user_terms(users, mode)[0]
@@ -91,23 +103,26 @@ class Scorer:
             raise Diverged(NOT_FINITE)
         return vectors, terms
 
-    def item_index(self, items: np.ndarray, mode: str) -> ItemIndex:
-        """Of this rank's own items."""
-        vectors, filled = torch.empty(0), 0
+    def item_index(self, items: np.ndarray, mode: str, sharing: Sharing = ALONE) -> ItemIndex:
+        """Of this rank's own items. Ranks that name the same ones may share the work and the vectors."""
+        own, vectors, filled = np.array_split(items, sharing.size)[sharing.rank], torch.empty(0), 0
 
         def fill(read: Read, chunk: np.ndarray) -> ItemTerms:
             # Joining the chunks afterwards would hold every vector twice.
             nonlocal vectors, filled
             terms = self.method.item_terms(read, chunk, mode)
             if not filled:
-                vectors = terms.vectors.new_empty((len(items), terms.vectors.shape[1]), dtype=torch.float32)
+                vectors = terms.vectors.new_empty((len(own), terms.vectors.shape[1]), dtype=torch.float32)
             start, filled = filled, filled + len(chunk)
             return terms._replace(vectors=vectors[start:filled].copy_(terms.vectors))
 
-        parts = self._in_chunks(items, fill)
+        parts = self._in_chunks(own, fill)
         scale, bias = _join([part.scale for part in parts]), _join([part.bias for part in parts])
         finite = math.isfinite(vectors.sum())
         self._require(finite and all(terms is None or np.isfinite(terms).all() for terms in (scale, bias)))
+        if sharing.size > 1:
+            vectors = torch.from_dlpack(sharing.joined(vectors.numpy()))
+            scale, bias = (None if terms is None else sharing.joined(terms) for terms in (scale, bias))
         columns = places_of(items, self.history.dataset.num_items)
         counts = self.history.item_counts.take(items, mode="clip")
         return ItemIndex(vectors, self.method.link(mode), scale, bias, columns, self._is_compiled, counts)
@@ -119,7 +134,7 @@ class Scorer:
         if scores is None:
             return None
         self._require(bool(np.isfinite(scores).all()))
-        return np.concatenate(self.world.gather(scores))
+        return self.world.joined(scores)
 
     def item_traits(self) -> dict[str, np.ndarray]:
         """The method's reported values, for every warm item."""
@@ -148,9 +163,17 @@ class Scorer:
 
     @torch.no_grad()
     def _in_chunks(self, items: np.ndarray, work: Callable[[Read, np.ndarray], Result]) -> list[Result]:
-        # Reads are collective, so every rank makes the same number.
-        num_chunks = math.ceil(len(self.rankable) / self.world.size / _ITEMS_AT_ONCE)
-        return [work(self._reader(chunk), chunk) for chunk in np.array_split(items, num_chunks)]
+        # Reads may be collective, so every rank makes the same number.
+        num_chunks = int(self.world.max(np.array([len(items)]))[0]) // _ITEMS_AT_ONCE + 1
+        with self.history.divided(self.world.node):
+            return [work(self._reader(chunk), chunk) for chunk in np.array_split(items, num_chunks)]
+
+    def _items_fit(self) -> bool:
+        width = sum(spec.dim for spec in self.model.specs if spec.side != "user" and not spec.frozen)
+        world, size = self.world, 4 * width * len(self.rankable)
+        if world.device.type == "cpu":
+            return size <= ITEMS_SHARE * resources.most_host_bytes(world.local_size) * world.node.size
+        return size <= ITEMS_SHARE * free_bytes(world.device)
 
     def _reader(self, nodes: np.ndarray) -> Read:
         return lambda table: self.read_at(table, nodes)

@@ -1,13 +1,14 @@
 """The exact best items of one rank's part of the catalogue, in bounded memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distrib.data.sharing import ALONE, Sharing
 from distrib.kernels.cpu import scan, team
 from distrib.kernels.index import free_bytes
 from distrib.models.scoring import Link, PairTerms
@@ -20,6 +21,8 @@ _SCANNED_USERS = 1024
 
 # The rows, columns and values of pair terms.
 Entries = tuple[Tensor, Tensor, Tensor]
+# For the CPU's kernel: the items, the link's number, and each item's place in the scan.
+Packed = tuple[scan.Arrays, int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,13 @@ class ItemIndex:
     column_of_item: np.ndarray  # int32, or −1
     compiled: bool = False  # scan with the CPU's kernel
     counts: np.ndarray | None = None  # [n]; the kernel is done sooner if it meets likely items first
+    _packed: list[Packed] = field(default_factory=list, init=False)
 
     def best(self, users: Tensor, k: int, terms: Sequence[PairTerms] = ()) -> tuple[Tensor, Tensor]:
         """Columns and float64 scores [users, k], sorted by (score, column) and padded with −1 and −inf."""
         count, dim = self.vectors.shape
-        if self.compiled and count:
-            return self._scan(users.numpy(), k, terms)
+        if packed := self.pack():
+            return self._scan(packed, users.numpy(), k, terms)
         columns = torch.full((len(users), k), -1, device=users.device)
         scores = torch.full_like(columns, -torch.inf, dtype=torch.float64)
         tile = self._tile
@@ -48,6 +52,15 @@ class ItemIndex:
             entries = self._entries([each.of_rows(rows) for each in terms])
             columns[rows, :count], scores[rows, :count] = self._best(users[rows], k, entries, k + MARGIN)
         return columns.masked_fill_(scores == -torch.inf, -1), scores
+
+    def pack(self, sharing: Sharing = ALONE) -> Packed | None:
+        """What the CPU's kernel scans. Ranks that hold the same items may share the work, before their first `best`."""
+        if self.compiled and len(self.vectors) and not self._packed:
+            counts = np.zeros(len(self.vectors)) if self.counts is None else self.counts
+            places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms, counts, sharing)
+            place_of_item = np.append(places, np.int32(-1))[np.append(self.column_of_item, -1)]
+            self._packed.append((packed, scan.LINKS.index(self.link), place_of_item))
+        return next(iter(self._packed), None)
 
     def pair_scores(self, users: Tensor, rows: Tensor, columns: Tensor, terms: Sequence[PairTerms] = ()) -> Tensor:
         """float64 scores of these (row of `users`, column) pairs."""
@@ -145,15 +158,9 @@ class ItemIndex:
         scale, bias = (terms.abs() for terms in self._terms[torch.float32])
         return (self.vectors.norm(dim=1) * scale).max(), (scale * (self.link != "identity") + bias).max()
 
-    @cached_property
-    def _packed(self) -> tuple[scan.Arrays, int, np.ndarray]:
-        counts = np.zeros(len(self.vectors)) if self.counts is None else self.counts
-        places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms, counts)
-        return packed, scan.LINKS.index(self.link), np.append(places, np.int32(-1))[np.append(self.column_of_item, -1)]
-
-    def _scan(self, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
+    def _scan(self, packed: Packed, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
         columns, scores = np.empty((len(users), k), np.int64), np.empty((len(users), k))
-        packed, cores = self._packed, team.size() if len(users) > 16 else 1
+        cores = team.size() if len(users) > 16 else 1
         step = max(1, min(_SCANNED_USERS, -(-len(users) // cores)))
 
         def scan_rows(rows: slice) -> None:

@@ -8,9 +8,11 @@ Nothing in it is code, and any number of ranks can read it. `share.py` writes a 
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, ClassVar, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from torch import Tensor
 from distrib import files
 from distrib.errors import Damaged, UserError
 from distrib.files import Location
+from distrib.kernels import index
 from distrib.models.table import shapes_of
 from distrib.parallel.tables import Tables
 from distrib.parallel.world import World
@@ -27,6 +30,7 @@ FORMAT = 1
 # By safetensors' names.
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BOOL": "bool", "U8": "uint8"}
 DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_ROWS_UPLOADED_FOR_ONE, _BYTES_AT_ONCE = 16, 16 << 20
 
 # Files that this process has written or checked, which it need not read again while they are unchanged.
 _intact: set[tuple[Any, ...]] = set()
@@ -79,11 +83,15 @@ class StoredWeights:
     From S3, a node fetches only the files that its ranks check or read.
     """
 
+    reads_alone: ClassVar[bool] = True
+
     def __init__(self, folder: Location, world: World) -> None:
         self.folder, self._device = folder, world.device
         self.manifest: CheckpointIndex = _on_all(world, lambda: read_manifest(folder) if world.is_first else None)[0]
         self.progress, self.shapes = self.manifest["progress"], self.manifest["tables"]
         self._mapped: dict[int, dict[str, np.ndarray]] = {}
+        self._uploaded: dict[str, Tensor | None] = {}
+        self._rows_read = Counter[str]()
         self._ranges = {name: _ranges(self.manifest, name) for name in self.shapes}
         places = np.arange(len(self.manifest["files"]))
         _on_all(world, lambda: files.side_by_side(self._part, world.share(places).tolist()))
@@ -93,7 +101,22 @@ class StoredWeights:
                 self._mapped[place] = _map(folder / self.manifest["files"][place]["name"])
 
     def read(self, table: str, rows: np.ndarray) -> Tensor:
+        self._rows_read[table] += len(rows)
+        # A few requests are not worth a whole table's upload.
+        is_busy = self._rows_read[table] * _ROWS_UPLOADED_FOR_ONE >= self.shapes[table][0]
+        if is_busy and self._device.type != "cpu" and (whole := self.on_device(table)) is not None:
+            return whole.index_select(0, index.upload(np.ascontiguousarray(rows), self._device))
         return torch.from_numpy(self.array(table, "weights", rows)).to(self._device)
+
+    def on_device(self, table: str) -> Tensor | None:
+        if table not in self._uploaded:
+            (count, width), self._uploaded[table] = self.shapes[table], None
+            with suppress(index.IndexTooLarge):
+                index.check_room(4 * count * width, self._device)
+                self._uploaded[table] = whole = torch.empty((count, width), device=self._device)
+                for rows in filter(len, np.array_split(np.arange(count), whole.nbytes // _BYTES_AT_ONCE + 1)):
+                    whole[rows[0] : rows[-1] + 1] = torch.from_numpy(self.array(table, "weights", rows))
+        return self._uploaded[table]
 
     def whole(self, table: str) -> np.ndarray | None:
         places = self._ranges[table][2]

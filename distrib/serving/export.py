@@ -78,15 +78,23 @@ class _Vectors:
             manifest["pairs"] = self._num_pairs
         return manifest
 
-    def users(self) -> Iterator[FileRows]:
-        count = self._ranker.history.num_users
-        for users in console.counted("Exporting", count, "user", ((len(each), each) for each in _chunks(count))):
-            vectors, terms = self._served.scorer.user_terms(users, self._ranker.mode)
-            padded = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
-            ids = self._served.user_ids.take(users)
-            yield "users", pa.table({"user_id": ids, "vector": _list_column(padded)})
-            if terms:
-                yield "pairs", self._pairs(ids, terms)
+    def users(self) -> Iterator[list[FileRows]]:
+        """The ranks take chunks in turn. Stored weights can be read by each alone."""
+        count, world = self._ranker.history.num_users, self._world
+        rounds = ((len(each), each) for each in _chunks(count, _ROWS_AT_ONCE * world.size))
+        for users in console.counted("Exporting", count, "user", rounds):
+            users = users[world.rank * _ROWS_AT_ONCE :][:_ROWS_AT_ONCE]
+            yield [*self._own_users(users)] if len(users) else []
+        if found := [count for count in world.gather(self._num_pairs) if count is not None]:
+            self._num_pairs = sum(found)
+
+    def _own_users(self, users: np.ndarray) -> Iterator[FileRows]:
+        vectors, terms = self._served.scorer.user_terms(users, self._ranker.mode)
+        padded = torch.nn.functional.pad(vectors, (0, int(self._has_bias_column)), value=1.0).cpu().numpy()
+        ids = self._served.user_ids.take(users)
+        yield "users", pa.table({"user_id": ids, "vector": _list_column(padded)})
+        if terms:
+            yield "pairs", self._pairs(ids, terms)
 
     def _pairs(self, user_ids: pa.Array, terms: list[PairTerms]) -> pa.Table:
         """One row for each pair whose terms do not add up to 0."""
@@ -101,13 +109,14 @@ class _Vectors:
         ids = {"user_id": user_ids.take(rows), "item_id": self._served.item_ids.take(items)}
         return pa.table(ids | {"value": sums[sums != 0]})
 
-    def items(self) -> Iterator[FileRows]:
-        """Each rank in turn sends its items, a chunk at a time."""
+    def items(self) -> Iterator[list[FileRows]]:
+        """Each rank that holds some in turn, a chunk at a time."""
         world, ranker = self._world, self._ranker
         fallback = ranker.fallback.pair_scores(ranker.own_items, ranker.own_items, ranker.own_items)
-        for rank, count in enumerate(world.gather(len(ranker.own_items))):
-            for places in _chunks(count):
-                yield "items", world.gather(self._own_items(places, fallback) if rank == world.rank else None)[rank]
+        counts = world.gather(len(ranker.own_items))
+        for rank, count in enumerate(counts[:1] if ranker.scorer.divides_users else counts):
+            for places in _chunks(count, _ROWS_AT_ONCE):
+                yield [("items", self._own_items(places, fallback))] if rank == world.rank else []
 
     def _own_items(self, places: np.ndarray, fallback: np.ndarray) -> pa.Table:
         item_index, items = self._item_index, self._ranker.own_items[places]
@@ -121,26 +130,27 @@ class _Vectors:
         return pa.table(columns | terms | {"fallback_score": fallback[places]})
 
 
-def _chunks(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + _ROWS_AT_ONCE, count)) for start in range(0, count, _ROWS_AT_ONCE))
+def _chunks(count: int, size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def _list_column(vectors: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.astype(np.float32, copy=False).ravel(), vectors.shape[1])
 
 
-def _write(folder: Path, parts: Iterable[FileRows], world: World) -> None:
-    """All ranks make the tables, and the first writes them."""
+def _write(folder: Path, rounds: Iterable[list[FileRows]], world: World) -> None:
+    """Each rank makes its own tables, and the first writes them."""
     with ExitStack() as opened:
         writers: dict[str, pq.ParquetWriter] = {}
 
-        def append(name: str, table: pa.Table) -> None:
-            if name not in writers:
-                repeated = ["user_id", "item_id"] if name == "pairs" else False
-                writer = pq.ParquetWriter(folder / f"{name}.parquet", table.schema, use_dictionary=repeated)
-                writers[name] = opened.enter_context(writer)
-            writers[name].write_table(table)
+        def append(by_rank: list[list[FileRows]]) -> None:
+            for name, table in itertools.chain(*by_rank):
+                if name not in writers:
+                    repeated = ["user_id", "item_id"] if name == "pairs" else False
+                    writer = pq.ParquetWriter(folder / f"{name}.parquet", table.schema, use_dictionary=repeated)
+                    writers[name] = opened.enter_context(writer)
+                writers[name].write_table(table)
 
-        for part in parts:
-            world.on_first(partial(append, *part))
+        for own in rounds:
+            world.on_first(partial(append, world.gather_on_first(own)))
         world.on_first(opened.close)

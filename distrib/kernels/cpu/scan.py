@@ -5,6 +5,8 @@ scanned in tiles, the likeliest first, and a user skips one whose longest vector
 Once no later tile can, only the user's pair terms are still looked at.
 """
 
+from typing import Any
+
 import numpy as np
 
 from distrib.kernels.cpu import byte_products
@@ -26,12 +28,19 @@ _OWN, _ONWARD = 0, 1
 _HIDDEN = -32768
 
 
-def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, Arrays]:
-    """Each item's place in the scan, and the items as `scan` takes them. The order decides only its speed."""
+def pack(
+    vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.ndarray, sharing: Any
+) -> tuple[np.ndarray, Arrays]:
+    """Each item's place in the scan, and the items as `scan` takes them. The order decides only its speed.
+
+    The ranks of `sharing`, a `data.sharing.Sharing`, each pack some tiles.
+    """
     likelihood = next((each for each in (bias, scale) if each.min() < each.max()), None)
     if likelihood is None:
         # Among vectors of about one length, the commoner come first.
-        likelihood = np.rint(4 * np.log2(np.einsum("ij,ij->i", vectors, vectors) + 1e-30)) + counts / (counts.max() + 1)
+        some = vectors[sharing.span(np.ones(len(vectors)))]
+        squares = sharing.joined(np.einsum("ij,ij->i", some, some))
+        likelihood = np.rint(4 * np.log2(squares + 1e-30)) + counts / (counts.max() + 1)
     order = np.argsort(-likelihood)
     places, scale, bias = np.empty(len(order), np.int32), scale[order], bias[order]
     places[order] = np.arange(len(order))
@@ -40,9 +49,13 @@ def pack(vectors: np.ndarray, scale: np.ndarray, bias: np.ndarray, counts: np.nd
     own, onward = tiles
     own[:, _BIAS], own[:, _MOST_SCALE] = np.maximum.reduceat(bias, starts), np.maximum.reduceat(scale, starts)
     own[:, _LEAST_SCALE] = np.minimum.reduceat(scale, starts)
-    shape = (len(starts), TILE // ITEMS, -(-vectors.shape[1] // 2), ITEMS, 2)
+    span = sharing.span(np.ones(len(starts)))
+    shape = (span.stop - span.start, TILE // ITEMS, -(-vectors.shape[1] // 2), ITEMS, 2)
     levels = aligned(shape, np.uint8)
-    _pack_items(vectors, order, np.zeros((TILE, 2 * shape[2]), np.int8), levels, own)
+    _pack_items(vectors, order[span.start * TILE :], np.zeros((TILE, 2 * shape[2]), np.int8), levels, own[span])
+    own[:], levels = sharing.joined(own[span]), sharing.joined(levels)
+    # Shared or not, they are of one type for the compiler.
+    levels.flags.writeable = False
     onward[::-1] = np.maximum.accumulate(own[::-1])
     onward[::-1, _LEAST_SCALE] = np.minimum.accumulate(own[::-1, _LEAST_SCALE])
     return places, (vectors, order, scale, bias, levels, tiles)
