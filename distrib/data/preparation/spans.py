@@ -11,6 +11,8 @@ _MOST_WITNESSES = 10
 # The last users may come this many times as slowly as those before them.
 _SLACK = 4
 _OUTER_SHARE = 0.02
+# Up to this share of the users are ahead of the clock if they come at under this part of the others' pace.
+_MOST_AHEAD, _THIN = 0.15, 0.15
 _YEAR = 365 * 86_400 * NANOSECONDS
 
 Span = list[int]
@@ -61,6 +63,7 @@ class UserTimes:
         start, end = (min(start, earlier[0]), max(end, earlier[1])) if earlier else (start, end)
         width = max(end - start, 0)
         low, high = -_edge(-firsts[firsts >= start - width]), _edge(lasts[lasts <= end + width])
+        high = min(high, _end_of_bulk(lasts[::-1], earlier[1] if earlier else low))
         return [min(low, earlier[0]), max(high, earlier[1])] if earlier else [min(low, high), high]
 
 
@@ -72,6 +75,27 @@ def joined_spans(spans: list[Span | None]) -> Span | None:
 def witnesses(num_users: int) -> int:
     """How many users it takes to bear out an extreme."""
     return min(max(num_users // 100, 2), _MOST_WITNESSES, num_users)
+
+
+def _end_of_bulk(times: np.ndarray, earliest: int) -> int:
+    """Of users' last times, rising: where they stop, but for a thin trail. It is not before `earliest`.
+
+    A trail that has many users, or that thins out gradually, is a quieter part of the log, which has an end of its own.
+    """
+    count = len(times)
+    if count < FEWEST_USERS:
+        return int(times[-1])
+    later = np.append(max(times[count // 2], earliest), times[count // 2 + 1 :].clip(min=earliest))
+    # The median passes over gaps, such as that between a backfill and today's rows.
+    pace = np.median(np.diff(np.quantile(times.astype(float), np.linspace(0.25, 0.75, 6)))) / (count / 10)
+    gains = pace * (later > earliest).cumsum() - _THIN * (later - float(later[0]))
+    trail = later[later > (end := later[gains.argmax()])]
+    if not len(trail):
+        return int(end)
+    half = len(trail) // 2 + 1
+    before, after = float(end) - times[max(count - len(trail) - half - 1, 0)], float(trail[half - 1]) - end
+    is_ahead = len(trail) <= _MOST_AHEAD * count and (end == earliest or after >= _SLACK * before)
+    return int(end) if is_ahead else _end_of_bulk(trail, earliest)
 
 
 def _edge(times: np.ndarray) -> int:
