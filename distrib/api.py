@@ -42,7 +42,7 @@ class ColumnNames(TypedDict, total=False):
 class PrepareKeywords(TypedDict, total=False):
     """The options of `popshift prepare`."""
 
-    split: Literal["temporal", "random", "none", "given", "windows", "longtail", "weekend"]
+    split: Literal["temporal", "random", "none", "given", "last", "windows", "longtail", "weekend"]
     ratios: Sequence[float]
     cuts: Sequence[str]
     columns: ColumnNames

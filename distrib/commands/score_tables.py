@@ -5,9 +5,11 @@ from typing import Any
 
 from distrib import console
 from distrib.evaluation.baselines import BUY_AGAIN, POPULAR
-from distrib.evaluation.metrics import PREFERENCE_K
+from distrib.evaluation.metrics import NEXT_ITEM_K, PREFERENCE_K
 from distrib.evaluation.results import Results
 
+_TITLES = {"recall": "Recall", "precision": "Precision", "ndcg": "NDCG"}
+_NEXT_ITEM_TITLES = {"hit_ratio": "Hit rate", "mrr": "MRR", "ndcg": "NDCG"}
 _LEGEND = "The interval is NDCG's, at 95% over users. Returning and New give it for users with and without a history."
 
 
@@ -45,8 +47,8 @@ def describe_lift(lift: Mapping[str, Any]) -> str:
 def table(rows: Mapping[str, Results], k: int) -> str:
     """Without the columns that apply to no row."""
     cells = [_cells(scores, k) for scores in rows.values()]
-    header = [title for title in cells[0] if any(row[title] != "-" for row in cells)]
-    lines = [[label, *(row[title] for title in header)] for label, row in zip(rows, cells, strict=True)]
+    header = [title for title in max(cells, key=len) if any(row.get(title, "-") != "-" for row in cells)]
+    lines = [[label, *(row.get(title, "-") for title in header)] for label, row in zip(rows, cells, strict=True)]
     return console.table(["", *header], lines)
 
 
@@ -57,11 +59,13 @@ def _cells(scores: Results, k: int) -> dict[str, str]:
 
     ndcg = f"ndcg@{k}"
     interval = scores.get("intervals", {}).get(ndcg)
+    # With one item to find, recall and precision only repeat the hit rate.
+    is_next_item = f"mrr@{k}" in scores
+    titles = _NEXT_ITEM_TITLES if is_next_item else _TITLES
+    lengths = dict.fromkeys([NEXT_ITEM_K, k] if is_next_item else [k])
     return {
         "Users": f"{scores['users']:,}",
-        f"Recall@{k}": number(f"recall@{k}"),
-        f"Precision@{k}": number(f"precision@{k}"),
-        f"NDCG@{k}": number(ndcg),
+        **{f"{title}@{length}": number(f"{key}@{length}") for length in lengths for key, title in titles.items()},
         "Interval": "{:.4f}–{:.4f}".format(*interval) if interval else "-",
         "Returning": number(ndcg, "warm"),
         "New": number(ndcg, "cold"),

@@ -39,8 +39,8 @@ def scaled_weights(weights: np.ndarray, settled: dict[str, float]) -> np.ndarray
 
 
 def is_walked(rule: str, splits: Sequence[str]) -> bool:
-    """Whether each split comes after all those before it: a split by time, or an update's."""
-    return rule == "temporal" or "new" in splits
+    """Whether each split comes after all those before it, at least for each user: by time, last, or an update's."""
+    return rule in ("temporal", "last") or "new" in splits
 
 
 def known_before(rule: str, splits: Sequence[str], split: str) -> list[str]:
@@ -194,6 +194,21 @@ class Dataset:
     @property
     def is_walked(self) -> bool:
         return is_walked(self.split_rule, self.splits)
+
+    @property
+    def is_per_user(self) -> bool:
+        """Whether valid and test are each user's last two rows. They are walked, but their times overlap train's."""
+        return self.split_rule == "last"
+
+    @property
+    def is_refitted(self) -> bool:
+        """Whether the served model learns the held-out rows. The other research splits serve the model they score."""
+        return self.is_everyday or self.is_per_user
+
+    @property
+    def has_periods(self) -> bool:
+        """Whether each split is a stretch of time that follows the one before."""
+        return self.is_walked and self.has_times and not self.is_per_user
 
     @cached_property
     def indexes(self) -> dict[str, SplitIndex]:

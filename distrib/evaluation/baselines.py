@@ -69,7 +69,7 @@ class Baselines:
         """For the period that follows this one."""
         dataset = truth.dataset
         truth.survey(world)
-        if not (dataset.is_walked and dataset.has_times and len(truth.users()) >= _FEWEST_USERS):
+        if not (dataset.has_periods and len(truth.users()) >= _FEWEST_USERS):
             return self
         return self._chosen(History(dataset, truth.learnt), truth, world, is_first=False)
 
@@ -97,7 +97,7 @@ class Baselines:
 def _ladder(history: History, truth: Truth, earlier: float | None) -> Sequence[float | None]:
     """The half-lives to try. Where there is an earlier one, only every other, counted from it."""
     span, dataset = history.span_seconds, truth.dataset
-    if not (span and dataset.is_walked):
+    if not (span and dataset.has_periods):
         return [None, *(span * 2.0**-power for power in range(1, _HALVINGS + 1) if span)]
     first, last = dataset.time_spans[truth.split]
     wanted = math.log2(span * NANOSECONDS / max(last - first, 1)) + _HALVINGS_OF_PERIOD

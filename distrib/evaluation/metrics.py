@@ -8,6 +8,8 @@ from distrib.evaluation.truth import Pairs
 
 # The length of list that a run is scored and chosen by.
 K = 20
+# The one that next-item papers report.
+NEXT_ITEM_K = 10
 PREFERENCE_K = 3
 THIRDS = ("head", "mid", "tail")
 # The others are at most 1.
@@ -66,6 +68,13 @@ def clicks(found: Found, k: int) -> PerUser:
         # TIDE's tables divide by the ideal of k hits, however few the user has.
         f"ndcg_ideal_k@{k}": found.per_user(found.gains(k)) / ideal_gain(np.array([k])),
     }
+
+
+def reciprocal_rank(found: Found, k: int) -> PerUser:
+    """Of the first hit, or 0."""
+    best = np.zeros(found.num_users)
+    np.maximum.at(best, found.pairs.rows, (found.positions < k) / (found.positions + 1.0))
+    return {f"mrr@{k}": best}
 
 
 def by_repetition(found: Found, k: int) -> PerUser:

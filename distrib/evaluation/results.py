@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.metrics import NEXT_ITEM_K
 from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.scoring import ListSource, score_split, score_users
 from distrib.evaluation.truth import Truth
@@ -53,6 +54,7 @@ def score_period(
     ks: Sequence[int],
     limit: int | None,
 ) -> ScoredPeriod:
+    ks = list(dict.fromkeys([*ks, *[NEXT_ITEM_K] * truth.dataset.is_per_user]))
     own, theirs = (
         {name: score_users(ranker, truth, ks, limit) for name, ranker in rankers.items()}
         for rankers in (models, rivals)

@@ -45,6 +45,8 @@ def per_user(ranker: ListSource, truth: Truth, users: np.ndarray, ks: Sequence[i
         values: metrics.PerUser = {}
         for k in ks:
             values |= metrics.clicks(found, k) | metrics.by_popularity(found, lists.items, k, thirds, counts)
+            if dataset.is_per_user:
+                values |= metrics.reciprocal_rank(found, k)
             if dataset.repeats:
                 values |= metrics.by_repetition(found, k)
             if truth.values is not None:

@@ -37,7 +37,7 @@ class Workload:
     @classmethod
     def of(cls, options: TrainOptions, dataset: Dataset) -> "Workload":
         """At its largest, when the model has learned every split that it will."""
-        history = History(dataset, dataset.splits if options.refit and dataset.is_everyday else ["train"])
+        history = History(dataset, dataset.splits if options.refit and dataset.is_refitted else ["train"])
         return cls.of_model(options, Model(options.method, options.backbone, history, options.seed))
 
     @classmethod

@@ -67,7 +67,7 @@ def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
         learn(unlearnt[:-1])
         unlearnt, models["before"] = unlearnt[-1:], walk.trained
         metrics = results.merged(metrics, score(unlearnt))
-    if options.refit and dataset.is_everyday and unlearnt:
+    if options.refit and dataset.is_refitted and unlearnt:
         if dataset.is_walked:
             walk.adjust(unlearnt[0])
         learn(unlearnt)

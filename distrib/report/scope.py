@@ -84,7 +84,7 @@ class Scope:
     @cached_property
     def stretches(self) -> list[Stretch] | None:
         """The main split's periods, each with about as many users. None where the split is not by time."""
-        if not (self.dataset.has_times and self.dataset.is_walked):
+        if not self.dataset.has_periods:
             return None
         firsts = np.full(self.dataset.num_users, np.iinfo(np.int64).max)
         for rows in self.dataset.rows([self.main], ["user", "time"]):

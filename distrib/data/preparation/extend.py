@@ -40,6 +40,8 @@ def extend(
     forget_users: str | None = None,
 ) -> Extended:
     """The splits are `train`, which holds `learnt_splits`; `unlearnt`, if the dataset has others; and `new`."""
+    if dataset.is_per_user:
+        raise UserError("split=last is a research split, which takes no later rows; train with split=temporal")
     if catalog and not dataset.catalog:
         raise UserError("catalog= adds to a run's catalogue, and this run has none; train a new run with catalog=")
     options, target = dataclasses.replace(carried_options(dataset), catalog=catalog), files.location_of(out)

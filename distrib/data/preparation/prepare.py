@@ -66,6 +66,8 @@ def build_dataset(
         with open_database(scratch / "log", options.timezone) as database:
             cuts = _check_options(database, options, bool(given), periods)
             start = parse_date(database, "start", periods.start) if periods and periods.start else None
+            if options.split == "last":
+                database.run("SET preserve_insertion_order = true")
             reader = LogReader(database, name, options)
             read(reader)
             rule = "given" if given else options.split or ("temporal" if "time" in reader.columns else "random")
@@ -76,6 +78,8 @@ def build_dataset(
             ids = coding.encode_ids(database)
             for note in [*log.notes, *oddities.of_ids(database)]:
                 logger.info(f"Note: {note}")
+            if rule == "last":
+                splits.set_ties_apart(database)
             piles = coding.load_rows(database, log, scratch)
         shutil.rmtree(scratch / "log")
         contents = Contents(
@@ -159,6 +163,7 @@ def _settle(
         if not settling.rows[place]:
             advice = {
                 "given": "its files have no usable row",
+                "last": "no user has three rows",
                 "temporal": "the log has too few distinct times for these ratios= or cuts=; try split=random",
             }.get(contents.rule, "the log is too small or too even for it; try another split=")
             advice = "lower min_count=" if log.dropped.get("min_count") else advice

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.batches import Block, Piles, mapped, offsets_of, take
-from distrib.data.database import open_database
+from distrib.data.batches import Block, Piles, mapped, offsets_of, order_by, take
+from distrib.data.database import Database, open_database
 from distrib.data.dataset import SIDES, Side
 from distrib.data.preparation.coding import IdsByCode, draw, keys_of
-from distrib.data.preparation.pairs import distinct_pairs
+from distrib.data.preparation.pairs import distinct_pairs, runs
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError
 
 USUAL = ["train", "valid", "test"]
-NEED_TIMES = ("temporal", "windows", "weekend")
+NEED_TIMES = ("temporal", "last", "windows", "weekend")
 TRAIN_TO_VALID = [6.0, 1.0]
 WINDOWS = 10
 LONGTAIL_GROUPS = 50
@@ -109,6 +109,30 @@ def split_none(log: Unsplit) -> Splitting:
     return Splitting(["train"], lambda rows: np.zeros_like(rows["split"]))
 
 
+def set_ties_apart(database: Database) -> None:
+    """In the view `log`, a user's rows of one time come to lie a nanosecond apart, in the order of the files."""
+    database.run("ALTER VIEW log RENAME TO tied")
+    database.run(
+        """CREATE VIEW log AS
+        SELECT * REPLACE (max(time - place) OVER (PARTITION BY user_id ORDER BY place) + place AS time) FROM (
+            SELECT *, row_number() OVER (PARTITION BY user_id ORDER BY time, arrival) AS place
+            FROM (SELECT *, row_number() OVER () AS arrival FROM tied))"""
+    )
+
+
+def split_last(log: Unsplit) -> Splitting:
+    """After `set_ties_apart`. A user with under three rows stays in train."""
+
+    def place(rows: Block) -> np.ndarray:
+        order, places = order_by(rows["user"], rows["time"]), np.zeros_like(rows["split"])
+        starts, lengths = runs(rows["user"])
+        ends = (starts + lengths)[lengths >= len(USUAL)]
+        places[order[ends - 2]], places[order[ends - 1]] = 1, 2
+        return places
+
+    return Splitting(USUAL, place)
+
+
 def split_windows(log: Unsplit) -> Splitting:
     firsts, lasts = zip(*((int(rows["time"].min()), int(rows["time"].max())) for rows in log.piles), strict=True)
     cut = max(lasts) - (max(lasts) - min(firsts)) // WINDOWS
@@ -166,6 +190,7 @@ RULES: dict[str, Callable[[Unsplit], Splitting]] = {
     "temporal": split_temporal,
     "random": split_random,
     "none": split_none,
+    "last": split_last,
     "windows": split_windows,
     "longtail": split_longtail,
     "weekend": split_weekend,
