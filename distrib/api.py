@@ -2,11 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from distrib.commands.importing import without_collecting
@@ -25,8 +26,14 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
+class SparseMatrix(Protocol):
+    """SciPy's, with a row for each user and a column for each item."""
+
+    def tocoo(self) -> Any: ...
+
+
 Location = str | os.PathLike[str] | S3Path
-Log = Location | ArrowStream | Mapping[str, Any]
+Log = Location | ArrowStream | SparseMatrix | Mapping[str, Any]
 Device = Literal["auto", "cpu", "cuda"]
 
 
@@ -39,20 +46,24 @@ class ColumnNames(TypedDict, total=False):
     event: str
 
 
-class PrepareKeywords(TypedDict, total=False):
-    """The options of `popshift prepare`."""
+class ReadingKeywords(TypedDict, total=False):
+    """The options of `popshift prepare` that `train` takes too."""
 
     split: Literal["temporal", "random", "none", "given", "last", "windows", "longtail", "weekend"]
     ratios: Sequence[float]
     cuts: Sequence[str]
     columns: ColumnNames
-    seed: int
     min_count: int
     min_rating: float
     weights: Mapping[str, float]
     hits: Sequence[str]
     seen: Sequence[str]
-    catalog: Location
+    catalog: Log
+    catalog_id: str
+    catalog_listed: str
+    catalog_kinds: Mapping[str, str]
+    catalog_select: str
+    select: str
     where: str
     since: str
     until: str
@@ -65,6 +76,10 @@ class PrepareKeywords(TypedDict, total=False):
     encoding: str
 
 
+class PrepareKeywords(ReadingKeywords, total=False):
+    seed: int
+
+
 @printing_events()
 def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpack[PrepareKeywords]) -> Dataset:
     """Turns a log, in files or in memory, into a dataset at `out`."""
@@ -72,10 +87,11 @@ def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpa
     from distrib.data.prepare_options import SplitOptions
     from distrib.data.tables import prepare_table
 
-    given = flatten(options)
-    if isinstance(log, str | os.PathLike | S3Path):
-        return command.prepare(build(command.PrepareOptions, given | _given(input=log, out=out, overwrite=overwrite)))
-    return prepare_table(log, out, build(SplitOptions, given), overwrite)
+    with _reading(log, options) as given:
+        if isinstance(log, str | os.PathLike | S3Path):
+            given |= _given(input=log, out=out, overwrite=overwrite)
+            return command.prepare(build(command.PrepareOptions, given))
+        return prepare_table(log, out, build(SplitOptions, given), overwrite)
 
 
 @printing_events()
@@ -91,15 +107,17 @@ def train(
     device: Device | None = None,
     overwrite: bool = False,
     options: Mapping[str, Any] | None = None,
+    **reading: Unpack[ReadingKeywords],
 ) -> "Recommender":
     """Trains a run at `out`, or resumes it. `options` takes any option of `popshift train`: {"method.dim": 32}."""
     with without_collecting():
         from distrib.commands import train as command
 
-    given = flatten(options or {}) | _given(**{"train.epochs": epochs}, out=out, overwrite=overwrite or None)
+    given = _given(**{"train.epochs": epochs}, out=out, overwrite=overwrite or None)
     given |= _given(method=method, backbone=backbone, experiment=experiment, seed=seed, device=device)
-    with _located(data.path if isinstance(data, Dataset) else data) as location:
-        return load(command.train(command.parse(given | {"data": location})).path)
+    source = data.path if isinstance(data, Dataset) else data
+    with _reading(source, {**(options or {}), **reading}) as others, _located(source) as location:
+        return load(command.train(command.parse(others | given | {"data": location})).path)
 
 
 def load(run: Location, *, device: Device = "cpu") -> "Recommender":
@@ -120,7 +138,8 @@ def update(
     epochs: int | None = None,
     replay: float | None = None,
     catalog: Log | None = None,
-    forget_users: Location | None = None,
+    forget_users: Location | Iterable[str | int] | None = None,
+    weights: Mapping[str, float] | None = None,
     min_lift: float | None = None,
     device: Device = "auto",
     overwrite: bool = False,
@@ -133,9 +152,12 @@ def update(
         from distrib.commands import update as command
 
     given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
-    given |= _given(accept=accept, forget_users=forget_users, min_lift=min_lift)
+    given |= _given(accept=accept, weights=weights, min_lift=min_lift)
+    leavers: Any = forget_users
+    if isinstance(leavers, Iterable) and not isinstance(leavers, str | Mapping) and not hasattr(leavers, "columns"):
+        leavers = {"user_id": list(leavers)}
     with ExitStack() as held:
-        tables = _given(input=log, catalog=catalog)
+        tables = _given(input=log, catalog=catalog, forget_users=leavers)
         given |= {key: held.enter_context(_located(table)) for key, table in tables.items()}
         return load(command.update(build(command.UpdateOptions, given)).path)
 
@@ -165,11 +187,11 @@ def backtest(
     with without_collecting():
         from distrib.commands import backtest as command
 
-    given = flatten(options or {}) | flatten(reading) | _given(out=out, device=device, overwrite=overwrite or None)
+    given = _given(out=out, device=device, overwrite=overwrite or None)
     given |= _given(methods=methods, seeds=seeds, periods=periods, every=every, start=start)
     given |= _given(recommendations=recommendations, against=against, value=value)
-    with _located(log) as location:
-        return command.backtest(command.parse(given | {"data": location}))
+    with _reading(log, {**(options or {}), **reading}) as others, _located(log) as location:
+        return command.backtest(command.parse(others | given | {"data": location}))
 
 
 @printing_events()
@@ -214,6 +236,16 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def _folder(run: "Recommender | Location") -> Location:
     return run if isinstance(run, str | os.PathLike | S3Path) else run.path
+
+
+@contextmanager
+def _reading(log: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The options by dotted key, with a catalogue in memory as a file, and a matrix's values as weights."""
+    catalog, given = options.get("catalog"), flatten({key: options[key] for key in options if key != "catalog"})
+    if hasattr(log, "tocoo") and "columns.rating" not in given and not np.isin(log.tocoo().data, (0, 1)).all():
+        given.setdefault("columns.weight", "value")
+    with nullcontext() if catalog is None else _located(catalog) as location:
+        yield given | _given(catalog=location)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a command prints. Only the first rank speaks."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +12,9 @@ from distrib.console import is_first_rank, logger
 
 def say(text: str) -> None:
     if is_first_rank():
-        tqdm.write(text)
+        # An ASCII locale cannot show every id.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 class _Printer(logging.Handler):

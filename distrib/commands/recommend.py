@@ -6,12 +6,12 @@ import numpy as np
 
 from distrib import console, files
 from distrib.commands.printing import say
-from distrib.data.ids import read_ids
 from distrib.errors import UserError
 from distrib.options import option
 from distrib.parallel.world import join
 from distrib.runs.run import Run
 from distrib.serving import output, spreadsheet
+from distrib.serving.id_finder import read_ids
 from distrib.serving.options import RankingOptions
 from distrib.serving.served import Served
 
@@ -62,9 +62,8 @@ def recommend(options: RecommendOptions) -> None:
             raise UserError("spreadsheet=true applies to a .csv out=")
         lists_of_ids = options.users, options.items, options.exclude_items
         world.on_first(lambda: target.check(run.options.data, options.history, *lists_of_ids))
-        ids, items, exclude_items = (
-            None if path is None else read_ids(files.location_of(path)) for path in lists_of_ids
-        )
+        ids = read_ids(options.users, run.dataset, "user")
+        items, exclude_items = (read_ids(path, run.dataset, "item") for path in lists_of_ids[1:])
         if ids == []:
             raise UserError(f"users={options.users} holds no id")
         served = Served(run, world)

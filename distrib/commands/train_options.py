@@ -79,8 +79,6 @@ def _composed(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _home_of(key: str) -> str:
-    """`prepare`'s options keep their own names in `train`, except for its seed."""
-    own = key.partition(".")[0]
-    return (
-        f"prepare.{key}" if own != "seed" and own in {each.name for each in dataclasses.fields(SplitOptions)} else key
-    )
+    """`prepare`'s options keep their own names in `train`, except for its seed. `select.…` are `train`'s own."""
+    names = {each.name for each in dataclasses.fields(SplitOptions)} - {"seed"}
+    return f"prepare.{key}" if key.partition(".")[0] in names and not key.startswith("select.") else key

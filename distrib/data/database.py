@@ -99,3 +99,11 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
             if "interrupted" in str(error).lower():
                 raise KeyboardInterrupt from None
             raise
+
+
+@contextmanager
+def scratch_database(timezone: str = "UTC") -> Iterator[Database]:
+    """One in a temporary folder, for a small file whose rows keep their order."""
+    with tempfile.TemporaryDirectory(prefix="popshift-") as scratch, open_database(Path(scratch), timezone) as database:
+        database.run("SET preserve_insertion_order = true")
+        yield database

@@ -1,6 +1,5 @@
-"""Ids from outside a dataset: reading them from a file, and finding their codes."""
+"""Ids from outside a dataset: finding their codes."""
 
-import io
 import re
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -9,34 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distrib.data.limits import MAX_ID_BYTES, READ_BYTES
-from distrib.errors import UserError
-from distrib.files import Location
-
 GivenIds: TypeAlias = Iterable[str | int] | np.ndarray | pa.Array | pa.ChunkedArray
 TEXT = pa.large_string()
 # What an editor, a CSV writer, pandas and our own guard against formulas put around an id, and what is left of it.
 _WRAPPINGS = [(r"^\s+|\s+$", ""), (r'(?s)^"(.*)"$', r"\1"), (r"^(-?[0-9]+)\.0+$", r"\1"), (r"^'([=+\-@\t\r])", r"\1")]
 _KNOWN_FOR_AN_ID = 4
 _WRAPPED = r"""^[\s"']|\s$|\.0+$"""
-
-
-def read_ids(path: Location) -> list[str]:
-    """The ids of a UTF-8 file with one a line, as written and in order. Blank lines are skipped."""
-    ids = []
-    try:
-        with io.TextIOWrapper(io.BufferedReader(path.open("rb"), READ_BYTES), encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_ID_BYTES + 1), ""), 1):
-                text = line.removesuffix("\n")
-                if len(text.encode()) > MAX_ID_BYTES:
-                    raise UserError(f"{path}, line {number}: an id is at most {MAX_ID_BYTES:,} bytes long")
-                if text.strip():
-                    ids.append(text)
-    except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text with one id a line") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    return ids
 
 
 def codes_of(known: pa.Array, ids: GivenIds, loosely: bool = False) -> np.ndarray:

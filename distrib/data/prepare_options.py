@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from distrib.options import option
 
-SPLIT_RULES = ("temporal", "random", "none", "given", "windows", "longtail", "weekend")
+SPLIT_RULES = ("temporal", "random", "none", "given", "last", "windows", "longtail", "weekend")
 FORMATS = ("delimited", "lists")
+COLUMN_KINDS = ("category", "list", "text", "number", "vector", "none")
 # Ratings and weights are stored as float32.
 LARGEST_VALUE = 1e38
 
@@ -17,7 +18,7 @@ class Columns:
     time: str | None = option("The time column, or none to ignore times.", None)
     rating: str | None = option("The rating column, or none to ignore ratings.", None)
     weight: str | None = option("A column of weights, such as quantities. A negative one is a return.", None)
-    event: str | None = option("The column of events, such as view or purchase, for weights=, hits= and seen=.", None)
+    event: str | None = option("The column of events, such as view or purchase, or none to ignore events.", None)
 
 
 @dataclass(kw_only=True)
@@ -48,6 +49,15 @@ class SplitOptions:
     hits: list[str] | None = option("The events that count as hits, such as [purchase]. By default, all.", None)
     seen: list[str] | None = option("The events after which an item is not offered again. By default, all.", None)
     catalog: str | None = option("A table of the items, with their categories, text, numbers or vectors.", None)
+    catalog_id: str | None = option("The catalogue's id column. By default, the one that holds the log's ids.", None)
+    catalog_listed: str | None = option("The catalogue's column of listing dates, or none if it has none.", None)
+    catalog_kinds: dict[str, str] | None = option(
+        "What the catalogue's columns hold, such as {price:number,views:none}. The kind none is no feature.",
+        None,
+        choices=COLUMN_KINDS,
+    )
+    catalog_select: str | None = option("A DuckDB query that reshapes the catalogue, which it calls catalog.", None)
+    select: str | None = option("A DuckDB query that reshapes the log, which it calls log, before it is read.", None)
     where: str | None = option("An SQL condition on the log's columns, such as \"event = 'purchase'\".", None)
     since: str | None = option("Keep rows from this date or time on, such as 2024-01-31.", None)
     until: str | None = option("Keep rows before this date or time.", None)

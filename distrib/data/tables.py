@@ -7,17 +7,24 @@ import pyarrow as pa
 
 from distrib import files
 from distrib.data.dataset import Dataset
-from distrib.data.logs.log import LogReader
-from distrib.data.logs.relation import Relation
+from distrib.data.logs.readers import TABLE
 from distrib.data.preparation.prepare import build_dataset
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
 
-NAME = "the table"
 _UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def arrow_of(table: Any) -> pa.Table:
+    """A sparse matrix has a row for each user, a column for each item, and weights as its values."""
+    if hasattr(table, "tocoo") and len(table.shape) == 2:
+        cells = table.tocoo()
+        filled = cells.data != 0
+        columns = {"user_id": cells.row, "item_id": cells.col, "value": cells.data.astype(float)}
+        return pa.table({name: values[filled] for name, values in columns.items()})
+    # Arrow would leave out an index of consecutive ids.
+    if getattr(getattr(table, "index", None), "name", None) is not None and table.index.name not in table:
+        table = table.reset_index()
     try:
         try:
             return pa.table(table)
@@ -54,10 +61,6 @@ def prepare_table(
         raise UserError("split=given needs a folder of train*, val* and test* files, not a table")
     arrow = arrow_of(table)
     if not arrow.num_rows:
-        raise UserError(f"{NAME} has no rows")
-
-    def read(reader: LogReader) -> None:
-        reader.database.connection.register("in_memory", arrow)
-        reader.add(NAME, Relation(reader.database, NAME, "FROM in_memory"))
-
-    return build_dataset(NAME, read, [], files.location_of(out), overwrite, options)
+        raise UserError(f"{TABLE} has no rows")
+    location = files.location_of(out)
+    return build_dataset(TABLE, lambda reader: reader.add_files([[arrow]]), [], location, overwrite, options)

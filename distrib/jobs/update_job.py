@@ -47,7 +47,13 @@ class UpdateJob(Job):
         parent, options = self._parent, self._options
         learnt = parent.trained("served").splits
         dataset = extend(
-            parent.dataset, learnt, options.input, folder / "dataset", options.catalog, options.forget_users
+            parent.dataset,
+            learnt,
+            options.input,
+            folder / "dataset",
+            options.catalog,
+            options.forget_users,
+            options.weights,
         ).dataset
         write_new_manifest(
             folder,
@@ -72,6 +78,7 @@ class UpdateJob(Job):
             "input": options.input,
             "signature": input_signature(given, options.input and options.catalog) if given else None,
             "forget_users": options.forget_users and input_signature(options.forget_users),
+            "event_weights": options.weights,
             "accept": options.accept or None,
             "epochs": options.epochs,
             "replay": options.replay,

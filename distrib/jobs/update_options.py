@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from distrib.data.prepare_options import LARGEST_VALUE
 from distrib.errors import UserError
 from distrib.options import option
 from distrib.runs.options import CheckpointOptions
@@ -23,6 +24,12 @@ class UpdateOptions:
     out: str = option("The new run's folder.")
     catalog: str | None = option("A catalogue with items to add, or to describe anew.", None)
     forget_users: str | None = option("A file of user ids, whose rows, ids and vectors the new run leaves out.", None)
+    weights: dict[str, float] | None = option(
+        "Weights for events that the run has not met, such as {share:2}, or new ones for the rows from now on.",
+        None,
+        minimum=0,
+        maximum=LARGEST_VALUE,
+    )
     accept: bool = option("Learn the rows however unlike the recent nights they are, with those just held.", False)
     min_lift: float | None = option(
         "Write the run, and then exit with status 3 if the last nights' lift over the best baseline is clearly "
@@ -43,5 +50,5 @@ class UpdateOptions:
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
 
     def __post_init__(self) -> None:
-        if not (self.input or self.catalog or self.forget_users or self.accept):
-            raise UserError("there is nothing to update with; give input=, catalog=, forget_users= or accept=true")
+        if not (self.input or self.catalog or self.forget_users or self.weights or self.accept):
+            raise UserError("nothing to update with; give input=, catalog=, forget_users=, weights= or accept=true")

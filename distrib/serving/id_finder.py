@@ -1,4 +1,4 @@
-"""Finds the code of one id in microseconds."""
+"""The ids that a request names: those of a file, and the code of one in microseconds."""
 
 import bisect
 import itertools
@@ -6,9 +6,19 @@ import itertools
 import numpy as np
 import pyarrow as pa
 
+from distrib.data.dataset import Dataset, Side
 from distrib.data.ids import unwrapped_id
 
 _IDS_AT_ONCE = 1 << 20
+
+
+def read_ids(location: str | None, dataset: Dataset, side: Side) -> list[str] | None:
+    if location is None:
+        return None
+    # DuckDB is slow to load, and most requests need none of it.
+    from distrib.data.logs import id_files
+
+    return id_files.read_ids(location, dataset, side)
 
 
 class IdFinder:

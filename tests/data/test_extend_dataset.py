@@ -80,8 +80,8 @@ def test_an_empty_day_changes_nothing(tmp_path):
 
 
 def test_repeats_without_times_add_up_unless_they_are_a_whole_earlier_log(tmp_path):
-    old = built(tmp_path, {"user": np.arange(20), "item": 1}, repeats=True, split="none")
-    new = extended(old, tmp_path, {"user": np.arange(12), "item": 1}).dataset
+    old = built(tmp_path, {"user": np.arange(20), "item": np.arange(20) % 2}, repeats=True, split="none")
+    new = extended(old, tmp_path, {"user": np.arange(12), "item": np.arange(12) % 2}).dataset
     assert new.manifest["rows"] == {"train": 20, "new": 12}
 
 

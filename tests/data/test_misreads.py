@@ -236,7 +236,7 @@ def test_a_given_split_is_more_than_first_letters(names, expected, tmp_path):
     sources = find_sources(str(tmp_path))
     assert all(given_splits(sources, insisted=True).values())
     if expected is None:
-        with pytest.raises(UserError, match="split=given, or split=temporal"):
+        with pytest.raises(UserError, match="split=given or split=random"):
             given_splits(sources)
     else:
         assert list(map(len, given_splits(sources).values())) == expected

@@ -30,14 +30,13 @@ from test_data_pages import run_examples
 
 from distrib import cli
 from distrib.data import batches, database
-from distrib.data.ids import codes_of, read_ids
+from distrib.data.ids import codes_of
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
 from distrib.data.preparation import room
 from distrib.data.preparation.prepare import input_signature
 from distrib.data.preparation.splits import longtail_quotas
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import prepare_table
-from distrib.errors import UserError
 
 ROWS = sample_rows(400, users=40, items=60)
 CLEAN = csv_text(ROWS)
@@ -301,9 +300,8 @@ def test_the_signature_notices_a_changed_log(tmp_path):
     assert input_signature(str(log)) != before
 
 
-def test_outside_ids_find_their_codes(tmp_path):
-    ids = read_ids(write(tmp_path / "ids.txt", "\ufeff7\r\n007\r\n\r\na, b\r\n99999999999999999999"))
-    assert ids == ["7", "007", "a, b", "99999999999999999999"]
+def test_outside_ids_find_their_codes():
+    ids = ["7", "007", "a, b", "99999999999999999999"]
     assert codes_of(pa.array([5, 7]), ids).tolist() == [1, -1, -1, -1]
     assert codes_of(pa.array(["007", "7", "a, b"]), [*ids, 7]).tolist() == [1, 0, 2, -1, 1]
     assert codes_of(pa.array([5, 7]), np.array([7, 6], np.int32)).tolist() == [1, -1]
@@ -311,8 +309,6 @@ def test_outside_ids_find_their_codes(tmp_path):
     many, few = pa.array(range(100, 0, -1)), ["99", "x", "99", "007", "0"]
     assert codes_of(many, few).tolist() == [1, -1, 1, -1, -1]
     assert codes_of(many, few, loosely=True).tolist() == [1, -1, 1, 93, -1]
-    with pytest.raises(UserError, match="line 2"):
-        read_ids(write(tmp_path / "long.txt", "1\n" + "x" * 5000))
 
 
 def test_the_examples_of_the_datasets_page(tmp_path, monkeypatch):

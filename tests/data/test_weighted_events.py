@@ -55,7 +55,7 @@ def test_a_bad_weight_or_event_is_named(arguments, expected, tmp_path):
 
 
 def test_weights_need_events(tmp_path):
-    assert "columns.event=NAME" in unread(write(tmp_path / "log", "user,item\n1,2\n"), WEIGHTS)
+    assert "found no event column" in unread(write(tmp_path / "log", "user,item\n1,2\n"), WEIGHTS)
 
 
 @pytest.mark.parametrize(

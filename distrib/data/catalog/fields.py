@@ -9,9 +9,9 @@ import numpy as np
 
 from distrib.data.database import Database, identifier, literal
 from distrib.data.logs import names
+from distrib.data.logs.names import CODE_WORDS
 from distrib.data.logs.numbers import AMOUNT, decimal_mark, number_from
 from distrib.data.logs.relation import NUMERIC
-from distrib.data.logs.time_column import CODE_WORDS
 
 Kind = Literal["category", "list", "text", "number", "vector"]
 

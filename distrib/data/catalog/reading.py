@@ -11,7 +11,7 @@ from distrib.data.database import Database, identifier, literal
 from distrib.data.ids import TEXT, codes_of
 from distrib.data.logs import names, oddities, times
 from distrib.data.logs.drops import NULL_MARKER
-from distrib.data.logs.log import is_one_name, with_partition
+from distrib.data.logs.log import is_one_name
 from distrib.data.logs.readers import Reader
 from distrib.data.logs.relation import NESTED, Relation
 from distrib.data.logs.sources import find_sources
@@ -64,7 +64,7 @@ def _stage(database: Database, options: SplitOptions, item_ids: pa.Array, item_c
     for number, source in enumerate(find_sources(name)):
         with reader.open(source) as opened:
             if opened and opened.sample:
-                relation = with_partition(opened, source)
+                relation = opened
                 own = _id_column(relation, item_ids, id_column or item_column)
                 id_column = id_column or own
                 rows = f"SELECT {relation.text(own)} AS {ID}, * EXCLUDE ({identifier(own)}) FROM ({relation.query})"
@@ -142,7 +142,7 @@ def _add_listing_dates(database: Database, options: SplitOptions, column: str | 
     name = f"catalog={options.catalog}"
     settled: dict[str, str] = {}
     order = order or (options.time_format if options.time_format in times.ORDERS else None)
-    staged = times.staged_columns(Relation(database, name, "FROM entries"), column, None)
+    staged = times.time_columns(Relation(database, name, "FROM entries"), column, None)
     rows = f"(SELECT {ID}, true AS chosen, {', '.join(f'{sql} AS {key}' for key, sql in staged.items())} FROM entries)"
     try:
         database.replace("listings", times.with_times(database, rows, order, name, settled).query)

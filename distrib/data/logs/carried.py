@@ -1,38 +1,44 @@
 """More log for a dataset, read exactly as its first log was: for `update`, `evaluate` and `history=`."""
 
 import dataclasses
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
-import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distrib.data.database import Database, identifier, open_database
-from distrib.data.dataset import SIDES, Dataset, Side
+from distrib.console import logger
+from distrib.data.database import Database, identifier, scratch_database
+from distrib.data.dataset import NANOSECONDS, SIDES, Dataset, Side
 from distrib.data.ids import codes_of, first_text_id, respelled
-from distrib.data.logs import names
-from distrib.data.logs.columns import IGNORED, ROLES, choose_columns, find_named, given_names
-from distrib.data.logs.log import UNNAMED, Log, LogReader, is_one_name
+from distrib.data.logs import events, names, times
+from distrib.data.logs.columns import IGNORED, ROLES, choose_columns, given_names
+from distrib.data.logs.log import Log, LogReader, is_one_name
+from distrib.data.logs.readers import TABLE
 from distrib.data.logs.relation import Relation
 from distrib.data.logs.sources import Source, find_sources
-from distrib.data.logs.unclear import Unclear
+from distrib.data.logs.unclear import without_options
 from distrib.data.prepare_options import Columns, SplitOptions
 from distrib.errors import UserError
 
 # `until` ended the first log, and what follows it is the next.
 CARRIED_OPTIONS = ["seed", "where", "since", "repeats", "timezone", "time_format", "format", "encoding", "quote"]
-CARRIED_OPTIONS += ["missing", "weights", "hits", "seen"]
+CARRIED_OPTIONS += ["missing", "weights", "hits", "seen", "select", "catalog_select"]
+ADVICE = "write it as the run's first log was, or train a new run"
 NO_ROWS = """SELECT '' AS user_id, '' AS item_id, 0::BIGINT AS time, 0::FLOAT AS rating, 0::TINYINT AS part,
     1::FLOAT AS weight, true AS positive, true AS hit, true AS seen WHERE false"""
 
 
-def carried_options(dataset: Dataset) -> SplitOptions:
-    """How the first log was read, with what it settled and one day of log could not, such as the day-month order."""
+def carried_options(dataset: Dataset, weights: dict[str, float] | None = None) -> SplitOptions:
+    """How the first log was read, with what it settled and one day of log could not, such as the day-month order.
+
+    `weights` adds events to the first log's, or weighs them anew.
+    """
     manifest = dataset.manifest
     recorded = manifest["options"] | manifest["settled"]
+    if weights:
+        if "event" not in manifest["columns"] or not (dataset.has_weights or set(weights.values()) <= {0, 1}):
+            raise UserError("this run was trained without weights=, so it can only keep an event (1) or skip it (0)")
+        alike = {event: float(not events.is_negative(event)) for event in recorded.get("events", ())}
+        recorded["weights"] = (recorded.get("weights") or alike) | weights
     return SplitOptions(
         split="none",
         columns=Columns(**{role: manifest["columns"].get(role, IGNORED) for role in ROLES}),
@@ -41,13 +47,15 @@ def carried_options(dataset: Dataset) -> SplitOptions:
     )
 
 
-def read_next(database: Database, dataset: Dataset, location: str | pa.Table, catalog: str | None = None) -> Log:
+def read_next(
+    database: Database, dataset: Dataset, location: str | pa.Table | None, options: SplitOptions | None = None
+) -> Log:
     """Makes the view `log` of rows to add to the dataset, with ids spelt as it spells them. There may be none.
 
-    The files of `catalog` are not the log's, though they lie in its folder.
+    `options` are the carried ones. The files of their catalogue are not the log's, though they lie in its folder.
     """
-    with _without_options():
-        log = _NextReader(database, dataset, location).read(catalog)
+    with without_options(ADVICE):
+        log = _NextReader(database, dataset, location, options or carried_options(dataset)).read()
     database.run("ALTER VIEW log RENAME TO as_written")
     rows = "as_written"
     for side in SIDES:
@@ -78,16 +86,15 @@ def read_more(dataset: Dataset, location: str | pa.Table) -> pa.Table:
     The columns are user_id and item_id as text, liked, weight, hit and seen, and time and rating if there are any.
     """
     options = carried_options(dataset)
-    with (
-        tempfile.TemporaryDirectory(prefix="popshift-") as scratch,
-        open_database(Path(scratch), options.timezone) as database,
-        _without_options(),
-    ):
-        database.run("SET preserve_insertion_order = true")
-        log = _HistoryReader(database, dataset, location).read()
+    with scratch_database(options.timezone) as database, without_options(ADVICE):
+        log = _HistoryReader(database, dataset, location, options).read()
+        if faults := {reason: count for reason, count in log.dropped.items() if reason not in ("where", "since")}:
+            counts = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in faults.items())
+            lines = [f"history: {sum(faults.values()):,} of {log.rows_read:,} rows are not liked: {counts}."]
+            logger.info("\nNote: ".join(lines + log.notes))
         liked = "positive"
         if log.has_ratings and options.min_rating is not None:
-            liked += f" AND rating >= '{options.min_rating!r}'::DOUBLE::FLOAT"
+            liked += f" AND NOT rating < '{options.min_rating!r}'::DOUBLE::FLOAT"
         optional = "".join(f", {role}" for role in ("time", "rating") if role in log.columns)
         rows = database.table(f"SELECT user_id, item_id, {liked} AS liked, weight, hit, seen{optional} FROM log")
     for place, side in enumerate(SIDES):
@@ -98,45 +105,43 @@ def read_more(dataset: Dataset, location: str | pa.Table) -> pa.Table:
     return rows
 
 
-@contextmanager
-def _without_options() -> Iterator[None]:
-    try:
-        yield
-    except Unclear as error:
-        raise UserError(f"{error.problem}; write it as the run's first log was, or train a new run") from error
-
-
-def _name_of(location: str | pa.Table) -> str:
-    return location if isinstance(location, str) else "the table"
+def _name_of(location: str | pa.Table | None) -> str:
+    return location if isinstance(location, str) else TABLE
 
 
 class _NextReader(LogReader):
     is_first_log = False
 
-    def __init__(self, database: Database, dataset: Dataset, location: str | pa.Table) -> None:
-        super().__init__(database, _name_of(location), carried_options(dataset))
-        self.dataset, self.location = dataset, location
+    def __init__(self, database: Database, dataset: Dataset, location: str | pa.Table | None, options: SplitOptions):
+        super().__init__(database, _name_of(location), options)
+        self.dataset, self.location, first = dataset, location, dataset.manifest["settled"]
         self.first_columns: dict[str, str] = dataset.manifest["columns"]
-        self.first_names: list[str] = dataset.manifest["settled"].get("names", [])
-        self.had_header = not all(map(UNNAMED.fullmatch, self.first_columns.values()))
-        self.settled["time_unit"] = dataset.manifest["settled"].get("time_unit", "s")
-        self.reader.named = given_names(self.options.columns) + self.first_names if self.had_header else []
-        self.reader.guesses_header = self.had_header
+        self.first_names: list[str] = first.get("names", [])
+        self.had_header = not all(map(names.UNNAMED.fullmatch, self.first_columns.values()))
+        ends = [end for _, end in dataset.manifest["time_spans"].values()]
+        self.is_dated = max(ends, default=0) > times.LIKELY_SECONDS[0] * NANOSECONDS
+        self.settled["time_unit"] = times.DATED if self.is_dated else first.get("time_unit", "s")
+        self.settled["rated_events"] = first.get("rated_events", [])
+        if not options.select:
+            self.reader.named = given_names(options.columns) + self.first_names if self.had_header else []
+            self.reader.guesses_header = self.had_header
 
-    def read(self, catalog: str | None = None) -> Log:
-        if isinstance(self.location, str):
-            self.add_files([find_sources(self.location, catalog, may_be_empty=True)])
-        elif len(self.location):
-            self.database.connection.register("in_memory", self.location)
-            self.add(self.name, Relation(self.database, self.name, "FROM in_memory"))
-        if self.files:
-            return self.finish()
-        self.database.run(f"CREATE VIEW log AS {NO_ROWS}")
-        has_weights = "weight" in self.first_columns or bool(self.options.weights)
-        return Log(self.first_columns, {}, 0, {}, 0, self.files_skipped, [], has_weights)
+    def read(self) -> Log:
+        if isinstance(location := self.location, str):
+            self.add_files([find_sources(location, self.options.catalog, may_be_empty=True)])
+        elif location is not None:
+            self.add_files([[location]])
+        if not self.files:
+            self.database.run(f"CREATE VIEW log AS {NO_ROWS}")
+            return Log(self.first_columns, {}, 0, {}, 0, self.files_skipped, [], self.dataset.has_weights)
+        log = dataclasses.replace(self.finish(), has_weights=self.dataset.has_weights)
+        in_1970 = f"SELECT avg((time BETWEEN 0 AND {365 * 86400 * NANOSECONDS})::INTEGER) > 0.5 FROM log"
+        if self.is_dated and log.has_times and self.database.value(in_1970):
+            raise UserError(f"{self.name}: the times in {log.columns['time']!r} would be in 1970; {ADVICE}")
+        return log
 
-    def add(self, origin: Source | str, relation: Relation, part: int = 0) -> None:
-        if not relation.sample:
+    def add(self, origin: Source | str, relation: Relation | None, part: int) -> None:
+        if relation is None or not relation.sample:
             return
         if self.had_header and not relation.has_header and len(relation.kinds) == len(self.first_names):
             named = f"FROM ({relation.query}) AS named({', '.join(map(identifier, self.first_names))})"
@@ -145,7 +150,8 @@ class _NextReader(LogReader):
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
         columns = choose_columns(relation, self._options_for(relation))
-        for role in self.first_columns.keys() - columns.keys():
+        is_needed = any(map(events.is_negative, self.dataset.manifest["settled"].get("events", ())))
+        for role in self.first_columns.keys() - columns.keys() - {"" if is_needed else "event"}:
             raise UserError(f"{relation.name} has no {role} column, and the log that it continues has one")
         for side in SIDES:
             first, own = self.first_columns[side], columns[side]
@@ -161,7 +167,7 @@ class _NextReader(LogReader):
         """Each role keeps its column where the file has that, and is otherwise looked for as in any log."""
         wanted: dict[str, str | None] = dict.fromkeys(ROLES, IGNORED)
         for role, name in self.first_columns.items():
-            wanted[role] = find_named(relation, name) or find_named(relation, role)
+            wanted[role] = relation.find(name) or relation.find(role)
         return dataclasses.replace(self.options, columns=Columns(**wanted))
 
     def _unknown(self, side: Side, ids: list[str]) -> list[str]:
@@ -170,6 +176,8 @@ class _NextReader(LogReader):
 
 class _HistoryReader(_NextReader):
     """Applies what the first log's options say about the columns that a history has."""
+
+    is_history = True
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
         options = self._options_for(relation)
@@ -183,14 +191,3 @@ class _HistoryReader(_NextReader):
         if "time" not in columns:
             self.bounds = {}
         return columns
-
-    def _stage(self, relation: Relation, staged: dict[str, str]) -> None:
-        condition = self.condition
-        try:
-            super()._stage(relation, staged)
-        except UserError as error:
-            if not (isinstance(error.__cause__, duckdb.BinderException) and "not found" in str(error.__cause__)):
-                raise
-            self.condition = None
-            super()._stage(relation, staged)
-            self.condition = condition

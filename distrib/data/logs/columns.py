@@ -1,20 +1,29 @@
-"""Which column has which role: by option, by name, or by content."""
+"""Which column has which role: by option, by name, or by content. A doubt becomes one question about them all."""
 
 import re
 from collections.abc import Sequence
 
-from distrib.data.logs import names, time_column
+from distrib.data.database import identifier
+from distrib.data.dataset import SIDES
+from distrib.data.logs import events, names, time_column
 from distrib.data.logs.names import DATE, NUMBER, USUAL_NAMES, best_named, is_time, mostly, number_in, plain
-from distrib.data.logs.relation import Cells, Relation, filled_cells
-from distrib.data.logs.unclear import Unclear
+from distrib.data.logs.relation import NESTED, Cells, Relation, filled_cells
+from distrib.data.logs.unclear import Unclear, typed_option
+from distrib.data.logs.where import typed_rows
 from distrib.data.prepare_options import Columns, SplitOptions
 from distrib.errors import UserError
 
 ROLES = ("user", "item", "time", "rating", "weight", "event")
 IGNORED = "none"
-SHOWN_ROWS = 3
+SHOWN_COLUMNS = 3
+# Fewer rows than this may all have one user or one item by chance.
+MIN_ROWS_TO_VARY = 20
+HINTS = {"user": re.compile("|".join([*names.USERS, "email"])), "item": re.compile("|".join([*names.ITEMS, "sku"]))}
 ASIN = re.compile(r"[0-9]{9}[0-9X]|B0[0-9A-Z]{8}")
 AMAZON_REVIEWER = re.compile(r"A[0-9A-Z]{9,}")
+
+# For each role in doubt, its columns from the likeliest.
+Doubts = dict[str, list[str]]
 
 
 def given_names(wanted: Columns) -> list[str]:
@@ -42,106 +51,157 @@ def stands_apart(first: Sequence[str], rest: Cells) -> bool:
     return any(mostly(is_value, filled_cells(rest, place)) for place in words)
 
 
-def find_named(relation: Relation, name: str) -> str | None:
-    """The one column that has this name in any spelling, or this number."""
-    own = list(relation.kinds)
-    matches = [name] if name in own else [other for other in own if plain(other) == plain(name)]
-    if not matches and name.isdecimal() and 1 <= int(name) <= len(own):
-        matches = [own[int(name) - 1]]
-    return matches[0] if len(matches) == 1 else None
-
-
 def choose_columns(relation: Relation, options: SplitOptions) -> dict[str, str]:
     """The column of each role that the file has."""
+    chosen, doubts = _guess(relation, options)
+    reshaping = None if options.select else _reshaping(relation, chosen, doubts)
+    if not doubts and not reshaping:
+        return {role: chosen[role] for role in ROLES if role in chosen}
+    problem, shown = "", relation
+    if not relation.has_header and "user" in doubts:
+        problem = "it has no header, and its columns can be read in more than one way"
+    if reshaping:
+        problem = f"{reshaping[0]!r} holds several items in one cell"
+    if reshaping and NESTED.match(relation.kinds[reshaping[0]]):
+        shown = Relation(relation.database, relation.name, f"WITH log AS ({typed_rows(relation)}) {reshaping[1]}")
+        doubts = _guess(shown, options)[1]
+    for role in (role for role, found in doubts.items() if not found):
+        raise UserError(f"{relation.name}: found no {role} column for columns.{role}= among {relation.listed}")
+    problem = problem or ", and ".join(
+        f"the {role} could be " + " or ".join("absent" if name == IGNORED else repr(name[:40]) for name in found)
+        for role, found in doubts.items()
+    )
+    # The choices differ in the first role, and settle all the others.
+    settled = [f"columns.{role}={shown.spelt(found[0])}" for role, found in doubts.items()]
+    settled += [typed_option("select", reshaping[1])] if reshaping else []
+    choices = [" ".join(settled)]
+    for role, found in list(doubts.items())[:1] if len(settled) == 1 else ():
+        choices = [f"columns.{role}={shown.spelt(name)}" for name in found]
+        if role == "rating" and not shown.has_header and mostly(NUMBER.fullmatch, shown.sampled(found[-1])):
+            choices.insert(1, f"columns.weight={shown.spelt(found[-1])}")
+    begins = ", ".join(repr(cell or "")[1:-1][:40] for row in relation.sample[:1] for cell in row[:12])
+    raise Unclear(f"{relation.name}: {problem}", *choices, hint=f"its first row is {begins}")
+
+
+def _guess(relation: Relation, options: SplitOptions) -> tuple[dict[str, str], Doubts]:
     chosen: dict[str, str] = {}
     for role in ROLES:
-        if (name := getattr(options.columns, role)) is None or (name == IGNORED and role not in ("user", "item")):
+        if (name := getattr(options.columns, role)) is None or (name == IGNORED and role not in SIDES):
             continue
-        if (match := find_named(relation, name)) is None:
-            raise _unclear(relation, f"there is no column {name!r}", f"columns.{role}= with a name or a number from 1")
+        if (match := relation.find(name)) is None:
+            raise UserError(f"{relation.name}: there is no column {name!r} for columns.{role}= among {relation.listed}")
         # Stars may well be both the rating and the weight.
         if match in chosen.values() and not (role == "weight" and match == chosen.get("rating")):
             raise UserError(f"columns.{role}={name} names a column that already has another role")
         chosen[role] = match
-    has_events = any(value is not None for value in (options.weights, options.hits, options.seen))
-    needed = ["user", "item", *["event"] * has_events]
-    open_roles = [role for role in ROLES if role in (*needed, "time", "rating") and not getattr(options.columns, role)]
-    if open_roles:
-        by = _by_name if relation.has_header else _by_content
-        chosen = by(relation, chosen, open_roles)
-    if missing := [role for role in needed if role not in chosen]:
-        advice = " ".join(f"columns.{role}=NAME" for role in missing)
-        raise _unclear(relation, f"found no {' or '.join(missing)} column", advice)
-    return {role: chosen[role] for role in ROLES if role in chosen}
+    doubts: Doubts = {}
+    if not options.columns.event:
+        free = [
+            name for name in relation.kinds if name not in chosen.values() and not NESTED.match(relation.kinds[name])
+        ]
+        found = events.candidates(relation, free, options)
+        chosen |= {"event": found[0]} if found else {}
+        doubts |= {"event": found} if len(found) != 1 and events.named_by(options) is not None else {}
+    roles = [role for role in ROLES[:4] if not getattr(options.columns, role)]
+    is_filtered = bool(options.where or options.missing)
+    guessed = (
+        _by_name(relation, chosen, roles, is_filtered) if relation.has_header else _by_content(relation, chosen, roles)
+    )
+    return chosen, guessed | doubts
 
 
-def _unclear(relation: Relation, problem: str, advice: str) -> Unclear:
-    rows = [list(relation.kinds), *relation.sample[:SHOWN_ROWS]]
-    shown = " / ".join(", ".join(repr(cell or "")[1:-1][:40] for cell in row[:12]) for row in rows)
-    return Unclear(f"{relation.name}: {problem}", f"add {advice}. It begins: {shown}")
-
-
-def _by_name(relation: Relation, chosen: dict[str, str], roles: list[str]) -> dict[str, str]:
+def _by_name(relation: Relation, chosen: dict[str, str], roles: list[str], is_filtered: bool) -> Doubts:
+    doubts = {}
     for role in roles:
         free = [name for name in relation.kinds if name not in chosen.values()]
-        matches = best_named(free, USUAL_NAMES[role])
+        found = best_named(free, USUAL_NAMES[role])
         if role == "time":
-            matches = time_column.candidates(relation, matches, free, chosen)
-        if role == "rating" and not matches:
+            found = time_column.candidates(relation, found, free, chosen)
+        if role == "rating" and not found:
             labels = [name for name in free if names.is_label(name) and mostly(_is_yes_or_no, relation.sampled(name))]
-            matches = best_named(labels, names.LABELS)
-        if len(matches) > 1:
-            shown = " or ".join("absent" if name == IGNORED else repr(name) for name in matches)
-            choices = " or ".join(f"columns.{role}={name}" for name in matches)
-            raise _unclear(relation, f"the {role} could be {shown}", choices)
-        if matches:
-            chosen[role] = matches[0]
-    return chosen
+            found = best_named(labels, names.LABELS)
+        if role in SIDES and (not found or not (is_filtered or _holds_ids(relation, found[0]))):
+            # Snowplow's app_id is the shop, and its user_id mostly empty. But a file may hold the rows of one item.
+            likely = _likely(relation, role, free)
+            if not found or any(HINTS[role].search(plain(name)) and _holds_ids(relation, name) for name in likely):
+                found = doubts[role] = likely
+        if len(found) > 1:
+            doubts[role] = found
+        chosen |= {role: found[0]} if found else {}
+    return doubts
 
 
-def _by_content(relation: Relation, chosen: dict[str, str], roles: list[str]) -> dict[str, str]:
-    """Without a header the user comes before the item, and a rating after both."""
-    cells = {
-        name: filled for name in relation.kinds if name not in chosen.values() and (filled := relation.sampled(name))
-    }
-    free, sides = list(cells), [role for role in roles if role in ("user", "item")]
-    unclear = _unclear(
-        relation,
-        "it has no header, and its columns can be read in more than one way",
-        "their numbers, such as columns.user=1 columns.item=2 columns.rating=3 columns.time=none",
+def _likely(relation: Relation, side: str, free: list[str]) -> list[str]:
+    """The columns that could hold a side's ids, by their names and their cells."""
+
+    def likeness(name: str) -> tuple[bool, ...]:
+        cells, is_hinted = relation.sampled(name), bool(HINTS[side].search(plain(name)))
+        is_other = not is_hinted and any(best_named([name], ranks) for ranks in USUAL_NAMES.values())
+        is_usable = not is_other and not time_column.holds_times(relation, name) and _holds_ids(relation, name)
+        is_code = is_hinted and plain(name).endswith(tuple(names.CODE_WORDS))
+        return is_usable, is_hinted, is_code, len(set(cells)) < len(cells)
+
+    ranks = {name: likeness(name) for name in free if not NESTED.match(relation.kinds[name]) and relation.sampled(name)}
+    found = sorted(ranks, key=ranks.__getitem__, reverse=True)
+    return [name for name in found if ranks[name][:2] == ranks[found[0]][:2]][:SHOWN_COLUMNS]
+
+
+def _holds_ids(relation: Relation, name: str) -> bool:
+    """Whether a column is mostly filled, and with more than one value."""
+    cells, rows = relation.sampled(name), len(relation.sample)
+    if rows < MIN_ROWS_TO_VARY or (len(set(cells)) > 1 and 2 * len(cells) >= rows):
+        return True
+    column = f"SELECT nullif({identifier(name)}::VARCHAR, '') AS cell FROM ({relation.query})"
+    return bool(
+        relation.database.value(f"SELECT min(cell) < max(cell) AND 2 * count(cell) >= count(*) FROM ({column})")
     )
-    if len(free) > len(sides):
-        times = [name for name in free if mostly(is_time, cells[name])]
-        # Long numeric ids look like epoch times, so where dates or trailing columns compete, they win.
-        times = [name for name in times if mostly(DATE.fullmatch, cells[name])] or (
-            [name for name in times if name not in free[: len(sides)]] or times
-        )
-        if "time" in roles and len(times) > 1:
-            raise unclear
-        if "time" in roles and times:
-            chosen["time"] = times[0]
-        if times:
-            free.remove(times[0])
-    chosen |= dict(zip(sides, free, strict=False))
-    extra = free[len(sides) :]
+
+
+def _reshaping(relation: Relation, chosen: dict[str, str], doubts: Doubts) -> tuple[str, str] | None:
+    """A column whose cells are lists of items, and the query that gives each of them a row."""
+    item = chosen.get("item")
+    nested = [name for name, kind in relation.kinds.items() if kind == "JSON" or kind.endswith("]")]
+    nested = [name for name in nested if mostly(lambda cell: cell.startswith("["), relation.sampled(name))]
+    if "item" in doubts and not (item and HINTS["item"].search(plain(item))):
+        nested = [name for name in nested if re.search("item|product|event", plain(name))] or nested
+    for name in [name for name in nested if name == item or "item" in doubts][:1]:
+        column = identifier(name)
+        return name, f"SELECT * EXCLUDE ({column}), unnest({column}, recursive := true) AS item FROM log"
+    for separator in " ,;|" if item else ():
+        rows = [cell.split(separator) for cell in relation.sampled(item)]
+        firsts, later = {row[0] for row in rows}, {part for row in rows for part in row[1:]}
+        # Unlike the words of a title or the parts of a key, listed ids have digits and come in any place.
+        if len(firsts & later) > max(3, len(firsts) / 3) and all(re.search("[0-9]", part) for part in firsts | later):
+            parts = f"unnest(string_split({identifier(item)}, chr({ord(separator)})))"
+            return item, f"SELECT * REPLACE ({parts} AS {identifier(item)}) FROM log"
+    return None
+
+
+def _by_content(relation: Relation, chosen: dict[str, str], roles: list[str]) -> Doubts:
+    """Without a header the user comes before the item, and a rating after both."""
+    cells = {name: own for name in relation.kinds if name not in chosen.values() and (own := relation.sampled(name))}
+    free, sides = list(cells), [role for role in roles if role in SIDES]
+    times = [name for name in free if mostly(is_time, cells[name])] if len(free) > len(sides) else []
+    # Long numeric ids look like epoch times, so where dates or trailing columns compete, they win.
+    times = [name for name in times if mostly(DATE.fullmatch, cells[name])] or (
+        [name for name in times if name not in free[: len(sides)]] or times
+    )
+    free = [name for name in free if name not in times[:1]]
+    is_doubtful = "time" in roles and len(times) > 1
+    if sides and len(free) > len(sides) and _counts_rows(cells[free[0]]):
+        free, is_doubtful = free[1:], True
     if len(sides) == len(free[:2]) == 2 and _is_item_first(*(cells[name] for name in free[:2])):
-        raise unclear
-    if sides and extra and _counts_rows(cells[free[0]]):
-        raise unclear
-    if len(extra) == 1 and "rating" not in roles and "rating" not in chosen:
-        return chosen
-    if len(extra) == 1 and "rating" in roles:
-        if mostly(_is_rating, cells[extra[0]], 0.97):
-            return chosen | {"rating": extra[0]}
-        if sides:
-            number = list(relation.kinds).index(extra[0]) + 1
-            problem = f"it has no header, and column {number} could be a rating or something else, such as a count"
-            raise _unclear(
-                relation, problem, f"columns.rating={number}, columns.weight={number} or columns.rating=none"
-            )
-    if extra and (sides or ("rating" in roles and any(mostly(_is_rating, cells[name]) for name in extra))):
-        raise unclear
-    return chosen
+        free[:2], is_doubtful = free[1::-1], True
+    extra = free[len(sides) :]
+    rated = [name for name in extra if mostly(_is_rating, cells[name], 0.97)]
+    found = {side: free[place : place + 1] for place, side in enumerate(sides)}
+    found |= {"time": times[:1], "rating": rated if len(extra) == 1 else []}
+    chosen |= {role: found[role][0] for role in roles if found[role]}
+    if len(extra) > 1 or "rating" in chosen.keys() - roles:
+        is_doubtful |= bool(extra and (sides or ("rating" in roles and rated)))
+    if is_doubtful or len(free) < len(sides):
+        return {role: found[role] or [IGNORED] * (role not in SIDES) for role in roles}
+    return {"rating": [IGNORED, *extra]} if sides and extra and "rating" in roles and not rated else {}
 
 
 def _is_yes_or_no(cell: str) -> bool:

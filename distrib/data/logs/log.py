@@ -6,24 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from distrib import console
 from distrib.data.database import Database, identifier, literal
 from distrib.data.dataset import SIDES, Side
 from distrib.data.expressions import row_expression
-from distrib.data.logs import drops, names, oddities, times, weights
-from distrib.data.logs.columns import choose_columns
+from distrib.data.logs import drops, events, names, oddities, times, weights
+from distrib.data.logs.columns import MIN_ROWS_TO_VARY, choose_columns
 from distrib.data.logs.readers import Reader
 from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.data.logs.sources import Source
 from distrib.data.logs.unclear import Unclear
-from distrib.data.logs.where import typed_columns
+from distrib.data.logs.where import typed
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
 
 # Building a dictionary of ids, only to find it too large, is a third of the time that writing takes.
 SCRATCH_PARQUET = "(DICTIONARY_SIZE_LIMIT 100, PARQUET_VERSION v2)"
-UNNAMED = re.compile(r"column\d+")
 
 
 @dataclass
@@ -31,9 +31,10 @@ class Log:
     """Describes the view `log`.
 
     user_id, item_id    text
-    time, rating        0 where the log or the row has none
+    time                0 where the log has none
+    rating              NaN where the row has none
     part                the place of a given split
-    positive            false for a return, a weight of 0, a label of no, or an unrated row among rated ones
+    positive            false for a return, a weight of 0, a dislike, or an unrated row among rated ones
     weight              below 0 for a return, and 0 for any other row that is not positive
     hit, seen           whether `hits=` and `seen=` name the row's event
     """
@@ -46,6 +47,7 @@ class Log:
     files_skipped: int
     notes: list[str] = field(default_factory=list)
     has_weights: bool = False
+    events: str = ""  # a line about them
 
     @property
     def has_times(self) -> bool:
@@ -57,9 +59,10 @@ class Log:
 
 
 class LogReader:
-    """Stages each file's columns as Parquet, then cleans them all together."""
+    """Copies each file's columns as Parquet, then cleans them all together."""
 
     is_first_log = True
+    is_history = False
 
     def __init__(self, database: Database, name: str, options: SplitOptions) -> None:
         self.database = database
@@ -76,8 +79,8 @@ class LogReader:
         }
         if len(self.bounds) == 2 and self.bounds["since"] >= self.bounds["until"]:
             raise UserError(f"since={options.since} is not before until={options.until}")
-        self.staging = database.scratch / "staged"
-        self.staging.mkdir()
+        self.copies = database.scratch / "copies"
+        self.copies.mkdir()
         self.files: list[Source | str] = []
         self.files_skipped = 0
         self.columns: dict[str, str] = {}
@@ -86,33 +89,33 @@ class LogReader:
         self._text_files: dict[Side, list[int]] = {side: [] for side in SIDES}
         self._float_files: dict[Side, list[int]] = {side: [] for side in SIDES}
 
-    def add_files(self, parts: list[list[Source]]) -> None:
-        wanted = [(part, source) for part, sources in enumerate(parts) for source in sources if self._is_due(source)]
-        self.files_skipped = sum(map(len, parts)) - len(wanted)
-        with console.progress("Reading", len(wanted), "file") as bar:
-            for part, source in wanted:
-                with self.reader.open(source) as relation:
-                    if relation:
-                        self.add(source, relation, part)
-                bar.update()
+    def add_files(self, parts: Sequence[Sequence[Source | pa.Table]]) -> None:
+        wanted = [[source for source in sources if self._is_due(source)] for sources in parts]
+        self.files_skipped = sum(map(len, parts)) - sum(map(len, wanted))
+        with console.progress("Reading", sum(map(len, wanted)), "file") as bar:
+            for part, sources in enumerate(wanted):
+                if sql := self.options.select:
+                    self.add(self.name, self.reader.together(sources, self.name, "select", sql, self.is_history), part)
+                for source in () if sql else sources:
+                    with self.reader.open(source) as relation:
+                        self.add(source if isinstance(source, Source) else self.name, relation, part)
+                    bar.update()
         self.settled |= self.reader.settled
 
-    def add(self, origin: Source | str, relation: Relation, part: int = 0) -> None:
+    def add(self, origin: Source | str, relation: Relation | None, part: int) -> None:
+        if relation is None:
+            return
         if not self.files:
             self.settled["names"] = list(relation.kinds)
-        if isinstance(origin, Source):
-            relation = with_partition(relation, origin)
         columns, file = self._choose_columns(relation), len(self.files)
         self._check_joins(relation.name, columns)
-        staged = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
-        staged |= times.staged_columns(relation, columns.get("time"), self.options.time_format)
-        staged["rating"], staged["rating_text"] = _rating(relation, columns.get("rating"))
+        cells = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
+        cells |= times.time_columns(relation, columns.get("time"), self.options.time_format)
+        cells["rating"], cells["rating_text"] = _rating(relation, columns.get("rating"))
         if "weight" in columns:
-            staged["amount"], staged["weight_text"] = weights.staged_amount(relation, columns["weight"])
-        if "event" in columns:
-            staged["event"] = f"trim({relation.text(columns['event'])})"
-        staged |= {"part": f"{part}::TINYINT", "file": str(file)}
-        self._stage(relation, staged)
+            cells["amount"], cells["weight_text"] = weights.amount_of(relation, columns["weight"])
+        cells["event"] = f"trim({relation.text(columns['event'])})" if "event" in columns else "NULL::VARCHAR"
+        self._copy(relation, cells | {"part": f"{part}::TINYINT", "file": str(file)})
         for side in SIDES:
             if not NUMERIC.match(relation.kinds[columns[side]]):
                 self._text_files[side].append(file)
@@ -127,28 +130,33 @@ class LogReader:
             raise UserError(f"{self.name} {cause}")
         if self.bounds and "time" not in columns:
             raise UserError(f"{next(iter(self.bounds))}= needs times, and {self.name} has none; name columns.time=")
-        rows = self._staged_rows()
+        rows = self._copied_rows()
         placeholders = {
             side: oddities.check_ids(database, rows, side, self.files) for side in SIDES if self._text_files[side]
         }
-        reason = drops.reason_of(columns, self.bounds, options.missing or ())
+        reason = drops.reason_of(columns, self.bounds, options, self.is_first_log)
         rows = f"(SELECT *, {reason} AS reason FROM {self._with_times(rows)})"
         kept = f"(FROM {rows} WHERE reason IS NULL)"
-        database.run(f"CREATE VIEW log AS {self._clean_rows(kept)}")
         # A day may well be mostly anonymous, and `missing=` says that a log is.
         harmless = ["missing_user"] * (not self.is_first_log) + ["missing_user", "missing_item"] * bool(options.missing)
-        account = drops.take_account(database, rows, self.files, columns, self._place, harmless)
+        harmless += ["unknown_event"] * self.is_history
+        account = drops.take_account(database, rows, self.files, columns, self._place, harmless, options.where)
+        found = events.Events({}, [], [])
+        if "event" in columns:
+            found = events.survey(database, kept, options, self.settled.get("rated_events", ()))
+            self.settled |= {"events": [*found.rows], "rated_events": sorted({*found.rows} - {*found.unrated})}
+        database.run(f"CREATE VIEW log AS {self._clean_rows(rows, found)}")
         if self.is_first_log:
             self._check_amount(account)
-        for side, found in placeholders.items():
-            if options.missing is None and (found := self._unknown(side, found)):
-                oddities.check_placeholders(database, side, found, self.name)
+            events.check_first(found, self.name, columns.get("event", ""), options)
+        for side, ids in placeholders.items():
+            if options.missing is None and (ids := self._unknown(side, ids)):
+                oddities.check_placeholders(database, side, ids, self.name)
         if "weight" in columns:
             weights.check_amounts(database, kept, self.name, columns["weight"])
-        if "event" in columns:
-            weights.check_events(database, kept, self.name, columns["event"], options, self.is_first_log)
         counts = account.rows_read, account.dropped, len(self.files), self.files_skipped
-        return Log(columns, self.settled, *counts, account.notes, "weight" in columns or bool(options.weights))
+        has_weights = "weight" in columns or bool(options.weights)
+        return Log(columns, self.settled, *counts, account.notes, has_weights, str(found) * bool(found.rows))
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
         return choose_columns(relation, self.options)
@@ -157,8 +165,8 @@ class LogReader:
         """Those that no earlier log has shown to be ids."""
         return ids
 
-    def _is_due(self, source: Source) -> bool:
-        if not self.bounds or source.period is None:
+    def _is_due(self, source: Source | pa.Table) -> bool:
+        if not self.bounds or isinstance(source, pa.Table) or source.period is None:
             return True
         start, end = self.database.row(
             "SELECT " + ", ".join(f"epoch_us(TIMESTAMP '{edge}'::TIMESTAMPTZ)" for edge in source.period)
@@ -174,31 +182,34 @@ class LogReader:
                     f"{file} has {columns[side]!r} where {self.files[0]} has {self.columns[side]!r}, so their "
                     f"{side}s may not be the same; give them one name"
                 )
-        for role in columns.keys() ^ self.columns.keys():
+        # Events that no option needs may be in some files only.
+        self.columns |= {role: columns[role] for role in columns.keys() & {"event"}}
+        for role in (columns.keys() ^ self.columns.keys()) - {"event"}:
             has, lacks = (file, self.files[0]) if role in columns else (self.files[0], file)
-            raise Unclear(f"{has} has a {role} column and {lacks} has none", f"add columns.{role}=none to ignore it")
+            raise Unclear(f"{has} has a {role} column and {lacks} has none", f"columns.{role}=none")
 
-    def _stage(self, relation: Relation, staged: dict[str, str]) -> None:
-        selected = ", ".join(f"{value} AS {name}" for name, value in staged.items())
+    def _copy(self, relation: Relation, cells: dict[str, str]) -> None:
+        selected = ", ".join(f"{value} AS {name}" for name, value in cells.items())
         query = f"SELECT {selected}, true AS chosen FROM ({relation.query})"
-        if self.condition:
+        target = f"{literal(self.copies / f'{len(self.files):09}.parquet')} {SCRATCH_PARQUET}"
+        if condition := self.condition:
             # The condition sees the file's columns alone, whatever they are called.
-            packed = ", ".join(f"{name} := {value}" for name, value in staged.items())
-            query = f"""SELECT unnest("popshift row"), coalesce(({self.condition})::BOOLEAN, false) AS chosen
-                FROM (SELECT struct_pack({packed}) AS "popshift row", {typed_columns(relation, self.condition)}
-                    FROM ({relation.query}) AS source)"""
-        path = self.staging / f"{len(self.files):09}.parquet"
-        try:
-            self.database.run(f"COPY ({query}) TO {literal(path)} {SCRATCH_PARQUET}")
-        except (duckdb.BinderException, duckdb.CatalogException, duckdb.ConversionException) as error:
-            if not self.condition:
-                raise
-            columns = ", ".join(relation.kinds)
-            message = f"where= fails on {relation.name}, whose columns are {columns}: {first_line(error)}"
-            raise UserError(message) from error
+            own = [name for name in relation.kinds if identifier(name)[1:-1].lower() in condition.lower()]
+            own = [f", {typed(relation, name)} AS {identifier(name)}" for name in own]
+            packed = ", ".join(f"{name} := {value}" for name, value in cells.items())
+            chosen = f"""SELECT unnest("popshift row"), coalesce(({condition})::BOOLEAN, false) AS chosen
+                FROM (SELECT struct_pack({packed}) AS "popshift row"{"".join(own)} FROM ({relation.query}) AS source)"""
+            try:
+                return self.database.run(f"COPY ({chosen}) TO {target}")
+            except (duckdb.BinderException, duckdb.CatalogException, duckdb.ConversionException) as error:
+                # A history need not have the columns that the condition names.
+                if not (self.is_history and isinstance(error, duckdb.BinderException) and "not found" in str(error)):
+                    problem = f"where= fails on {relation.name}, whose columns are {relation.listed}"
+                    raise UserError(f"{problem}: {first_line(error)}") from error
+        self.database.run(f"COPY ({query}) TO {target}")
 
-    def _staged_rows(self) -> str:
-        rows = f"read_parquet({self.database.path(self.staging, '/*.parquet')}, hive_partitioning = false)"
+    def _copied_rows(self) -> str:
+        rows = f"read_parquet({self.database.path(self.copies, '/*.parquet')}, hive_partitioning = false)"
         for side, files in self._float_files.items():
             # pandas writes a day's ids as 7.0 when one of them is missing. They are the other files' 7.
             if 0 < len(files) < len(self.files):
@@ -217,21 +228,25 @@ class LogReader:
         self.database.run(
             f"COPY (SELECT * REPLACE ({unreadable}) FROM ({timed.query})) TO {literal(path)} {SCRATCH_PARQUET}"
         )
-        for staged in self.staging.iterdir():
-            staged.unlink()
+        for copy in self.copies.iterdir():
+            copy.unlink()
         return f"read_parquet({self.database.path(path)}, hive_partitioning = false)"
 
-    def _clean_rows(self, kept: str) -> str:
+    def _clean_rows(self, rows: str, found: events.Events) -> str:
         options, columns = self.options, self.columns
         weight = weights.weight_of(options, "weight" in columns)
-        positive = f"{weight} > 0"
+        positive = f"reason IS NULL AND {weight} > 0 AND NOT {events.is_among(found.negative)}"
         if "rating" in columns:
             is_label = names.is_label(columns["rating"]) and options.min_rating is None
-            positive += " AND coalesce(rating > 0, false)" if is_label else " AND rating IS NOT NULL"
-        return f"""SELECT user_id, item_id, time, coalesce(rating, 0)::FLOAT AS rating, part,
+            # Among events that are all unrated, a rating is as rare in any of them as in a log without events.
+            unrated = events.is_among(found.unrated if len(found.rows) > 1 or not self.is_first_log else ())
+            positive += " AND coalesce(rating > 0, false)" if is_label else f" AND (rating IS NOT NULL OR {unrated})"
+        # A history's user has seen the item, whatever else in the row cannot be read.
+        seen_only = " OR regexp_matches(reason, '_(time|rating|weight)$')" * self.is_history
+        return f"""SELECT user_id, item_id, coalesce(time, 0) AS time, coalesce(rating, 'NaN')::FLOAT AS rating, part,
                 CASE WHEN {positive} THEN {weight} ELSE least({weight}, 0) END::FLOAT AS weight, {positive} AS positive,
-                {weights.is_among(options.hits)} AS hit, {weights.is_among(options.seen)} AS seen
-            FROM {kept}"""
+                {events.is_among(options.hits)} AS hit, {events.is_among(options.seen)} AS seen
+            FROM {rows} WHERE reason IS NULL{seen_only}"""
 
     def _check_amount(self, account: drops.Account) -> None:
         if not account.rows_read:
@@ -240,12 +255,17 @@ class LogReader:
             filters = " and ".join(f"{key}=" for key in account.dropped)
             raise UserError(f"{filters} left none of {account.rows_read:,} rows")
         kept = account.rows_read - sum(account.dropped.values())
-        if "rating" in self.columns and self.options.min_rating is None and 2 * account.rows_unrated > kept:
-            raise Unclear(
-                f"{self.name}: {account.rows_unrated:,} of {kept:,} rows have no {self.columns['rating']!r}, "
-                "and could be liked or only seen",
-                "add columns.rating=none to like every row, or min_rating= to like only those rated so high",
+        other = "FROM log WHERE item_id <> (SELECT item_id FROM log LIMIT 1) LIMIT 1"
+        if kept >= MIN_ROWS_TO_VARY and not self.database.rows(other):
+            raise UserError(f"{self.name} has only one item in {self.columns['item']!r}; name another columns.item=")
+        if "rating" in self.columns and self.options.min_rating is None:
+            unrated, usual = self.database.row(
+                "SELECT countif(isnan(rating) AND NOT positive), avg(rating) FILTER (isfinite(rating)) FROM log"
             )
+            if 2 * unrated > kept:
+                problem = f"{self.name}: {unrated:,} of {kept:,} rows have no {self.columns['rating']!r}"
+                choices = ["columns.rating=none", *[f"min_rating={(usual or 0) // 1:g}"] * (usual is not None)]
+                raise Unclear(f"{problem}, and could be liked or only seen", *choices, hint="none likes every row")
 
     def _place(self, file: int, cells: Sequence[str]) -> str:
         origin = self.files[file]
@@ -256,7 +276,7 @@ class LogReader:
 def is_one_name(one: str, other: str) -> bool:
     """`user`, `userId` and a column without a name may hold the same ids."""
     spellings = {names.plain(name).removesuffix("id") for name in (one, other)}
-    return len(spellings) == 1 or any(map(UNNAMED.fullmatch, spellings))
+    return len(spellings) == 1 or any(map(names.UNNAMED.fullmatch, spellings))
 
 
 def _rating(relation: Relation, name: str | None) -> tuple[str, str]:
@@ -274,16 +294,3 @@ def _rating(relation: Relation, name: str | None) -> tuple[str, str]:
         f"CASE WHEN isfinite({number}) THEN {number} + 0 END",
         f"CASE WHEN isfinite({number}) THEN NULL ELSE {text} END",
     )
-
-
-def with_partition(relation: Relation, source: Source) -> Relation:
-    """Adds the columns that the file's Hive folders stand for."""
-    own = {name.lower() for name in relation.kinds}
-    added = [
-        f"{literal(value)}::VARCHAR AS {identifier(key)}"
-        for key, value in source.partition.items()
-        if key.lower() not in own
-    ]
-    if not added or not relation.has_header:
-        return relation
-    return Relation(relation.database, relation.name, f"SELECT *, {', '.join(added)} FROM ({relation.query})")

@@ -3,15 +3,20 @@
 import re
 from collections.abc import Callable, Sequence
 
-_USERS = ("user", "customer", "client", "member", "visitor", "reviewer", "account", "buyer", "shopper")
+from distrib.data.database import literal
+
+USERS = ("user", "customer", "client", "member", "visitor", "reviewer", "account", "buyer", "shopper")
 ITEMS = ["item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app"]
 ITEMS += ["artist", "recipe", "news", "content", "venue", "film"]
 SESSIONS = {"sessionid", "session"}
+CODE_WORDS = {"id", "no", "number", "key", "code", "isbn", "ean", "upc", "gtin", "sku", "phone", "hash", "ip", "uid"}
+CODE_WORDS |= {"session", "invoice", "order", "basket", "transaction", "barcode"}
+UNNAMED = re.compile(r"column\d+")
 # For each role, its names from the surest to the least sure. Two columns in one rank cannot be told apart.
 USUAL_NAMES = {
     "user": [
-        {"uid", *(noun + suffix for noun in _USERS for suffix in ("id", "no", "number", "key", "idx"))},
-        {*_USERS, "username"},
+        {"uid", *(noun + suffix for noun in USERS for suffix in ("id", "no", "number", "key", "idx"))},
+        {*USERS, "username"},
         SESSIONS,
     ],
     "item": [
@@ -42,6 +47,7 @@ LABELS = [
 YES, NO = ("1", "1.0", "true", "t", "yes", "y"), ("0", "0.0", "-1", "-1.0", "false", "f", "no", "n")
 # In lower case, how a time, a rating or a weight is left out.
 BLANKS = ("", "na", "n/a", "nan", "null", "none", "nat", "<na>", "#n/a", "-", "?", "\\n")
+BLANK_CELLS = f"({', '.join(map(literal, BLANKS))})"  # as SQL
 
 NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 DATE = re.compile(

@@ -42,7 +42,9 @@ def check_placeholders(database: Database, side: str, placeholders: list[str], n
         raise Unclear(
             f"{name}: the {side} {' or '.join(map(repr, common))} has {sum(common.values()):,} of {total:,} rows, "
             f"and could be one {side} or stand for a missing one",
-            f"add 'missing=[{','.join(common)}]' to drop those rows, or missing=[] to keep them",
+            f"'missing=[{','.join(common)}]'",
+            "'missing=[]'",
+            hint="the first drops those rows, and the second keeps them",
         )
 
 

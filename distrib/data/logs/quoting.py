@@ -66,7 +66,9 @@ class Delimited:
             raise Unclear(
                 f"{self.name}: {cell[:40]!r} could begin one quoted cell of {cell.count(chr(10)) + 1:,} lines, "
                 "or be a stray quote before that many rows",
-                "add quote=none to read every line as a row, or quote='\"'",
+                "quote=none",
+                "quote='\"'",
+                hint="the first reads every line as a row",
             )
         return '"'
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.logs.unclear import Unclear
+from distrib.data.logs.unclear import Unclear, typed_option
 
 # The share of the votes at each end that cannot extend the scale by itself.
 TAIL = 0.025
@@ -94,16 +94,13 @@ def _check_meaning(levels: _Levels, column: str, threshold: float) -> None:
     rated, unrated = levels.where(levels.values > 0), levels.where(levels.values <= 0)
     if len(rated.values) < 2:
         return
-    choices = f"columns.rating=none to like every row, or min_rating={threshold:g} to like only those from there up"
+    choices = "columns.rating=none", f"min_rating={threshold:g}"
+    hint = "none likes every row, and min_rating= only those from there up"
     if len(unrated.values) and (share := unrated.votes.max()) > min(0.5, max(0.1, 2 * rated.votes[:2].max())):
         code = unrated.values[unrated.votes.argmax()]
-        raise Unclear(
-            f"{column!r} is {code:g} in about {share:.0%} of the rows, which could mean unrated or disliked",
-            f"add {choices}",
-        )
+        problem = f"{column!r} is {code:g} in about {share:.0%} of the rows, which could mean unrated or disliked"
+        raise Unclear(problem, *choices, hint=hint)
     votes = rated.votes / rated.votes.sum()
     if votes[0] > 0.5 or votes[rated.values >= np.float32(threshold)].sum() < 0.25:
-        raise Unclear(
-            f"{column!r} is mostly at its low end, so it could hold counts or ratings",
-            f"add columns.weight={column} to count them, {choices}",
-        )
+        problem = f"{column!r} is mostly at its low end, so it could hold counts or ratings"
+        raise Unclear(problem, typed_option("columns.weight", column), *choices, hint=hint)

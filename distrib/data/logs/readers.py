@@ -1,11 +1,12 @@
-"""One input file, in any supported form, as a relation that DuckDB can query."""
+"""Input files, in any supported form, as relations that DuckDB can query. Every kind of input is opened here."""
 
 import codecs
 import io
 import json
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,15 +19,19 @@ from distrib.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, READ_BYTES
 from distrib.data.logs import columns, layout
 from distrib.data.logs.quoting import NO_QUOTE, Delimited, TextCopy, quote_character
 from distrib.data.logs.relation import Relation
+from distrib.data.logs.selecting import selected
 from distrib.data.logs.sources import COMPRESSIONS, Source
 from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
 
+TABLE = "the table"
 HEAD_LINES = 1000
 MAX_LINE_BYTES = 4 * MAX_LINE_CHARACTERS
+MAX_OBJECT_BYTES = 1 << 24
 BLANK_LINE = re.compile(r"\n[ \t]+(?=\n)")
 EMPTY_LINE = re.compile(r"\n(?=\n)")
+JSON_ARRAY = re.compile(r"\s*\[\s*\{")
 OTHER_FORMS = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xz", ".7z", ".pkl", ".npy", ".npz", ".orc", ".avro")
 
 
@@ -40,6 +45,8 @@ class Reader:
         self.guesses_header = True
         # A catalogue's `item tag tag …` line is one row.
         self.joins_lists = False
+        # Says of a text file's first lines whether they have columns at all.
+        self.is_table: Callable[[list[str]], bool] = lambda _: True
         self.quote = quote_character(options.quote)
         # The options that the files so far have decided.
         self.settled: dict[str, str] = {}
@@ -51,8 +58,12 @@ class Reader:
         self.encoding = "utf-8-sig" if codec == "utf-8" else codec
 
     @contextmanager
-    def open(self, source: Source) -> Iterator[Relation | None]:
+    def open(self, source: Source | pa.Table) -> Iterator[Relation | None]:
         """Yields None for an empty text file. A parser's error inside the block is reported against `source`."""
+        if isinstance(source, pa.Table):
+            self.database.connection.register("in_memory", source)
+            yield Relation(self.database, TABLE, "FROM in_memory") if len(source) else None
+            return
         name = source.path.lower()
         if Path(name).suffix in COMPRESSIONS:
             name = name.rpartition(".")[0]
@@ -60,14 +71,31 @@ class Reader:
             raise UserError(f"{source}: cannot read {Path(name).suffix} files; unpack it, or save it as CSV or Parquet")
         local = self.database.scratch / "input"
         try:
-            yield self._parquet(source, local) if self._is_parquet(source) else self._text(source, local)
+            relation = self._parquet(source, local) if self._is_parquet(source) else self._text(source, local)
+            yield relation and _with_partition(relation, source)
         except UnicodeError as error:
-            advice = "add its encoding, such as encoding=cp1252 or encoding=utf-16"
-            raise Unclear(f"{source} is not {self.options.encoding} text", advice) from error
+            raise Unclear(
+                f"{source} is not {self.options.encoding} text", "encoding=cp1252", "encoding=utf-16"
+            ) from error
         except (OSError, pa.ArrowException, duckdb.Error) as error:
             raise _explain(error, source, local) from error
         finally:
             local.unlink(missing_ok=True)
+
+    def together(
+        self, sources: Sequence[Source | pa.Table], name: str, key: str, sql: str | None, if_it_fits: bool = False
+    ) -> Relation | None:
+        """The rows of all these files, with their columns matched by name, or what the query `sql` makes of them."""
+        folder = Path(tempfile.mkdtemp(dir=self.database.scratch))
+        for number, source in enumerate(sources):
+            with self.open(source) as relation:
+                if relation and relation.sample:
+                    self.database.run(f"COPY ({relation.query}) TO {literal(folder / f'{number:09}.parquet')}")
+        if not any(folder.iterdir()):
+            return None
+        parts = f"{self.database.path(folder, '/*.parquet')}, hive_partitioning = false, union_by_name = true"
+        relation = Relation(self.database, name, f"FROM read_parquet({parts})")
+        return selected(relation, folder, key, sql, if_it_fits) if sql else relation
 
     def line_with(self, source: Source, cells: Sequence[str]) -> int | None:
         """The number of a text file's first line that has all these cells. DuckDB does not number lines."""
@@ -116,20 +144,18 @@ class Reader:
             return None
         form, path = self._form_of(source, copy.head), self.database.path(local)
         common = f"{path}, hive_partitioning = false, compression = 'none'"
-        if form == "jsonl":
-            return self._json_lines(source, common)
+        if form not in ("delimited", "lists", "lines"):
+            return self._json(source, f"{common}, format = '{form}'")
         common += f", max_line_size = {MAX_LINE_BYTES}, buffer_size = {2 * MAX_LINE_BYTES}"
+        lines = f"""FROM read_csv({common}, auto_detect = false, header = false, sep = '\x01', quote = '',
+            columns = {{'line': 'VARCHAR'}})"""
+        if form == "lines":
+            return Relation(self.database, name, lines)
         if form == "lists":
             self.settled["format"] = "lists"
-            lines = f"""read_csv({common}, auto_detect = false, header = false, sep = '\x01', quote = '',
-                columns = {{'line': 'VARCHAR'}})"""
-            words = f"SELECT regexp_extract_all(line, '\\S+') AS words FROM {lines}"
-            cells = (
-                "words[1] AS id, words[2:] AS tags"
-                if self.joins_lists
-                else "words[1] AS user, unnest(words[2:]) AS item"
-            )
-            return Relation(self.database, name, f"SELECT {cells} FROM ({words})")
+            cells = "AS id, words[2:] AS tags" if self.joins_lists else "AS user, unnest(words[2:]) AS item"
+            words = f"SELECT regexp_extract_all(line, '\\S+') AS words {lines}"
+            return Relation(self.database, name, f"SELECT words[1] {cells} FROM ({words})")
         found = layout.find_layout(copy.head, name, self.named, self.quote, self.guesses_header)
         if layout.is_aligned(copy.head, found):
             copy = self._copy_as_utf8(source, local, closes_up=True)
@@ -139,27 +165,28 @@ class Reader:
         quote = self.quote if self.options.quote else table.find_quote()
         if not quote:
             self.settled["quote"] = NO_QUOTE
-        return Relation(self.database, name, table.query(quote), found.has_header)
+        return Relation(self.database, name, table.query(quote))
 
     def _form_of(self, source: Source, head: str) -> str:
-        if re.match(r"\s*\[\s*\{", head):
-            raise UserError(f"{source} is one JSON array; save it as JSON Lines, with one object a line")
-        if 2 * len(re.findall(r'^ *\{ *"', head, re.MULTILINE)) >= len(re.findall(r"^ *\S", head, re.MULTILINE)):
-            return "jsonl"
+        """`delimited`, `lists`, `lines`, or DuckDB's name for a form of JSON."""
+        lines = [line for line in head.split("\n") if line.strip()]
+        if JSON_ARRAY.match(head) or lines[0].strip() == "{":
+            return "array" if JSON_ARRAY.match(head) else "unstructured"
+        if 2 * len(re.findall(r"""^ *\{ *u?["']""", head, re.MULTILINE)) >= len(lines):
+            return "newline_delimited"
+        if not self.is_table(lines):
+            return "lines"
         lists = layout.is_lists(head, self.named)
         if self.options.format and layout.is_spaced(head):
             return self.options.format
         has_seen_lists = self.joins_lists or self.settled.get("format") == "lists"
         if lists is None and not has_seen_lists and self.options.columns.item is None:
-            raise Unclear(
-                f"{source} could be a table or `user item item …` lines",
-                "add format=delimited or format=lists. It begins: "
-                + " / ".join(line[:80] for line in head.splitlines()[:3]),
-            )
+            problem = f"{source} could be a table or `user item item …` lines"
+            raise Unclear(problem, "format=delimited", "format=lists", hint=f"it begins {lines[0][:80]!r}")
         return "lists" if lists or (lists is None and has_seen_lists) else "delimited"
 
-    def _json_lines(self, source: Source, arguments: str) -> Relation:
-        arguments += f", format = 'newline_delimited', maximum_object_size = {MAX_LINE_BYTES}"
+    def _json(self, source: Source, arguments: str) -> Relation:
+        arguments += f", maximum_object_size = {MAX_OBJECT_BYTES}"
         objects = f"read_json_objects({arguments})"
         found = self.database.rows(f"SELECT DISTINCT unnest(json_keys(json)) FROM {objects} ORDER BY ALL")
         if len(found) > MAX_COLUMNS:
@@ -176,7 +203,7 @@ class Reader:
 
     def _copy_as_utf8(self, source: Source, local: Path, closes_up: bool = False) -> TextCopy:
         """Unpacks the file with plain line ends. With `closes_up`, one space stands for each run of them."""
-        copy, lines_before, pending = TextCopy(), 0, ""
+        copy, lines_before, pending, is_array = TextCopy(), 0, "", False
 
         def write(lines: str) -> None:
             if closes_up:
@@ -191,6 +218,11 @@ class Reader:
 
         with self._open_text(source) as text, open(local, "w", encoding="utf-8", newline="") as file:
             while block := text.read(MAX_LINE_CHARACTERS):
+                # An array is often one line, and DuckDB limits each of its objects.
+                if is_array := is_array or (not file.tell() and not pending and bool(JSON_ARRAY.match(block))):
+                    file.write(block)
+                    copy.head = "[{"
+                    continue
                 # Only a line that crosses blocks can be longer than a block.
                 if len(pending) + len(block.partition("\n")[0]) > MAX_LINE_CHARACTERS:
                     limit = f"{MAX_LINE_CHARACTERS:,} characters"
@@ -210,6 +242,19 @@ class Reader:
         return copy
 
 
+def _with_partition(relation: Relation, source: Source) -> Relation:
+    """Adds the columns that the file's Hive folders stand for."""
+    own = {name.lower() for name in relation.kinds}
+    added = [
+        f"{literal(value)}::VARCHAR AS {identifier(key)}"
+        for key, value in source.partition.items()
+        if key.lower() not in own
+    ]
+    if not added or not relation.has_header:
+        return relation
+    return Relation(relation.database, relation.name, f"SELECT *, {', '.join(added)} FROM ({relation.query})")
+
+
 def _blank_out(path: Path, num_lines: int) -> None:
     """Overwrites the titles, in which DuckDB would take two lines between quotes for one."""
     with open(path, "r+b") as file:
@@ -221,7 +266,7 @@ def _blank_out(path: Path, num_lines: int) -> None:
 def _first_line_without_an_object(path: Path) -> int | None:
     """DuckDB's own line numbers for JSON are off by one."""
     with open(path, "rb") as lines:
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(() if re.match(rb"\s*(\[\s*\{|\{\s*\n)", lines.peek()) else lines, 1):
             try:
                 if line.strip() and not isinstance(json.loads(line), dict):
                     return number
@@ -237,11 +282,11 @@ def _explain(error: Exception, source: Source, local: Path) -> UserError:
             found = "more" if int(widths[2]) > int(widths[1]) else widths[2]
             return UserError(f"{source}, line {line[1]}: expected {widths[1]} columns, found {found}")
         problem = f"{source}, line {line[1]}: a quote is not closed, or is misplaced"
-        return Unclear(problem, "fix it, or add quote=none if quotes are part of the text")
+        return Unclear(problem, "quote=none", hint="if quotes are part of the text; otherwise mend that line")
     if re.search("(Malformed|transform).*JSON|JSON transform", text) and (
         number := _first_line_without_an_object(local)
     ):
-        return UserError(f"{source}, line {number}: malformed JSON; each line must hold one object")
+        return UserError(f"{source}, line {number}: malformed JSON; this is not JSON Lines, with one object a line")
     cause = first_line(Exception(text))
     if "AWS Error" in text:
         return UserError(f"S3 did not deliver {source}: {cause}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from distrib.data.database import Database, identifier
+from distrib.data.logs.names import UNNAMED, plain
 from distrib.errors import UserError
 
 SAMPLE_ROWS = 1000
@@ -24,13 +25,21 @@ class Relation:
     database: Database
     name: str  # for messages
     query: str
-    has_header: bool = True
 
     @cached_property
     def kinds(self) -> dict[str, str]:
         """Each column's type."""
         described = self.database.connection.sql(self.query)
         return dict(zip(described.columns, map(str, described.types), strict=True))
+
+    @property
+    def has_header(self) -> bool:
+        return not all(map(UNNAMED.fullmatch, self.kinds))
+
+    @property
+    def listed(self) -> str:
+        """The columns, for a message."""
+        return ", ".join(repr(name[:40])[1:-1] for name in list(self.kinds)[:40])
 
     @cached_property
     def sample(self) -> Cells:
@@ -39,11 +48,27 @@ class Relation:
     def sampled(self, name: str) -> list[str]:
         return filled_cells(self.sample, list(self.kinds).index(name))
 
+    def find(self, name: str) -> str | None:
+        """The one column that has this name in any spelling, or this number."""
+        own = list(self.kinds)
+        matches = [name] if name in own else [other for other in own if plain(other) == plain(name)]
+        if not matches and name.isdecimal() and 1 <= int(name) <= len(own):
+            matches = [own[int(name) - 1]]
+        return matches[0] if len(matches) == 1 else None
+
+    def spelt(self, name: str) -> str:
+        """A column, or `none`, as an option names it without quotes."""
+        word = re.sub(r"\W+", "_", name)
+        is_clear = name not in self.kinds or (self.has_header and self.find(word) == name)
+        return word if is_clear else str(list(self.kinds).index(name) + 1)
+
     def text(self, name: str) -> str:
         """SQL for a column of ids or events, as the program that wrote them would spell them."""
         column, kind = identifier(name), self.kinds[name]
         if NESTED.match(kind):
-            raise UserError(f"{self.name}: {name!r} holds lists or records, not ids; write one row for each pair")
+            raise UserError(
+                f"{self.name}: {name!r} holds lists or records, not ids; select= can give one row for each pair"
+            )
         if kind == "BLOB":
             # Impala, Hive and older writers do not mark their strings as text.
             self._refuse_any(name, f"{column} IS NOT NULL AND TRY(decode({column})) IS NULL", "bytes", "are not UTF-8")

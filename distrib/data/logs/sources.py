@@ -190,8 +190,7 @@ def given_splits(sources: list[Source], insisted: bool = False) -> dict[str, lis
     if train and others and not ("" in train | others or train & others):
         if all(subjects.values()) and sum(map(len, splits.values())) == len(sources):
             shown = ", ".join(found[0].relative for found in splits.values())
-            advice = "add split=given, or split=temporal or split=random"
-            raise Unclear(f"{shown} could be a given split or the files of one log", advice)
+            raise Unclear(f"{shown} could be a given split or the files of one log", "split=given", "split=random")
         splits = {}
     if splits.get("train") and splits["valid"] and (ignored := len(sources) - sum(map(len, splits.values()))):
         logger.info(f"Note: the folder is a given split, so {ignored:,} other files in it are not read")

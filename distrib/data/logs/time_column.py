@@ -3,12 +3,10 @@
 import re
 from collections import defaultdict
 
-from distrib.data.logs.names import COMPACT_DATE, DATE, is_time, mostly, words_of
+from distrib.data.logs.names import CODE_WORDS, COMPACT_DATE, DATE, is_time, mostly, words_of
 from distrib.data.logs.relation import NESTED, Relation
 
 TIME_WORDS = {"time", "date", "timestamp", "datetime", "day", "when", "at", "on", "ts", "dt", "utc", "epoch", "unix"}
-CODE_WORDS = {"id", "no", "number", "key", "code", "isbn", "ean", "upc", "gtin", "sku", "phone", "hash", "ip", "uid"}
-CODE_WORDS |= {"session", "invoice", "order", "basket", "transaction", "barcode"}
 # A column whose name ends so may order the rows, even if it holds no date that can be told, as a day's number does.
 PERIOD_WORDS = {"timestamp", "datetime", "date", "day", "week", "ts", "at", "when"}
 # The dates of a person or a product.

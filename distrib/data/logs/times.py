@@ -1,6 +1,6 @@
 """Times in any usual spelling, as exact nanoseconds since 1970.
 
-A staged row has its time in one of three columns: `instant` (nanoseconds already), `whole` (an integer in some unit)
+A row has its time in one of three columns: `instant` (nanoseconds already), `whole` (an integer in some unit)
 or `written` (any other text). The unit and the day-month order are settled once, over the whole log.
 """
 
@@ -19,6 +19,8 @@ from distrib.errors import UserError, first_line
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 ORDERS = ("day_first", "month_first")
 NAMED_FORMATS = (*UNITS, "spreadsheet", *ORDERS)
+# In place of a unit: the times are known to be dates of the calendar, and no counts.
+DATED = "dated"
 SPREADSHEET_DAY_OF_1970 = 25569
 # Epoch seconds that read as a date from 1990 to 2100, and spreadsheet days that do.
 LIKELY_SECONDS = (6.3e8, 4.1e9)
@@ -43,11 +45,11 @@ WORDED_DATES += ["%A %d %B %Y", "%a %b %d %Y"]
 
 
 class Timed(NamedTuple):
-    query: str  # the staged rows with `time`, which is null where it cannot be read
+    query: str  # the rows with `time`, which is null where it cannot be read
     is_cheap: bool  # no text is parsed, so that the query can be run many times
 
 
-def staged_columns(relation: Relation, name: str | None, time_format: str | None) -> dict[str, str]:
+def time_columns(relation: Relation, name: str | None, time_format: str | None) -> dict[str, str]:
     """SQL for `instant`, `whole` and `written`."""
     column, kind = (identifier(name), relation.kinds[name]) if name else ("NULL", "BIGINT")
     if kind == "BLOB":
@@ -66,7 +68,7 @@ def staged_columns(relation: Relation, name: str | None, time_format: str | None
         whole = f"CASE WHEN regexp_full_match({text}, '-?[0-9]+') THEN TRY_CAST({text} AS BIGINT) END"
         written = f"CASE WHEN {whole} IS NULL THEN nullif({text}, '') END"
     else:
-        raise Unclear(f"{relation.name}: {name!r} holds {kind}, not times", "name another columns.time=, or none")
+        raise Unclear(f"{relation.name}: {name!r} holds {kind}, not times", "columns.time=none", hint="or name another")
     return {"instant": f"({instant})::BIGINT", "whole": f"({whole})::BIGINT", "written": f"({written})::VARCHAR"}
 
 
@@ -88,19 +90,19 @@ def check_time_format(database: Database, time_format: str | None) -> None:
         raise UserError(f"time_format={time_format}: {first_line(error)}") from error
 
 
-def with_times(database: Database, staged: str, time_format: str | None, name: str, settled: dict[str, Any]) -> Timed:
+def with_times(database: Database, read: str, time_format: str | None, name: str, settled: dict[str, Any]) -> Timed:
     """Records the unit and the day-month order in `settled`. A unit that is there stands unless the times deny it."""
     if time_format and "%" in time_format:
         parsed = _by_pattern("written", time_format)
         kind = database.value(f"SELECT typeof({parsed}) FROM (SELECT '' AS written)")
-        return Timed(f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {staged}", False)
-    numbers, texts = database.row(f"SELECT count(whole) FILTER (chosen), count(written) FROM {staged}")
-    rows, dates = f"(SELECT *, NULL::VARCHAR AS digits FROM {staged})", 0
+        return Timed(f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {read}", False)
+    numbers, texts = database.row(f"SELECT count(whole) FILTER (chosen), count(written) FROM {read}")
+    rows, dates = f"(SELECT *, NULL::VARCHAR AS digits FROM {read})", 0
     if texts:
         rows = f"""(SELECT *, CASE
             WHEN regexp_full_match(written, '{DECIMAL}') THEN replace(written, ',', '.')
             WHEN regexp_full_match(written, '[0-9]{{1,3}}([,. ''\u00a0\u202f][0-9]{{3}}){{2,}}')
-                THEN regexp_replace(written, '[^0-9]', '', 'g') END AS digits FROM {staged})"""
+                THEN regexp_replace(written, '[^0-9]', '', 'g') END AS digits FROM {read})"""
         decimals, dates = database.row(f"SELECT count(digits), count(written) - count(digits) FROM {rows} WHERE chosen")
         numbers += decimals
     readings = ["instant"]
@@ -113,12 +115,12 @@ def with_times(database: Database, staged: str, time_format: str | None, name: s
         likely = f"CASE WHEN {reading} > {LIKELY_SECONDS[0] * NANOSECONDS} THEN {reading} END"
         readings.append(likely if dates > numbers else reading)
     if dates:
-        if order := time_format if time_format in ORDERS else _day_month_order(database, staged, name):
+        if order := time_format if time_format in ORDERS else _day_month_order(database, read, name):
             settled["time_format"] = order
         rows = _with_dates(rows, order)
         readings.append("dated")
     query = f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}"
-    kept = ", ".join(map(identifier, database.connection.sql(f"FROM {staged}").columns))
+    kept = ", ".join(map(identifier, database.connection.sql(f"FROM {read}").columns))
     return Timed(f"SELECT {kept}, time FROM ({query})", not texts and "%" not in settled.get("time_unit", ""))
 
 
@@ -168,32 +170,30 @@ def _find_unit(database: Database, rows: str, name: str, earlier: str | None) ->
         if counts[pattern] > 0.9 * total and are_dates(pattern, 0.9):
             return pattern
     likely = [unit for unit in UNITS if counts[f"likely {unit}"]]
+    if earlier and counts["spreadsheet"] == total:
+        return "spreadsheet" if earlier == DATED else earlier
     if earlier in UNITS and not likely:
         return earlier
     if counts["spreadsheet"] == total:
-        raise Unclear(
-            f"{name}: a time such as {most:g} could be a spreadsheet's day or a count of seconds",
-            "add time_format=spreadsheet or time_format=s",
-        )
+        problem = f"{name}: a time such as {most:g} could be a spreadsheet's day or a count of seconds"
+        raise Unclear(problem, "time_format=spreadsheet", "time_format=s")
     for pattern, (low, high) in DOUBTFUL_DATES.items() if least and total >= MIN_ROWS_FOR_A_PATTERN else ():
         if not earlier and low <= least < most <= high and are_dates(pattern, 0.98):
             problem = f"{name}: a time such as {least:.0f} could be a date or a count of seconds"
-            raise Unclear(problem, f"add time_format={pattern} or time_format=s")
+            raise Unclear(problem, f"time_format={pattern}", "time_format=s")
     if len(likely) > 1:
-        raise Unclear(
-            f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}",
-            f"write them in one unit, or add time_format={likely[1]} if they are",
-        )
+        problem = f"{name}: some times look like epoch {likely[0]} and some like epoch {likely[1]}"
+        raise Unclear(problem, f"time_format={likely[1]}", hint="if they are; otherwise write them in one unit")
     # Placeholders, such as 0 or the year 9999, must not change the unit of the real times.
     fitting = next((unit for unit in UNITS if counts[f"fits {unit}"] > counts["fits ns"] / 2), "ns")
     common = [unit for unit in likely if counts[f"likely {unit}"] > total / 100]
     return min([fitting, *common], key=UNITS.__getitem__)
 
 
-def _day_month_order(database: Database, staged: str, name: str) -> str | None:
+def _day_month_order(database: Database, read: str, name: str) -> str | None:
     parts = f"""SELECT written, TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 1) AS INTEGER) AS one,
         TRY_CAST(regexp_extract(written, '{DAY_AND_MONTH}', 2) AS INTEGER) AS two,
-        nullif(regexp_extract(written, '{DAY_AND_MONTH}\\b', 3), '') AS three FROM {staged} WHERE one IS NOT NULL"""
+        nullif(regexp_extract(written, '{DAY_AND_MONTH}\\b', 3), '') AS three FROM {read} WHERE one IS NOT NULL"""
     day_first, month_first, either, could_be_year_first = database.row(
         f"""SELECT min(written) FILTER (one BETWEEN 13 AND 31 AND two <= 12),
             min(written) FILTER (two BETWEEN 13 AND 31 AND one <= 12),
@@ -201,14 +201,13 @@ def _day_month_order(database: Database, staged: str, name: str) -> str | None:
             count(DISTINCT three) > count(DISTINCT one) AND max(three) <= '31' FROM ({parts})"""
     )
     if day_first and could_be_year_first:
-        raise Unclear(
-            f"{name}: {day_first!r} may begin with the year", "add time_format=day_first, or a pattern such as %y-%m-%d"
-        )
-    advice = "add time_format=day_first or time_format=month_first"
+        hint = "or a pattern such as %y-%m-%d"
+        raise Unclear(f"{name}: {day_first!r} may begin with the year", "time_format=day_first", hint=hint)
+    choices = [f"time_format={order}" for order in ORDERS]
     if day_first and month_first:
-        raise Unclear(f"{name}: {day_first!r} has the day first and {month_first!r} the month", f"fix one, or {advice}")
+        raise Unclear(f"{name}: {day_first!r} has the day first and {month_first!r} the month", *choices)
     if either and not (day_first or month_first):
-        raise Unclear(f"{name}: the day-month order of dates such as {either!r} cannot be told", advice)
+        raise Unclear(f"{name}: the day-month order of dates such as {either!r} cannot be told", *choices)
     return "day_first" if day_first else "month_first" if month_first else None
 
 

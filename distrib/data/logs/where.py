@@ -1,40 +1,48 @@
-"""Conditions that users write in SQL."""
+"""A file's columns as a user's SQL sees them."""
 
-from collections.abc import Iterable
+import json
 
 from distrib.data.database import identifier, literal
-from distrib.data.logs.names import BLANKS
+from distrib.data.limits import MAX_COLUMNS
+from distrib.data.logs.names import BLANK_CELLS
 from distrib.data.logs.numbers import decimal_mark, number_from
 from distrib.data.logs.relation import Relation
 
 WHOLE = "0|-?[1-9][0-9]{0,17}"
 FRACTIONAL = "-?(0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}([,.\u00a0\u202f][0-9]{3}){1,2})([.,][0-9]+)?"
+# Such as Google's ids of visitors. A double would round them.
+TOO_PRECISE = "[0-9]{5,}[.][0-9]{9,}"
 
 
-def mentioned(names: Iterable[str], condition: str) -> list[str]:
-    return [name for name in names if identifier(name)[1:-1].lower() in condition.lower()]
-
-
-def typed_columns(relation: Relation, condition: str) -> str:
-    """The columns that the condition mentions."""
-    names = mentioned(relation.kinds, condition)
-    return ", ".join(["1", *(f"{typed(relation, name)} AS {identifier(name)}" for name in names)])
+def typed_rows(relation: Relation) -> str:
+    columns = ", ".join(f"{typed(relation, name)} AS {identifier(name)}" for name in relation.kinds)
+    return f"SELECT {columns} FROM ({relation.query}) AS source"
 
 
 def typed(relation: Relation, name: str) -> str:
     """SQL for a column of `source`. Text is a number only if all of it is, blanks aside; 007 is not."""
-    column = f"source.{identifier(name)}"
-    if relation.kinds[name] == "BLOB":
+    column, kind, rows = f"source.{identifier(name)}", relation.kinds[name], f"({relation.query}) AS source"
+    if kind == "BLOB":
         return f"TRY(decode({column}))"
-    if relation.kinds[name] != "VARCHAR":
+    if kind == "JSON":
+        shape = relation.database.value(f"SELECT json_group_structure({column})::VARCHAR FROM {rows}") or '"NULL"'
+        shape = shape.replace('"NULL"', '"VARCHAR"').replace('"UBIGINT"', '"BIGINT"').replace('"HUGEINT"', '"VARCHAR"')
+        # Objects whose keys are free text stay JSON.
+        records: list[list[str]] = []
+        json.loads(shape, object_hook=lambda record: records.append([*record]))
+        is_regular = all(keys and len({key.lower() for key in keys if key}) == len(keys) for keys in records)
+        return f"from_json({column}, {literal(shape)})" if is_regular and shape.count(":") < MAX_COLUMNS else column
+    if kind != "VARCHAR":
         return column
-    filled = f"CASE WHEN lower({column}) NOT IN ({', '.join(map(literal, BLANKS))}) THEN {column} END"
-    tests = [f"bool_and(regexp_full_match({filled}, '{form}'))" for form in (WHOLE, FRACTIONAL)]
-    is_whole, is_fractional = relation.database.row(f"SELECT {', '.join(tests)} FROM ({relation.query}) AS source")
-    if is_whole is None and not relation.database.value(f"SELECT max({column}) FROM ({relation.query}) AS source"):
+    filled = f"CASE WHEN lower({column}) NOT IN {BLANK_CELLS} THEN {column} END"
+    tests = [f"avg(regexp_full_match({filled}, '{form}')::INTEGER)" for form in (WHOLE, FRACTIONAL, TOO_PRECISE)]
+    whole, fractional, precise, any_cell = relation.database.row(
+        f"SELECT {', '.join(tests)}, max({column}) FROM {rows}"
+    )
+    if not any_cell:
         return "NULL"
-    if is_whole:
+    if whole == 1:
         return f"{filled}::BIGINT"
-    if is_fractional:
-        return number_from(filled, decimal_mark(relation.database, f"({relation.query}) AS source", filled))
+    if fractional == 1 and precise < 0.9:
+        return number_from(filled, decimal_mark(relation.database, rows, filled))
     return f"nullif({column}, '\\N')"

@@ -14,8 +14,9 @@ from distrib.console import logger
 from distrib.data.batches import Block, Piles
 from distrib.data.database import open_database
 from distrib.data.dataset import SIDES, Dataset, Side
-from distrib.data.ids import codes_of, exact_codes, read_ids
+from distrib.data.ids import codes_of, exact_codes
 from distrib.data.logs.carried import carried_options, read_next
+from distrib.data.logs.id_files import read_ids
 from distrib.data.preparation import coding, room, settle
 from distrib.data.preparation.assemble import Assembly, log_entries
 from distrib.data.preparation.known import Known
@@ -38,20 +39,21 @@ def extend(
     out: str | os.PathLike[str],
     catalog: str | None = None,
     forget_users: str | None = None,
+    weights: dict[str, float] | None = None,
 ) -> Extended:
     """The splits are `train`, which holds `learnt_splits`; `unlearnt`, if the dataset has others; and `new`."""
     if dataset.is_per_user:
         raise UserError("split=last is a research split, which takes no later rows; train with split=temporal")
     if catalog and not dataset.catalog:
         raise UserError("catalog= adds to a run's catalogue, and this run has none; train a new run with catalog=")
-    options, target = dataclasses.replace(carried_options(dataset), catalog=catalog), files.location_of(out)
-    to_forget = read_ids(files.location_of(forget_users)) if forget_users else []
+    options, target = dataclasses.replace(carried_options(dataset, weights), catalog=catalog), files.location_of(out)
+    to_forget = read_ids(forget_users, dataset, "user") if forget_users else []
     parent = Parent(dataset, learnt_splits, _codes_among(dataset.ids("user"), to_forget))
     contents = parent.contents(options.seed)
     with files.staged_folder(target, "dataset", False) as folder:
         scratch = folder.parent
         with open_database(scratch / "log", options.timezone) as database:
-            log = read_next(database, dataset, input or pa.table({}), catalog)
+            log = read_next(database, dataset, input, options)
             for note in log.notes:
                 logger.info(f"Note: {note}")
             room.check_for_rows(scratch, log)

@@ -73,6 +73,8 @@ def build_dataset(
             rule = "given" if given else options.split or ("temporal" if "time" in reader.columns else "random")
             log = reader.finish()
             logger.info("Columns: " + ", ".join(f"{role}={column}" for role, column in log.columns.items()))
+            if log.events:
+                logger.info(log.events)
             _check_log(name, log, rule, options, periods)
             room.check_for_rows(scratch, log)
             ids = coding.encode_ids(database)
@@ -177,7 +179,7 @@ def _settle(
 
 def _ratings_by_user(rows: Block, contents: Contents, stride: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each distinct user and rating, and its rows. On an everyday split, only train's."""
-    kept = rows["liked"] & ((rows["split"] == 0) | (not contents.is_bounded))
+    kept = rows["liked"] & ~np.isnan(rows["rating"]) & ((rows["split"] == 0) | (not contents.is_bounded))
     kept &= stride == 1 or rows["user"] % stride == 0
     keys = rows["user"][kept].astype(np.int64) << 32 | rows["rating"][kept].view(np.uint32)
     keys, counts = np.unique(keys, return_counts=True)

@@ -20,7 +20,7 @@ _SAMPLE_BYTES = 1 << 16
 
 def check_for_files(scratch: Path, sources: Sequence[Source], options: SplitOptions) -> None:
     """From the rows that local files show without being read. A filter may leave any number, so then it waits."""
-    if not (options.where or options.since or options.until):
+    if not (options.select or options.where or options.since or options.until):
         _check(scratch, sum(map(_rows_in, sources)), _LEAST_BYTES)
 
 
