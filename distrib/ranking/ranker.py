@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from distrib.data.batches import best_first, offsets_of, spread
 from distrib.data.history import History
@@ -67,7 +68,7 @@ class FixedRanker:
         self, users: np.ndarray, k: int, masked: Sequence[str], left_out: UserHistories | None = None
     ) -> Lists:
         k, keys = min(k, len(self._items)), [np.empty(0, np.int64)]
-        masks = _masks(self.history, users, masked, left_out)
+        masks = masks_of(self.history, users, masked, left_out)
         reach = sum((np.diff(mask.offsets) for mask in masks), np.full(len(users), k))
         order, place_of_item = self._first(int(reach.max(initial=1)))
         for mask in masks:
@@ -98,15 +99,19 @@ class FixedRanker:
 class Ranker:
     """All ranks call its functions together, with the same users. A user that the dataset lacks is −1."""
 
-    def __init__(self, scorer: Scorer, mode: str | None = None, allowed: np.ndarray | None = None) -> None:
+    def __init__(
+        self, scorer: Scorer, mode: str | None = None, allowed: np.ndarray | None = None, whole: bool = False
+    ) -> None:
+        """With `whole`, each rank holds all the items however many they are. The weights must be stored ones."""
+        whole = whole or scorer.divides_users
         self.scorer, self.history, self.world = scorer, scorer.history, scorer.world
         self.mode = mode or scorer.method.modes[0]
         if self.mode not in scorer.method.modes:
             raise UserError(f"mode={mode} is not one of this method's: {', '.join(scorer.method.modes)}")
         self.items = scorer.rankable if allowed is None else scorer.rankable[allowed[scorer.rankable]]
         # The ranks among which the items are divided, and those that hold one copy of the same items.
-        self._holders = World(self.world.device) if scorer.divides_users else self.world
-        self._sharing = self.world.node if scorer.divides_users and self.world.device.type == "cpu" else ALONE
+        self._holders = World(self.world.device) if whole else self.world
+        self._sharing = self.world.node if whole and self.world.device.type == "cpu" else ALONE
         self.own_items = self._holders.share(self.items)
         self.item_index = scorer.item_index(self.own_items, self.mode, self._sharing) if scorer.model.specs else None
         if self.world.size > 1:
@@ -133,6 +138,41 @@ class Ranker:
             moved.user_free_scores = None if free is None else free * np.exp(shift)
         return moved
 
+    def boosted(self, boosts: np.ndarray) -> "Ranker":
+        """Adds a number, by item code, to the scores. Counts would drown it, so the fallback adds it to their log."""
+        moved, index, free = copy.copy(self), self.item_index, self.user_free_scores
+        moved.__dict__.pop("fallback", None)
+        moved.user_free_scores = boosts[self.items] + (np.log1p(self._recent_counts) if free is None else free)
+        if index is not None:
+            bias = boosts[self.own_items] + (0 if index.bias is None else index.bias)
+            moved.item_index = dataclasses.replace(index, bias=bias)
+        return moved
+
+    def alone(self) -> "Ranker":
+        """One that this rank calls by itself, with users of its own."""
+        if self.world.size == 1:
+            return self
+        assert self._holders.size == 1
+        if self.item_index is not None:
+            self.item_index.pack(self._sharing)
+        own = copy.copy(self)
+        own.world = self._holders
+        return own
+
+    def as_logs(self, scores: np.ndarray) -> np.ndarray:
+        """Personal scores as log-chances, up to a constant for each user. Counts and products are chances as it is."""
+        if self.item_index is not None and self.item_index.link == "identity":
+            return scores
+        return np.where(scores > -np.inf, np.log(scores.clip(1e-30)), -np.inf)
+
+    @cached_property
+    def directions(self) -> topk.ItemIndex:
+        """Of this rank's own items, so that a score is a cosine."""
+        if self.item_index is None:
+            raise UserError("this run's method has no item vectors to compare")
+        vectors = normalize(self.item_index.vectors[:, : self.scorer.method.taste_width])
+        return dataclasses.replace(self.item_index, vectors=vectors, link="identity", scale=None, bias=None)
+
     @cached_property
     def fallback(self) -> FixedRanker:
         scores = self._recent_counts if self.user_free_scores is None else self.user_free_scores
@@ -155,10 +195,7 @@ class Ranker:
                 self.item_index.pack(self._sharing)
             own = self.world.share(np.arange(len(users)))
             users, extra, left_out = users[own], _take(extra, own), _take(left_out, own)
-        k, personal, world = min(k, len(self.items)), _is_warm(users, self.history), self._holders
-        if extra is not None and self.item_index is not None:
-            extra = _only(extra, self.scorer.is_rankable[extra.items])
-            personal |= extra.offsets[1:] > extra.offsets[:-1]
+        k, (personal, extra), world = min(k, len(self.items)), self.personal(users, extra), self._holders
         ranked = personal & (self.item_index is not None)
         if 0 < len(rows := ranked.nonzero()[0]) == len(users):
             return Lists(*self._merge(*self._best(users, k, masked, extra, left_out), ranked), ~world.share(personal))
@@ -171,16 +208,25 @@ class Ranker:
         items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, _take(left_out, rows))
         return Lists(items, scores, ~world.share(personal))
 
-    def pair_scores(self, users: np.ndarray, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+    def personal(self, users: np.ndarray, extra: UserHistories | None) -> tuple[np.ndarray, UserHistories | None]:
+        """Who has a row that the model can use, and those rows of `extra`."""
+        if extra is None or self.item_index is None:
+            return _is_warm(users, self.history), extra
+        extra = _only(extra, self.scorer.is_rankable[extra.items])
+        return _is_warm(users, self.history) | (extra.offsets[1:] > extra.offsets[:-1]), extra
+
+    def pair_scores(
+        self, users: np.ndarray, rows: np.ndarray, items: np.ndarray, extra: UserHistories | None = None
+    ) -> np.ndarray:
         """On every rank, the score of each (row of `users`, item); −inf for an item that is not ranked."""
         scores = self.fallback.pair_scores(users, rows, items)
-        warm = _is_warm(users, self.history)
+        warm, extra = self.personal(users, extra)
         if self.item_index is None or not warm[rows].any():
             return scores
         personal, found = warm[rows] & (scores > -np.inf), np.zeros(len(items))
         asking = np.unique(rows[warm[rows]])
         if len(asking := self.world.share(asking) if self.scorer.divides_users else asking):
-            vectors, terms = self.scorer.user_terms(users[asking], self.mode)
+            vectors, terms = self.scorer.user_terms(users[asking], self.mode, _take(extra, asking))
             columns = self.item_index.column_of_item[items]
             if (own := personal & (columns >= 0) & (rows >= asking[0]) & (rows <= asking[-1])).any():
                 places = asking.searchsorted(rows[own]), columns[own]
@@ -204,7 +250,7 @@ class Ranker:
             found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
             return torch.cat([columns for columns, _ in found]), torch.cat([scores for _, scores in found])
         vectors, terms = self.scorer.user_terms(users, self.mode, extra)
-        return self.item_index.best(vectors, k, terms + _masks(self.history, users, masked, left_out))
+        return self.item_index.best(vectors, k, terms + masks_of(self.history, users, masked, left_out))
 
     @cached_property
     def _recent_counts(self) -> np.ndarray:
@@ -248,7 +294,7 @@ def _only(histories: UserHistories, kept: np.ndarray) -> UserHistories:
     return UserHistories(offsets_of(kept)[histories.offsets], histories.items[kept], times, weights)
 
 
-def _masks(
+def masks_of(
     history: History, users: np.ndarray, splits: Sequence[str], left_out: UserHistories | None
 ) -> list[PairTerms]:
     masks = [] if left_out is None else [PairTerms.masking(left_out.offsets, left_out.items)]

@@ -57,7 +57,12 @@ class Scorer:
     @cached_property
     def is_rankable(self) -> np.ndarray:
         """By item code. The extra place is for −1."""
-        return places_of(self.rankable, self.history.dataset.num_items + 1) >= 0
+        return self.places >= 0
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """Each item's in `rankable`, or −1."""
+        return places_of(self.rankable, self.history.dataset.num_items + 1)
 
     def whole_on_device(self, table: str) -> Tensor | None:
         """On a GPU, every node's vector, if they are a table's own rows and there is room for them."""
