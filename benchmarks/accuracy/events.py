@@ -1,63 +1,57 @@
 """Do weights predict purchases better than all events alike, and than purchases alone?
 
-    python -m benchmarks.accuracy.events [seeds=10]
+Usage: python -m benchmarks.accuracy.events LOGS_FOLDER [--seeds 3]
 
-Each way trains on the first 90% of the synthetic shop's log, and is scored on the purchases that follow. Every item
-that a user has viewed is left out of all the lists, since the log has no pair twice.
+Each way trains on the first 90% of Tmall's log of events. It is scored on the purchases that follow, of brands that the
+user had not bought before, for the users who have a past row. Results go to benchmarks/results/events.json.
 """
 
-import sys
+import argparse
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-import distrib
 from benchmarks import records
-from benchmarks.future.cut import PAIR, Cut, K
-from distrib import options
-from distrib.data.synth import SynthOptions, synth
+from benchmarks.accuracy.protocols import read_rows
+from benchmarks.future.cut import PAIR, Cut, K, without
+from benchmarks.future.running import fit, lists_of
 
-WAYS: dict[str, dict[str, Any]] = {
-    "weights": {"weights": {"view": 1, "purchase": 5}, "hits": ["purchase"]},
-    "all events": {"hits": ["purchase"]},
-    "purchases only": {"where": "event = 'purchase'"},
+_PURCHASES = ["hits=[buy]", "seen=[buy]"]
+WAYS = {
+    "weights": ["weights={click:1,favourite:2,cart:3,buy:5}", *_PURCHASES],
+    "all events": _PURCHASES,
+    "purchases only": ["where=event = 'buy'"],
 }
 
 
-@dataclass(kw_only=True)
-class Options:
-    seeds: int = options.option("Logs to draw, each with its own training seed.", 10, minimum=1)
+def purchases_to_come(rows: pd.DataFrame) -> Cut:
+    is_past, is_purchase = rows.timestamp <= rows.timestamp.quantile(0.9), rows.event == "buy"
+    later = rows.loc[~is_past & is_purchase & rows.user_id.isin(rows.user_id[is_past]), PAIR]
+    return Cut(rows[is_past], without(later.drop_duplicates(), rows[is_past & is_purchase]))
 
 
-def scores_on(folder: Path, seed: int) -> dict[str, float]:
-    synth(SynthOptions(out=str(folder / "shop.parquet"), events=True, seed=seed))
-    rows = pd.read_parquet(folder / "shop.parquet").astype(dict.fromkeys(PAIR, str))
-    is_past = rows.timestamp <= rows.timestamp.quantile(0.9)
-    past, later = rows[is_past], rows[~is_past]
-    cut = Cut(past, later.loc[(later.event == "purchase") & later.user_id.isin(past.user_id), PAIR])
-    viewed, scores = pd.MultiIndex.from_frame(past[PAIR]), {}
-    for way, given in WAYS.items():
-        run = distrib.train(past, folder / way, seed=seed, options=given)
-        lists = run.recommend_many(list(cut.users), K + int(past.user_id.value_counts().max())).to_pandas()
-        lists = lists[~pd.MultiIndex.from_frame(lists[PAIR].astype(str)).isin(viewed)]
-        scores[way] = float(cut.ndcg(lists.assign(rank=lists.groupby("user_id").cumcount() + 1)).mean())
-    return scores
-
-
-def main(given: Options) -> None:
-    by_seed = []
-    for seed in range(given.seeds):
-        with tempfile.TemporaryDirectory() as folder:
-            by_seed.append(scores_on(Path(folder), seed))
-    figures = {way: [scores[way] for scores in by_seed] for way in WAYS}
-    records.save("events", {"ndcg@20": figures})
-    for way, scores in figures.items():
-        print(f"{way}: NDCG@{K} {np.mean(scores):.4f} ({', '.join(f'{score:.4f}' for score in scores)})")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    given = parser.parse_args()
+    period, figures = purchases_to_come(read_rows(given.folder / "tmall-events.parquet")), {}
+    by_user: dict[str, pd.Series] = {}
+    for way, options in WAYS.items():
+        seeds = []
+        for seed in range(given.seeds):
+            with tempfile.TemporaryDirectory() as work:
+                run = fit(period.past, [*options, f"seed={seed}"], Path(work))
+                seeds.append(period.ndcg(lists_of(run, period, K)))
+        by_user[way] = pd.concat(seeds, axis=1).mean(axis=1)
+        gaps = by_user["weights"] - by_user[way]
+        scores, reach = [each.mean() for each in seeds], 1.96 * gaps.sem()
+        figures[way] = {"ndcg": scores, "users": len(gaps), "below_weights": gaps.mean(), "reach_at_95": reach}
+        print(f"{way}: NDCG@{K} {np.mean(scores):.4f}, {gaps.mean():.4f} ± {reach:.4f} below the weights", flush=True)
+    records.save("events", figures)
 
 
 if __name__ == "__main__":
-    main(options.build(Options, options.split_arguments(sys.argv[1:])))
+    main()

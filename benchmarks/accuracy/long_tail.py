@@ -37,6 +37,13 @@ def scores(dataset: Dataset, method: str, seeds: int) -> dict[str, Any]:
     return by_test | {"mean": np.mean(list(by_test.values()))} | chosen
 
 
+def recorded(work: Path, log: Path, method: str, seeds: int) -> dict[str, Any]:
+    name = log.parent.name if log.stem == "train" else log.stem
+    found = scores(measure.prepared(log, work / name / "dataset", split="longtail"), method, seeds)
+    records.save(RECORD, records.load(RECORD) | {f"{name} {method}": found})
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
@@ -44,12 +51,8 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=list(CANDIDATES))
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
-    name = given.log.parent.name if given.log.stem == "train" else given.log.stem
-    dataset = measure.prepared(given.log, given.work / name / "dataset", split="longtail")
     for method in given.methods:
-        found = scores(dataset, method, given.seeds)
-        records.save(RECORD, records.load(RECORD) | {f"{name} {method}": found})
-        print(name, method, found, flush=True)
+        print(method, recorded(given.work, given.log, method, given.seeds), flush=True)
 
 
 if __name__ == "__main__":

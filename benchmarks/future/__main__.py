@@ -1,25 +1,21 @@
 """The default method on the future test, untuned, against the best peer; and what each of its parts adds.
 
-Usage: python -m benchmarks.future {targets,ablation} LOGS_FOLDER [--seeds 3] [--logs ciao]
+Usage: python -m benchmarks.future {targets,ablation} LOGS_FOLDER [--seeds 3] [--logs ciao] [--tasks repeats]
 
 `targets` scores the last tenth of each log. `ablation` scores the tenth before, where the design was chosen. Results
 are added to benchmarks/results/future.json.
 """
 
 import argparse
-import contextlib
-import io
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from benchmarks import records
-from benchmarks.future.cut import LOGS, TASKS, Cut, K, cut
-from distrib import cli
+from benchmarks.future.cut import LOGS, TASKS, cut
+from benchmarks.future.running import fit, ndcg
 
 RECORD = "future"
 ABLATIONS = {
@@ -33,32 +29,10 @@ ABLATIONS = {
 }
 
 
-def command(*words: object) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        cli.dispatch([*map(str, words), "overwrite=true"])
-
-
-def fit(past: pd.DataFrame, arguments: Sequence[str], work: Path) -> Path:
-    past.to_parquet(work / "past.parquet", index=False)
-    command("train", f"data={work / 'past.parquet'}", f"out={work / 'run'}", *arguments)
-    return work / "run"
-
-
-def ndcg(run: Path, period: Cut, *arguments: str) -> float:
-    users, history, out = (run.with_name(name) for name in ("users.txt", "history.parquet", "lists.parquet"))
-    if period.history is None:
-        users.write_text("\n".join(period.users) + "\n")
-    else:
-        period.history.to_parquet(history, index=False)
-    whom = f"users={users}" if period.history is None else f"history={history}"
-    command("recommend", f"run={run}", whom, f"k={K}", f"out={out}", *arguments)
-    return float(period.ndcg(pd.read_parquet(out)).mean())
-
-
-def measure(folder: Path, log: str, variants: dict[str, list[str]], seeds: int, earlier: int) -> None:
+def measure(folder: Path, log: str, variants: dict[str, list[str]], seeds: int, earlier: int, asked: list[str]) -> None:
     """Records "VARIANT: TASK LOG". Returning users and visitors are served by one run."""
     for tasks, given in ((["returning", "visitors"], []), (["repeats"], ["repeats=true"])):
-        periods = {task: cut(folder, log, task, earlier) for task in tasks if log in TASKS[task]}
+        periods = {task: cut(folder, log, task, earlier) for task in tasks if task in asked and log in TASKS[task]}
         for variant, arguments in variants.items() if periods else ():
             if variant == "no habit" and not given:
                 continue
@@ -66,7 +40,7 @@ def measure(folder: Path, log: str, variants: dict[str, list[str]], seeds: int, 
             started = time.perf_counter()
             for seed in range(seeds):
                 with tempfile.TemporaryDirectory() as work:
-                    run = fit(periods[tasks[0]].past, [*given, *arguments, f"seed={seed}"], Path(work))
+                    run = fit(next(iter(periods.values())).past, [*given, *arguments, f"seed={seed}"], Path(work))
                     for task, period in periods.items():
                         scores[task].append(ndcg(run, period))
             seconds = (time.perf_counter() - started) / seeds
@@ -92,16 +66,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--logs", nargs="*", default=LOGS)
+    parser.add_argument("--tasks", nargs="*", default=list(TASKS), choices=list(TASKS))
     given = parser.parse_args()
     variants = ABLATIONS if given.part == "ablation" else {"default": []}
     for log in given.logs:
-        measure(given.folder, log, variants, given.seeds, earlier=int(given.part == "ablation"))
+        measure(given.folder, log, variants, given.seeds, int(given.part == "ablation"), given.tasks)
     bars: dict[str, float] = {}
     if given.part == "ablation":
         whole = {key.removeprefix("whole: "): each for key, each in records.load(RECORD).items() if "whole" in key}
         bars = {key: np.mean(each["ndcg"]) for key, each in whole.items()}
     else:
-        for key, peer in records.load("future_peers").items():
+        for key, peer in (records.load("future_peers_quoted") | records.load("future_peers")).items():
             case = key.rpartition(" ")[0]
             bars[case] = max(bars.get(case, 0), peer["ndcg"])
     print("\n".join(table(variant, bars) for variant in variants))

@@ -1,9 +1,11 @@
 """What a catalogue adds on the future test, and how well items with no past row are ranked among themselves.
 
 Usage: python -m benchmarks.future.catalog LOGS_FOLDER [--parts ours peers] [--seeds 3] [--logs amazon-beauty]
+    [--variants catalog] [OPTION=VALUE…]
 
-Every unsold item in these catalogues is sold later, so a catalogue whose entries are shuffled among its items is the
-control. The peers are tuned on the period before. Results are added to benchmarks/results/future_catalog.json.
+The unsold items that are ranked are those that the log sells later. That alone says something of them, so a catalogue
+whose entries are shuffled among its items is the control. The peers are tuned on the period before. Options go to
+`popshift train`. Results are added to benchmarks/results/future_catalog.json.
 """
 
 import argparse
@@ -16,12 +18,13 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import peers, records
-from benchmarks.future.__main__ import fit, ndcg
 from benchmarks.future.cut import Cut, K, cut
+from benchmarks.future.running import arguments_of, fit, ndcg
 from distrib.runs.run import Run
 
 RECORD = "future_catalog"
-LOGS = ("amazon-beauty", "online-retail")
+LOGS = ("amazon-beauty", "online-retail", "grocery")
+VARIANTS = ("none", "catalog", "shuffled")
 _GRIDS: dict[str, dict[str, list[Any]]] = {
     "tfidf": {"memory": [3, 20, 1000]},
     "lightfm": {"with_ids": [True, False], "epochs": [5, 15, 30]},
@@ -32,30 +35,36 @@ def read_catalog(folder: Path, log: str) -> pd.DataFrame:
     return pd.read_parquet(folder / f"{log}.items.parquet").astype({"item_id": str})
 
 
+def ever_sold(folder: Path, log: str) -> pd.DataFrame:
+    """The catalogue, less the items that the log never has."""
+    catalog, logged = read_catalog(folder, log), pd.read_parquet(folder / f"{log}.parquet", columns=["item_id"])
+    return catalog[catalog.item_id.isin(logged.item_id.astype(str))]
+
+
 def unsold(period: Cut, catalog: pd.DataFrame) -> tuple[Cut, pd.Series]:
     """The truth among the catalogue's items with no past row, and those items."""
     items = catalog.item_id[~catalog.item_id.isin(period.past.item_id)]
     return period._replace(truth=period.truth[period.truth.item_id.isin(items)]), items
 
 
-def ours(folder: Path, log: str, seeds: int, earlier: int = 0) -> dict[str, Any]:
-    period, catalog, found = cut(folder, log, earlier=earlier), read_catalog(folder, log), {}
-    among_unsold, items = unsold(period, catalog)
-    for variant in ("none", "catalog", "shuffled"):
+def ours(folder: Path, log: str, seeds: int, variants: list[str], options: list[str]) -> dict[str, Any]:
+    period, catalog, found = cut(folder, log), read_catalog(folder, log), {}
+    among_unsold, items = unsold(period, ever_sold(folder, log))
+    for variant in variants:
         runs = []
         for seed in range(seeds):
             with tempfile.TemporaryDirectory() as name:
                 work, order = Path(name), np.random.default_rng(seed).permutation(catalog.item_id.to_numpy())
                 (catalog.assign(item_id=order) if variant == "shuffled" else catalog).to_parquet(work / "items.parquet")
                 given = [] if variant == "none" else [f"catalog={work / 'items.parquet'}"]
-                run = fit(period.past, [*given, f"seed={seed}"], work)
+                run = fit(period.past, [*given, *options, f"seed={seed}"], work)
                 runs.append(
                     {"ndcg": ndcg(run, period), "rows_per_second": Run(run).metrics["train"]["rows_per_second"]}
                 )
                 if given:
                     (work / "unsold.txt").write_text("\n".join(items) + "\n")
                     runs[-1]["unsold_ndcg"] = ndcg(run, among_unsold, f"items={work / 'unsold.txt'}")
-        found[f"{log} {variant}"] = pd.DataFrame(runs).to_dict("list")
+        found[" ".join([log, variant, *options])] = pd.DataFrame(runs).to_dict("list")
     return found
 
 
@@ -75,7 +84,7 @@ def peer_scores(peer: str, period: Cut, catalog: pd.DataFrame, grid: list[dict[s
 
 
 def tuned_peers(folder: Path, log: str) -> dict[str, Any]:
-    catalog, found = read_catalog(folder, log), {}
+    catalog, found = ever_sold(folder, log), {}
     for peer, axes in _GRIDS.items():
         grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
         earlier = peer_scores(peer, cut(folder, log, earlier=1), catalog, grid)
@@ -91,9 +100,13 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=["ours", "peers"], choices=["ours", "peers"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--logs", nargs="+", default=LOGS)
-    given = parser.parse_args()
+    parser.add_argument("--variants", nargs="+", default=VARIANTS, choices=VARIANTS)
+    given, options = arguments_of(parser)
     for log, part in itertools.product(given.logs, given.parts):
-        found = ours(given.folder, log, given.seeds) if part == "ours" else tuned_peers(given.folder, log)
+        if part == "ours":
+            found = ours(given.folder, log, given.seeds, given.variants, options)
+        else:
+            found = tuned_peers(given.folder, log)
         records.save(RECORD, records.load(RECORD) | found)
         print(*(f"{key}: {figures}" for key, figures in found.items()), sep="\n", flush=True)
 

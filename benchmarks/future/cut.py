@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 K = 20
-LOGS = ("ciao", "movietweetings", "amazon-beauty", "online-retail", "globo-news")
+LOGS = ("ciao", "movietweetings", "amazon-beauty", "online-retail", "globo-news", "ml-1m", "yelp-2019", "grocery")
 # Who is scored: users with a past, on new items or on any; or users with none, given their first few items.
 TASKS = {
     "returning": LOGS,
-    "repeats": ("online-retail",),
+    "repeats": ("online-retail", "grocery"),
     "visitors": ("online-retail", "amazon-beauty", "movietweetings"),
 }
 PAIR = ["user_id", "item_id"]
@@ -25,20 +25,39 @@ _PAST_SHARE, _ITEMS_SHOWN = 0.9, 3
 class Cut(NamedTuple):
     past: pd.DataFrame
     truth: pd.DataFrame
-    history: pd.DataFrame | None = None  # of visitors
+    history: pd.DataFrame | None = None  # rows that are shown when ranking, and not learnt
+    hidden: pd.DataFrame | None = None  # pairs that are neither learnt nor to be listed
 
     @property
     def users(self) -> np.ndarray:
         return self.truth.user_id.unique()
 
-    def ndcg(self, lists: pd.DataFrame) -> pd.Series:
+    def ndcg(self, lists: pd.DataFrame, k: int = K) -> pd.Series:
         """For each user of the truth. `lists` has user_id, item_id and a rank from 1."""
-        top = lists[lists["rank"] <= K].astype(dict.fromkeys(PAIR, str))
-        hits = top.merge(self.truth, on=PAIR)
+        hits, possible = self._hits(lists, k), self.truth.user_id.value_counts().clip(upper=k)
         gained = (1 / np.log2(hits["rank"] + 1)).groupby(hits.user_id).sum()
-        possible = self.truth.user_id.value_counts().clip(upper=K)
-        ideal = np.cumsum(1 / np.log2(np.arange(K) + 2))[possible.to_numpy(int) - 1]
+        ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))[possible.to_numpy(int) - 1]
         return gained.reindex(possible.index, fill_value=0) / ideal
+
+    def recall(self, lists: pd.DataFrame, k: int = K) -> pd.Series:
+        """With one item to find, this is the hit rate."""
+        return (self._hits(lists, k).user_id.value_counts() / self.truth.user_id.value_counts()).fillna(0)
+
+    def mrr(self, lists: pd.DataFrame, k: int = K) -> pd.Series:
+        return (1 / self._hits(lists, k).groupby("user_id")["rank"].min()).reindex(self.users, fill_value=0)
+
+    def _hits(self, lists: pd.DataFrame, k: int) -> pd.DataFrame:
+        return lists[lists["rank"] <= k].astype(dict.fromkeys(PAIR, str)).merge(self.truth, on=PAIR)
+
+
+def without(rows: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
+    return rows[~pd.MultiIndex.from_frame(rows[PAIR].astype(str)).isin(pd.MultiIndex.from_frame(pairs[PAIR]))]
+
+
+def moved_up(lists: pd.DataFrame, hidden: pd.DataFrame) -> pd.DataFrame:
+    """The lists without those pairs. Each is in the order of its ranks."""
+    kept = without(lists, hidden)
+    return kept.assign(rank=kept.groupby("user_id").cumcount() + 1)
 
 
 def read_log(folder: Path, name: str) -> pd.DataFrame:
@@ -71,6 +90,4 @@ def cut(folder: Path, name: str, task: str = "returning", earlier: int = 0) -> C
         wanted = visits.loc[~is_shown, PAIR]
         return Cut(past, wanted, visits[is_shown & visits.user_id.isin(wanted.user_id)])
     wanted = later.loc[is_returning, PAIR].drop_duplicates()
-    if task == "returning":
-        wanted = wanted[~pd.MultiIndex.from_frame(wanted).isin(pd.MultiIndex.from_frame(past[PAIR]))]
-    return Cut(past, wanted)
+    return Cut(past, without(wanted, past) if task == "returning" else wanted)

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import peers, records
-from benchmarks.future.cut import PAIR, Cut
+from benchmarks.accuracy.protocols import listed_split
 
 # 256 factors, a penalty of 100 and α 50.
 _ALS = """
@@ -54,19 +54,12 @@ def als(train: Path, seed: int, options: list[str], work: Path) -> pd.DataFrame:
     return lists.rename(columns=lambda place: place + 1).stack().rename("item_id").reset_index()
 
 
-def scores(truth: pd.DataFrame, lists: pd.DataFrame) -> dict[str, float]:
-    found = lists.astype(dict.fromkeys(PAIR, str)).merge(truth, on=PAIR).user_id.value_counts()
-    recalls = (found / truth.user_id.value_counts()).fillna(0)
-    return {"recall": recalls.mean(), "ndcg": Cut(truth[:0], truth).ndcg(lists).mean()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     given, options = parser.parse_known_args()
-    lines = map(str.split, (given.folder / "test.txt").read_text().splitlines())
-    truth = pd.DataFrame([(user, item) for user, *items in lines for item in items], columns=PAIR)
+    task = listed_split(given.folder)
     peers.python_of("implicit")
     runs: list[dict[str, Any]] = []
     for seed in range(given.repeats):
@@ -74,7 +67,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as work:
                 started = time.perf_counter()
                 lists = tool(given.folder.resolve() / "train.txt", seed, options, Path(work))
-                runs.append({"tool": tool.__name__, "seconds": time.perf_counter() - started} | scores(truth, lists))
+                runs.append({"tool": tool.__name__, "seconds": time.perf_counter() - started})
+            runs[-1] |= {"recall": task.recall(lists).mean(), "ndcg": task.ndcg(lists).mean()}
             print(runs[-1], flush=True)
     records.save("gowalla_race", records.load("gowalla_race") | {" ".join(options) or "default": runs})
 
