@@ -7,6 +7,8 @@ from distrib import console
 from distrib.evaluation.baselines import BUY_AGAIN, POPULAR
 from distrib.evaluation.metrics import NEXT_ITEM_K, PREFERENCE_K
 from distrib.evaluation.results import Results
+from distrib.evaluation.visit_scores import MODEL, RIVALS
+from distrib.evaluation.visits import ROWS_SHOWN
 
 _TITLES = {"recall": "Recall", "precision": "Precision", "ndcg": "NDCG"}
 _NEXT_ITEM_TITLES = {"hit_ratio": "Hit rate", "mrr": "MRR", "ndcg": "NDCG"}
@@ -25,7 +27,14 @@ def describe_splits(results: Results, name: str, k: int) -> str:
         rows |= {f"{split}: {label}": splits[split] for label, splits in (rankings | baselines).items()}
         rivals = {baseline: splits[split] for baseline, splits in baselines.items()}
         notes += _notes(split, results[split], rivals, name, k)
-    return "\n".join([table(rows, k), _LEGEND, *notes])
+    visits = [_describe_visits(split, scores, name, k) for split, scores in results.get("visits", {}).items()]
+    return "\n".join([table(rows, k), _LEGEND, *notes, *visits])
+
+
+def _describe_visits(split: str, scores: Results, name: str, k: int) -> str:
+    rows = {f"visits: {name}": scores[MODEL]} | {f"visits: {each}": scores[each] for each in RIVALS if each in scores}
+    lead = f"In a visit, a user is shown up to {ROWS_SHOWN} of their first rows of {split}, and is scored on the rest."
+    return f"\n{table(rows, k)}\n{lead} The lift is {describe_lift(scores['lift'])}."
 
 
 def describe_before(before: Results, k: int) -> str:

@@ -1,6 +1,6 @@
 """A scored period: the one record of `train`'s held-out splits, a backtest's periods and an update's nights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,14 @@ class ScoredPeriod:
     def is_evidence(self) -> bool:
         """It had users to score, its rows were sound, and the model had learnt all that the baselines had."""
         return bool(self.users) and not self.held and not any(each.get("stale") for each in self.scores.values())
+
+
+def mean_over_seeds(seeds: Sequence[Any]) -> Any:
+    """Of objects with the same keys. What no seed changes, such as a count of users, keeps its type."""
+    first = seeds[0]
+    if isinstance(first, dict):
+        return {key: mean_over_seeds([seed[key] for seed in seeds if key in seed]) for key in first}
+    return first if all(seed == first for seed in seeds) else np.mean(seeds, axis=0).tolist()
 
 
 def _iso(nanoseconds: int) -> str:

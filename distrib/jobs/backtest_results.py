@@ -14,11 +14,12 @@ from distrib import files
 from distrib.data.dataset import Dataset
 from distrib.evaluation.lift import lift_of, paired_sums
 from distrib.evaluation.metrics import K
-from distrib.evaluation.periods import ScoredPeriod
+from distrib.evaluation.periods import ScoredPeriod, mean_over_seeds
 from distrib.evaluation.scoring import Scored
+from distrib.evaluation.visit_scores import visits_over_seeds
 from distrib.jobs.backtest_options import Backtest
 
-# One ranking on one period: its `metrics`, each user's `ndcg`, and a few users' `lists`.
+# One ranking on one period: its `metrics`, each user's `ndcg`, and a few users' `lists`. A method has `visits`.
 Record = dict[str, Any]
 # By name, then by seed, then by period.
 Records = Mapping[str, Sequence[Sequence[Record]]]
@@ -49,7 +50,7 @@ def write(
     }
 
     def scored(place: int, names: Iterable[str]) -> dict[str, Scored]:
-        metrics = {name: _mean([seed[place]["metrics"] for seed in everyone[name]]) for name in names}
+        metrics = {name: mean_over_seeds([seed[place]["metrics"] for seed in everyone[name]]) for name in names}
         return {name: Scored(own, ndcg[name][places == place]) for name, own in metrics.items()}
 
     periods = [
@@ -66,7 +67,7 @@ def write(
     totals = {name: np.bincount(owners, values) for name, values in ndcg.items()}
     pooled = {name: [_pooled(seed) for seed in by_seed] for name, by_seed in everyone.items()}
     overall = {
-        "scores": {name: _mean(by_seed) for name, by_seed in pooled.items()},
+        "scores": {name: mean_over_seeds(by_seed) for name, by_seed in pooled.items()},
         "spread": {name: _spread([seed.get(NDCG) for seed in pooled[name]]) for name in methods},
         "lift": {name: lift_of(paired_sums(totals[name], {each: totals[each] for each in rivals})) for name in models},
     }
@@ -85,17 +86,12 @@ def write(
         for name, records in systems.items()
     }
     names |= {"recommendations": faults, "against": against, "value": plan.options.value}
-    files.write_json(
-        folder / "metrics.json", names | {"overall": overall, "periods": [each.stored() for each in periods]}
-    )
-
-
-def _mean(seeds: Sequence[Any]) -> Any:
-    """Of objects with the same keys. What no seed changes, such as a count of users, keeps its type."""
-    first = seeds[0]
-    if isinstance(first, dict):
-        return {key: _mean([seed[key] for seed in seeds if key in seed]) for key in first}
-    return first if all(seed == first for seed in seeds) else np.mean(seeds, axis=0).tolist()
+    visits = {
+        name: [visits_over_seeds([seed[place].get("visits") for seed in by_seed]) for place in range(len(periods))]
+        for name, by_seed in methods.items()
+    }
+    scores = {"overall": overall, "periods": [each.stored() for each in periods], "visits": visits}
+    files.write_json(folder / "metrics.json", names | scores)
 
 
 def _spread(seeds: Sequence[float | None]) -> float | None:

@@ -10,6 +10,7 @@ import numpy as np
 from distrib.data.history import History
 from distrib.evaluation import external, metrics, scoring, shift
 from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.periods import mean_over_seeds
 from distrib.evaluation.scoring import ListSource
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, Ranker
@@ -34,9 +35,9 @@ class SplitScores(NamedTuple):
     def mean_of(cls, seeds: Sequence["SplitScores"]) -> "SplitScores":
         return seeds[0]._replace(
             ndcg={each: Estimate.over_seeds([seed.ndcg[each] for seed in seeds]) for each in seeds[0].ndcg},
-            metrics=_mean([seed.metrics for seed in seeds]),
+            metrics=mean_over_seeds([seed.metrics for seed in seeds]),
             places_by_third=np.mean([seed.places_by_third for seed in seeds], axis=0),
-            spread=_mean([seed.spread for seed in seeds]),
+            spread=mean_over_seeds([seed.spread for seed in seeds]),
         )
 
 
@@ -166,10 +167,3 @@ class _KeepingLists:
         lists = self._ranker.top(users, k, masked)
         self.blocks += self.world.gather(lists.items.astype(np.int32))
         return lists
-
-
-def _mean(seeds: Sequence[Any]) -> Any:
-    first = seeds[0]
-    if isinstance(first, dict):
-        return {key: _mean([each[key] for each in seeds if key in each]) for key in first}
-    return first if all(each == first for each in seeds) else np.mean(seeds, axis=0).tolist()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from distrib.evaluation.lift import lift_of, paired_sums
+from distrib.evaluation.visit_scores import visits_over_seeds
 from distrib.report import statistics
 from distrib.report.estimates import Estimate, Standings
 from distrib.report.evidence import Evidence
@@ -10,6 +11,7 @@ from distrib.report.examples import examples_of
 from distrib.report.findings import Findings
 from distrib.report.parts import Section, counted, listing, moment_of
 from distrib.report.summary import Lift, Period, Standing, Summary, summarize
+from distrib.report.visits import visits_notes, visits_table
 
 
 def decide(evidence: Evidence) -> tuple[Summary, Section]:
@@ -22,11 +24,18 @@ def decide(evidence: Evidence) -> tuple[Summary, Section]:
     )
     labels = {each.name: evidence.label(each.name, each.candidate.description) for each in evidence.measured}
     on_main = {each.name: each.splits[scope.main] for each in evidence.measured}
+    # These are the runs' own, from metrics.json.
+    visits = {
+        each.name: [visits_over_seeds([run.metrics.get("visits", {}).get(scope.main) for run in each.candidate.runs])]
+        for each in evidence.measured
+        if each.candidate.runs and not each.candidate.baseline
+    }
     tables = [
         statistics.standings_table(standings, labels, evidence.metric),
         statistics.parts_table(
             {name: each.metrics for name, each in on_main.items()}, labels, scope.k, f"on {scope.main}"
         ),
+        visits_table(visits, labels),
     ]
     basis, notes, record = _basis(evidence, standings), _notes(evidence, standings), _record(evidence, standings)
     if record is None:
@@ -34,6 +43,7 @@ def decide(evidence: Evidence) -> tuple[Summary, Section]:
         summary = Summary(False, headline, "Add a trained run to runs=.", basis=basis, notes=notes)
     else:
         lists = {name: on_main[name].examples for name in (record.leader, record.lift.baseline)}
+        notes = visits_notes(visits, record.leader) + notes
         summary = summarize(record, basis, examples_of(scope.truths[scope.main], scope.example_users, lists), notes)
     return summary, statistics.statistics(record, [*tables, record.findings.value_table(labels) if record else None])
 

@@ -25,6 +25,7 @@ from distrib.report.findings import Findings
 from distrib.report.page import Page
 from distrib.report.parts import Cell, counted, pens_of
 from distrib.report.summary import Lift, Period, Standing, summarize
+from distrib.report.visits import visits_notes, visits_table
 from distrib.runs.run import Run
 
 _NDCG, _HIT_RATIO = f"ndcg@{K}", f"hit_ratio@{K}"
@@ -65,9 +66,10 @@ def backtest_page(folder: files.Location) -> Page:
     tables = [
         statistics.standings_table(standings, labels, f"NDCG@{K}"),
         statistics.parts_table(latest.scores, labels, K, "in the latest period"),
+        visits_table(visits := metrics.get("visits", {}), labels),
         record.findings.value_table(labels),
     ]
-    notes = [
+    notes = visits_notes(visits, record.leader) + [
         f"{name}: {describe_file(faults)} {describe_split('these periods', faults, K, has_hits=True)}"
         for name, faults in metrics["recommendations"].items()
     ]
