@@ -1,18 +1,18 @@
 """Writing, copying and removing files, so that each is whole or absent."""
 
+import ctypes
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import fs
 
 from distrib.errors import UserError
 from distrib.files import lease
@@ -36,24 +36,39 @@ def is_temporary(location: Location) -> bool:
 def confirm_lease(location: Location) -> None:
     """Stops a job that another has taken over from, before it changes anything."""
     if held := lease.covering(location):
-        held.renew()
+        held.confirm()
 
 
 def write_bytes(path: Location, content: bytes, staging: Location | None = None) -> None:
     """Replaces the file without asking, so it is for files inside an output that this job holds."""
     confirm_lease(path)
     if isinstance(path, S3Path):
-        with path.open("wb") as file:
-            file.write(content)
+        with upload(path) as stream:
+            stream.write(content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(str(staging or temporary_in(path.parent)))
     try:
         staging.write_bytes(content)
         flush(staging)
+        confirm_lease(path)
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
+
+
+@contextmanager
+def upload(path: S3Path) -> Iterator[pa.NativeFile]:
+    """The object is replaced only if the block ends well. S3 reports a failure when the stream is closed."""
+    stream = path.open("wb")
+    try:
+        yield stream
+        confirm_lease(path)
+    except BaseException:
+        # Arrow cannot abort an upload: closing the stream, or freeing it, would publish what has been sent so far.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
+        raise
+    stream.close()
 
 
 def write_json(path: Location, content: Any) -> None:
@@ -105,8 +120,8 @@ def side_by_side(work: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]
 
 def copy_file(source: Location, target: Location) -> None:
     """Our files are never changed in place, so on one disk a copy is a hard link."""
+    confirm_lease(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    (origin, source_path), (destination, target_path) = filesystem_of(source), filesystem_of(target)
     if isinstance(source, Path) and isinstance(target, Path):
         try:
             os.link(source.resolve(), target)
@@ -116,10 +131,15 @@ def copy_file(source: Location, target: Location) -> None:
     elif isinstance(target, Path):
         with source.open("rb") as stored, target.open("wb") as copy:
             shutil.copyfileobj(stored, copy, _CHUNK_BYTES)
-    elif origin is destination and (size_of(source) or 0) <= LARGEST_S3_COPY:
-        origin.copy_file(source_path, target_path)
+    elif isinstance(source, S3Path) and source.bucket == target.bucket and (size_of(source) or 0) <= LARGEST_S3_COPY:
+        target.filesystem.copy_file(source.key, target.key)
     else:
-        fs.copy_files(source_path, target_path, origin, destination, chunk_size=_CHUNK_BYTES, use_threads=False)
+        # Arrow's own copy_files drops the error of a failed upload.
+        with source.open("rb") as stored, upload(target) as stream:
+            while chunk := stored.read(_CHUNK_BYTES):
+                # One chunk goes up while the next is read, and no more wait in memory.
+                stream.flush()
+                stream.write(chunk)
 
 
 def copy_files(source: Location, target: Location, names: Iterable[str] | None = None) -> None:
@@ -136,6 +156,7 @@ def is_marker(name: str) -> bool:
 
 def remove(location: Location) -> None:
     """A file, a link, or a folder with all that is in it: its manifest first, so that a part never looks whole."""
+    confirm_lease(location)
     with suppress(FileNotFoundError):
         if not location.is_dir() or (isinstance(location, Path) and location.is_symlink()):
             return location.unlink()
@@ -147,11 +168,11 @@ def remove(location: Location) -> None:
             location.filesystem.delete_dir(location.key)
 
 
-def remove_files(folder: Location, names: Iterable[str]) -> None:
+def remove_files(folder: Location, names: Iterable[str], discard: Callable[[Location], None] = remove) -> None:
     """Markers go first, and the folders that this leaves empty go last."""
     names = sorted(names, key=lambda name: not is_marker(name))
     for name in names:
-        remove(folder / name.rstrip("/"))
+        discard(folder / name.rstrip("/"))
     if isinstance(folder, Path):
         for parent in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
             with suppress(OSError):

@@ -8,8 +8,9 @@ it and the next writer finishes the exchange if this one is killed.
 import errno
 import json
 import os
+import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -96,9 +97,13 @@ class Output:
                 self._clear_up()
                 try:
                     yield
+                except OSError:
+                    # The cause may be that a successor has cleared this job's files away.
+                    with suppress(OSError):
+                        atomic.confirm_lease(self._journal)
+                    raise
                 finally:
                     with suppress(OSError, UserError):
-                        atomic.confirm_lease(self._journal)
                         self._clear_up()
         except OSError as error:
             if error.errno not in _NO_ROOM:
@@ -123,7 +128,8 @@ class Output:
         try:
             yield folder
         finally:
-            atomic.remove(folder)
+            # It is this job's own, so it goes even where a full disk keeps the lease from being renewed.
+            shutil.rmtree(folder, ignore_errors=True)
 
     def set_aside(self, folder: Location, suffix: str = "partial") -> Location:
         """Moves it out of a workspace, or copies it from anywhere else."""
@@ -131,7 +137,7 @@ class Output:
         if isinstance(folder, Path) and isinstance(aside, Path) and folder.parent in self.found_aside("partial"):
             atomic.flush_tree(folder)
             return folder.rename(aside)
-        atomic.copy_files(folder, aside)
+        (atomic.copy_file if folder.is_file() else atomic.copy_files)(folder, aside)
         return aside
 
     def publish(self, source: Location) -> None:
@@ -151,7 +157,7 @@ class Output:
             # There is nothing to go on serving, so the files can go straight in.
             self._write_journal(None, new)
             atomic.copy_files(source, out, new)
-            return self._journal.unlink()
+            return atomic.remove(self._journal)
         if source.parent != self._journal.parent:
             source = self.set_aside(source)
         atomic.flush_tree(source)
@@ -203,9 +209,30 @@ class Output:
                 ) from error
 
     def _clear_up(self) -> None:
+        for trash in self.found_aside("trash"):
+            atomic.remove(trash)
         self._follow_journal()
         for leftover in self.found_aside("partial"):
             atomic.remove(leftover)
+
+    @contextmanager
+    def _discarding(self) -> Iterator[Callable[[Location], None]]:
+        """A way to take the output's files away that a writer who has lost the lease cannot use.
+
+        On a disk they are moved into a folder, which a successor deletes before it does anything else.
+        """
+        (trash := self.aside("trash")).mkdir()
+        atomic.confirm_lease(trash)
+
+        def discard(location: Location) -> None:
+            if not isinstance(location, Path):
+                atomic.remove(location)
+            elif os.path.lexists(location):
+                location.rename(str(trash / new_token()))
+
+        yield discard
+        if isinstance(trash, Path):
+            atomic.remove(trash)
 
     def _publish_file(self, source: Location) -> None:
         out = self.location
@@ -214,9 +241,10 @@ class Output:
         if out.is_dir():
             if theirs := set(self._entries()) - set(kinds.own_files(out)):
                 raise UserError(f"{out} is a folder that also holds {min(theirs)}; choose another out=")
-            if isinstance(out, Path):
-                out.rename(str(self.aside()))
-            atomic.remove(out)
+            if isinstance(out, S3Path):
+                source = self.set_aside(source)
+            with self._discarding() as discard:
+                discard(out)
         if isinstance(source, Path) and isinstance(out, Path):
             source.replace(out)
             atomic.flush(out.parent)
@@ -231,30 +259,35 @@ class Output:
         """Safe to repeat from any point."""
         if not self._journal.exists():
             return
-        out, journal = self.location, kinds.read_json(self._journal)
-        present = self._entries()
-        if not journal["source"]:
-            atomic.remove_files(out, set(present) & set(journal["old"]))
-            return self._journal.unlink()
-        source = self._journal.parent / journal["source"]
-        if new := entries(source):
-            named = {*journal["old"], *new}
-            emptied = {f"{parent}/" for name in named for parent in Path(name).parents}
-            ours = {name for name in present if name in named or (name in emptied and not _is_link(out / name))}
-            if isinstance(source, Path) and isinstance(out, Path) and ours == set(present) and _can_move(out):
-                if out.exists():
-                    out.rename(str(self.aside()))
-                source.rename(out)
+        with self._discarding() as discard:
+            journal = kinds.read_json(self._journal)
+            source = journal["source"] and self._journal.parent / journal["source"]
+            if source:
+                self._exchange(source, journal["old"], discard)
             else:
-                if out.is_file():
-                    out.unlink()
-                atomic.remove_files(out, ours)
-                atomic.copy_files(source, out, new)
-                for folder in {(out / name).parent for name in new if not name.endswith("/")}:
-                    atomic.flush(folder)
-            atomic.flush(out.parent)
-        self._journal.unlink()
-        atomic.remove(source)
+                atomic.remove_files(self.location, set(self._entries()) & set(journal["old"]), discard)
+            discard(self._journal)
+        if source:
+            atomic.remove(source)
+
+    def _exchange(self, source: Location, old: list[str], discard: Callable[[Location], None]) -> None:
+        out, present = self.location, self._entries()
+        if not (new := entries(source)):
+            return
+        named = {*old, *new}
+        emptied = {f"{parent}/" for name in named for parent in Path(name).parents}
+        ours = {name for name in present if name in named or (name in emptied and not _is_link(out / name))}
+        if isinstance(source, Path) and isinstance(out, Path) and ours == set(present) and _can_move(out):
+            discard(out)
+            source.rename(out)
+        else:
+            if out.is_file():
+                discard(out)
+            atomic.remove_files(out, ours, discard)
+            atomic.copy_files(source, out, new)
+            for folder in {(out / name).parent for name in new if not name.endswith("/")}:
+                atomic.flush(folder)
+        atomic.flush(out.parent)
 
 
 def _clash(theirs: str, ours: str) -> bool:

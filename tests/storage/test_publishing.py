@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -223,7 +224,7 @@ def test_the_buckets_region_is_used_and_not_the_jobs(monkeypatch):
     monkeypatch.setattr(paths.fs, "resolve_s3_region", {"far": "ap-south-1"}.get)
     monkeypatch.setattr(paths.fs, "S3FileSystem", lambda **settings: made.append(settings["region"]))
     for endpoint in ({}, {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}):
-        paths._s3.__wrapped__("far", frozenset({"AWS_REGION": "eu-west-1", **endpoint}.items()))
+        paths._s3.__wrapped__("far", frozenset({"AWS_REGION": "eu-west-1", **endpoint}.items()), os.getpid())
     assert made == ["ap-south-1", "eu-west-1"]
 
 
@@ -244,3 +245,70 @@ def test_the_cache_fetches_once_and_drops_only_what_is_idle_and_old(s3_bucket, t
     del users["b"]
     files.local_folder(home / "c", "export", users["c"])
     assert held(a) == {"a": b"1"} and not b.exists()
+
+
+@pytest.mark.parametrize(
+    ("home", "theirs"), [("disk", {}), ("disk", THEIRS), ("s3", {})], indirect=["home"], ids=["whole", "shared", "s3"]
+)
+def test_wherever_a_writer_stalls_it_spoils_nothing_of_its_successors(home, on_other_nodes, monkeypatch, theirs):
+    """On a disk it stalls in the very call that changes something. S3 cannot fence that off, so there just after."""
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 1000)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.01)
+    monkeypatch.setattr(lease.random, "uniform", lambda low, high: 0.01)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(files.atomic, "_THREADS", 1)
+    on_disk, latest = isinstance(home, Path), dict.fromkeys(NEW, b"latest")
+
+    def stalling(original):
+        def change(*arguments, **keywords):
+            is_due = ".lease" not in str(arguments[0]) and ".lock" not in str(arguments[0]) and next(calls) == moment
+            result = None if on_disk else original(*arguments, **keywords)
+            if is_due:
+                with monkeypatch.context() as other_process:
+                    other_process.setattr(lease, "_held", [])
+                    publish(out, latest)
+                stalls.append(moment)
+            return original(*arguments, **keywords) if on_disk else result
+
+        return change
+
+    stalls = []
+    changes = (
+        [(os, name) for name in ("rename", "replace", "link", "unlink")] if on_disk else [(paths.S3Path, "unlink")]
+    )
+    for moment in itertools.count(1, 1 if on_disk else 3):
+        out, calls = home / str(moment) / "out", itertools.count(1)
+        publish(out, OLD)
+        put(out, theirs)
+        with monkeypatch.context() as patch, suppress(UserError, FileNotFoundError):
+            for owner, name in changes:
+                patch.setattr(owner, name, stalling(getattr(owner, name)))
+            publish(out, NEW)
+        if moment not in stalls:
+            break
+        assert held(out) == latest | theirs and files.kind_of(out) == "export", moment
+    assert len(stalls) > 2
+
+
+def test_a_listing_that_spans_a_renewal_still_shows_the_writer(home, on_other_nodes, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 1000)
+    children, spans = lease.children, [True, True]
+
+    def listing(folder):
+        """It has only the names that were there throughout."""
+        before = children(folder)
+        first.renew()
+        return {*before} & {*children(folder)} if spans and spans.pop() else children(folder)
+
+    with files.Output(home / "out", "export", True).held(), monkeypatch.context() as other_process:
+        (first,) = lease._held
+        other_process.setattr(lease, "_held", [])
+        other_process.setattr(lease, "children", listing)
+        with pytest.raises(UserError, match="another job is writing"):
+            publish(home / "out", NEW)
+
+
+def test_a_lease_on_s3_outlasts_a_request_with_all_its_retries():
+    """The waits double from 25 ms, and Arrow gives a silent server 3 s each time."""
+    longest = 0.025 * 2**paths.S3_ATTEMPTS + 3 * (paths.S3_ATTEMPTS + 1)
+    assert lease.Lease(files.S3Path("bucket/out")).expiry > 2 * lease.RENEW_SECONDS + longest
