@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 from distrib import files
 from distrib.data.batches import Block, mapped, offsets_of, spread
 from distrib.data.catalog.catalog import Catalog
-from distrib.data.parts import TYPES, ParquetFile, Part, in_time_order
+from distrib.data.parts import ALL_RETURNED, TYPES, ParquetFile, Part, in_time_order
 
-FORMAT = 2
+FORMAT = 3
 EVERYDAY_SPLITS = ("temporal", "random", "none")
 NANOSECONDS = 10**9
 
@@ -35,7 +35,9 @@ def load_array(path: Path) -> np.ndarray:
 
 def scaled_weights(weights: np.ndarray, settled: dict[str, float]) -> np.ndarray:
     """A log's weights as they are learned, by the manifest's `weights`."""
-    return np.minimum(weights, np.float32(settled["cap"])) * np.float32(settled["scale"])
+    bounded = weights.clip(np.float32(settled.get("floor", 0)), np.float32(settled["cap"]))
+    scaled = bounded ** np.float32(settled.get("power", 1)) * np.float32(settled["scale"])
+    return np.where(weights > 0, scaled, np.where(weights == ALL_RETURNED, ALL_RETURNED, np.float32(0)))
 
 
 def is_walked(rule: str, splits: Sequence[str]) -> bool:

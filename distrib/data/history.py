@@ -160,7 +160,7 @@ class History:
     def _in_ranges(self, users: slice, work: Callable[[UserHistories], Result], with_times: bool) -> Iterator[Result]:
         def of(some: slice) -> Result:
             codes = users.start + np.arange(some.start, some.stop)
-            return work(rows_by_user.liked(self.dataset, self.splits, codes, with_times))
+            return work(rows_by_user.liked(self.dataset, self.splits, codes, with_times, to_learn=True))
 
         # An older dataset is sorted here, and not by every thread.
         rows_by_user.columns_of(self.dataset, np.arange(0))

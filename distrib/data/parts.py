@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +16,19 @@ from distrib.resources import Spares, on_cores
 
 TYPES = {"user": "int32", "item": "int32", "split": "int8", "liked": "bool", "hit": "bool", "seen": "bool"}
 TYPES |= {"counted": "bool", "time": "int64", "rating": "float32", "weight": "float32"}
+# The weight of a return that leaves nothing of its pair.
+ALL_RETURNED = np.float32(-1e38)
 ROW_GROUP = 1 << 20
 SHUFFLED_ROW_GROUP = 8192
 _GROUPS_AHEAD = 3
 # The key in a shuffled file's metadata of the nanoseconds in which it counts time.
 TIME_UNIT = b"time_unit"
+
+
+class RowGroup(NamedTuple):
+    first: int  # time, as it was logged
+    last: int
+    rows: int
 
 
 class ParquetFile:
@@ -58,6 +67,11 @@ class ParquetFile:
             if sources.get("seen") == "liked":
                 batch["seen"] = np.ones(size(batch), bool)
             yield batch
+
+    def row_groups(self) -> list[RowGroup]:
+        metadata, column = self._metadata, self.names.index("time")
+        times = (metadata.row_group(group).column(column).statistics for group in range(len(self.sizes)))
+        return [RowGroup(held.min, held.max, rows) for held, rows in zip(times, self.sizes, strict=True) if held]
 
     def groups_within(self, name: str, low: int, high: int) -> list[int]:
         """The row groups that may hold such a value."""
@@ -115,6 +129,11 @@ class Part:
             return {name: batch[name] for name in names}
 
         yield from filter(size, on_cores(read, sorted(groups), _GROUPS_AHEAD))
+
+
+def row_groups(root: Snapshot, parts: Sequence[Part]) -> list[RowGroup]:
+    """Of a dataset with times, by their first."""
+    return sorted(group for part in parts for group in ParquetFile(root[f"{part.folder}/rows.parquet"]).row_groups())
 
 
 def span_array(spans: Sequence[list[int] | None]) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from distrib.data.batches import Block, Piles, even_edges, mapped, offsets_of, order_by, take
 from distrib.data.dataset import NANOSECONDS, Dataset
+from distrib.data.parts import ALL_RETURNED
 from distrib.data.user_histories import UserHistories
 
 TYPES = {"item": "int32", "tag": "uint8", "time": "int64", "weight": "float32"}
@@ -39,7 +40,7 @@ def columns_of(dataset: Dataset, users: np.ndarray | None = None) -> Block:
 
 def by_user(rows: Block, min_rating: float | None) -> Block:
     """From rows of a dataset in time order. Those that are neither likes nor dislikes are left out."""
-    says = rows["liked"]
+    says = rows["liked"] | (rows.get("weight", 0) == ALL_RETURNED)
     if min_rating is not None:
         with np.errstate(over="ignore"):
             says = says | (rows["rating"] < np.float32(min_rating))
@@ -52,8 +53,10 @@ def nanoseconds(times: np.ndarray) -> np.ndarray:
     return times * np.int64(NANOSECONDS) if times.dtype == np.uint32 else times
 
 
-def liked(dataset: Dataset, splits: tuple[str, ...], users: np.ndarray, with_times: bool = True) -> UserHistories:
-    """−1, or any other user who is not here, has no rows."""
+def liked(
+    dataset: Dataset, splits: tuple[str, ...], users: np.ndarray, with_times: bool = True, to_learn: bool = False
+) -> UserHistories:
+    """−1, or any other user who is not here, has no rows. Every warm user has one `to_learn` from."""
     # `prepare` has no other need of numba, which is slow to load.
     from distrib.kernels.cpu.histories import standing_likes
 
@@ -63,12 +66,11 @@ def liked(dataset: Dataset, splits: tuple[str, ...], users: np.ndarray, with_tim
     starts, stops = stored["offsets"][users * known], stored["offsets"][(users + 1) * known]
     # Inside one split of a prepared log a pair has one row.
     pairs_recur = dataset.is_walked and not dataset.repeats and (len(splits) > 1 or "new" in dataset.splits)
-    by_item = np.empty((dataset.num_items if pairs_recur else 0, 2), np.int32)
+    by_item = np.empty((dataset.num_items if pairs_recur or len(weights) else 0, 2), np.int32)
     offsets, places = np.empty(len(users) + 1, np.int64), np.empty((stops - starts).sum(), np.int64)
     found = offsets, places, np.empty_like(places[: len(weights) and None])
-    standing_likes(
-        stored["item"], stored["tag"], weights, starts, stops, _tags_of(dataset.splits, splits), by_item, *found
-    )
+    rules = _tags_of(dataset.splits, splits), pairs_recur, to_learn
+    standing_likes(stored["item"], stored["tag"], weights, starts, stops, *rules, by_item, *found)
     places = places[: offsets[-1]]
     return UserHistories(
         offsets,

@@ -31,10 +31,10 @@ def nights_of(run: Run) -> list[ScoredPeriod]:
     return [ScoredPeriod.read(stored) for stored in run.metrics.get("nights", [])]
 
 
-def series(earlier: Sequence[ScoredPeriod], night: ScoredPeriod) -> Results:
+def series(earlier: Sequence[ScoredPeriod], night: ScoredPeriod, is_night: bool) -> Results:
     """An updated run's `before`, `nights` and `lift`. The series holds nothing of any one user."""
     brief = {name: {key: scores[key] for key in _KEPT if key in scores} for name, scores in night.scores.items()}
-    nights = [*earlier, dataclasses.replace(night, scores=brief)]
+    nights = [*earlier, *[dataclasses.replace(night, scores=brief)] * is_night]
     latest = [each.sums[each.model] for each in nights if each.is_evidence][-GATED_NIGHTS:]
     no_users = {name: [0.0] * len(sums) for name, sums in night.sums[night.model].items()}
     lift = lift_of(pooled(latest or [no_users])) | {"nights": len(latest)}

@@ -65,8 +65,10 @@ def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> No
         logger.info("Trained {epochs:.3g} epochs of new and replayed rows in {seconds:,.1f} s.".format(**walk.summary))
     else:
         logger.info("Nothing was trained; counts and seen items are up to date.")
-    metrics = nights.series(nights.nights_of(parent), night)
-    metrics |= {"train": walk.summary, "update": dataset.manifest["update"]}
+    added = dataset.manifest["update"]
+    night = dataclasses.replace(night, held=added.get("held"))
+    metrics = nights.series(nights.nights_of(parent), night, is_night=bool(options.input or added.get("new_rows")))
+    metrics |= {"train": walk.summary, "update": added}
     world.on_first(lambda: run.finish(models, scored, walk.chosen, metrics), patient=True)
 
 
@@ -77,8 +79,17 @@ def _describe_rows(dataset: Dataset, options: UpdateOptions) -> str:
         f"with {added['new_users']:,} new users and {added['new_items']:,} new items.",
         f"Skipped {dropped.pop('seen_before', 0):,} rows that the run had seen before, or had a later row for.",
     ]
+    lines = lines[: 1 + bool(options.input)]
     if replaced := dropped.pop("duplicate", 0):
         lines.append(f"{replaced:,} rows gave way to a later row of the same user and item.")
+    if late := added.get("late_rows"):
+        lines.append(f"{late:,} of the added rows are older than the model, and are learnt as history without a score.")
+    if released := added.get("released_rows"):
+        lines.append(f"The added rows include {released:,} that were held on earlier nights.")
+    if held := dropped.pop("held", 0):
+        lines.append(f"{held:,} rows are held: they are kept, but not learnt.")
+    if gone := dropped.pop("forgotten", 0):
+        lines.append(f"Left out {gone:,} rows of forgotten users.")
     lines += [f"Dropped {count:,} rows: {reason}." for reason, count in dropped.items() if count]
     if options.forget_users:
         lines.append(f"Forgot {added['forgotten_users']:,} users and their {added['forgotten_rows']:,} rows.")

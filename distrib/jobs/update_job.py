@@ -30,7 +30,13 @@ class UpdateJob(Job):
             raise UserError(f"out={options.out} overlaps run={options.run}, which an update never changes")
         logs = find_sources(options.input, options.catalog, may_be_empty=True) if options.input else []
         inputs = [parent, *map(str, logs), options.catalog, options.forget_users]
-        return files.Output(out, "run", options.overwrite, inputs)
+        return files.Output(out, "run", options.overwrite or self._was_held(out), inputs)
+
+    def _was_held(self, out: Location) -> bool:
+        """Whether this is the same command again with accept=true, which replaces the run that held its rows."""
+        if not self._options.accept or files.kind_of(out) != "run" or not (run := Run(out)).manifest.finished:
+            return False
+        return run.manifest.updated_from == self._origin | {"accept": None} and bool(run.metrics["update"].get("held"))
 
     def wrote(self, folder: Location) -> bool:
         return bool(Run(folder).manifest.updated_from)
@@ -54,6 +60,7 @@ class UpdateJob(Job):
             options.catalog,
             options.forget_users,
             options.weights,
+            "accepted" if options.accept else "judged",
         ).dataset
         write_new_manifest(
             folder,

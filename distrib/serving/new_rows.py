@@ -8,6 +8,7 @@ import pyarrow as pa
 from distrib.data.batches import order_by, take
 from distrib.data.dataset import scaled_weights
 from distrib.data.history import History
+from distrib.data.preparation import returns
 from distrib.data.preparation.pairs import is_dislike, merge_pairs
 from distrib.data.user_histories import UserHistories
 
@@ -25,8 +26,9 @@ class NewRows(NamedTuple):
         rows = {name: log[name].to_numpy() for name in names} | {"user": owners, "item": items}
         rows = take(rows | {"line": np.arange(len(log))}, (owners >= 0) & (items >= 0))
         in_order = ["time", "line"] if "time" in rows else ["line"]
+        rows = take(rows, order_by(*(rows[name] for name in ("user", "item", *in_order))))
+        rows = returns.undo(rows | {"split": np.zeros(len(rows["user"]), np.int8)}, dataset.repeats)
         if not dataset.repeats:
-            rows = take(rows, order_by(*(rows[name] for name in ("user", "item", *in_order))))
             rows = merge_pairs(rows, is_dislike(rows, dataset.min_rating if "rating" in rows else None))
         rows = take(rows, order_by(*(rows[name] for name in ("user", *in_order))))
         liked, seen, users = take(rows, rows["liked"]), take(rows, rows["seen"]), np.arange(count + 1)

@@ -25,6 +25,11 @@ def shop_log(seed=0, users=300, items=120, rows=6000):
     return {"user": user, "item": item, "timestamp": times}
 
 
+def days_of(log, *numbers):
+    kept = np.isin((log["timestamp"] - START) // DAY, numbers)
+    return {name: column[kept] for name, column in log.items()}
+
+
 def written(path, *logs):
     """The logs, one after another, as one file. A column that is one value stands for that value in each row."""
     tables = [

@@ -244,10 +244,10 @@ def test_forgotten_users_leave_no_row_and_no_id(tmp_path):
     assert_whole(new)
 
 
-def test_format_1_continues_as_format_2(tmp_path):
+def test_format_1_continues_in_todays_format(tmp_path):
     old = Dataset(Path(shutil.copytree(Path(__file__).parents[1] / "formats/1/dataset", tmp_path / "old")))
     new = extended(old, tmp_path, "user_id,item_id,rating,timestamp\nfresh,i1,5,1709940000\n").dataset
     columns = ["user", "item", "rating", "time", "liked"]
     assert logged(new, *columns) == [*logged(old, *columns), ("fresh", "i1", 5, 1709940000 * SECOND, True)]
-    assert new.format == 2 and learnt(new, ["train"])[:-1] == learnt(old, old.splits)[:-1]
+    assert new.format == 3 and learnt(new, ["train"])[:-1] == learnt(old, old.splits)[:-1]
     assert_whole(new)

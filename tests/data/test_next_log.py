@@ -58,8 +58,6 @@ def test_a_day_may_be_empty(text, first, tmp_path):
     "text, expected",
     [
         (day((1, 2)).replace("user_id", "session_id"), "has 'session_id' where the run's log has 'user_id'"),
-        (day((1, 2), ("guest", 2)), "the user 'guest', and the run's user ids are integers"),
-        (day((2**63, 2)), "are integers"),
         ("user_id,movieId,rating,source\n1,2,4,web\n", "has no time column"),
         (day((1, 2)).replace(str(LATER), "01/02/2024"), "cannot be told; write it as the run's first log was"),
     ],

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from dataset_views import START, assert_whole, built, logged, shop_log
+from dataset_views import DAY, START, assert_whole, built, logged, shop_log
 from log_files import csv_text, from_text, refusal, write
 from support import all_histories
 
@@ -17,7 +17,6 @@ EVENTS = [
     (1, 2, "view"),
     (2, 1, "view"),
     (2, 2, "buy"),
-    (2, 2, "return"),
     (2, 3, "return"),
 ]
 OPTIONS = ["split=none", "columns.event=event", "weights={view:1,buy:5,return:0}", "hits=[buy]", "seen=[buy]"]
@@ -25,7 +24,7 @@ TEXT = csv_text([(*event, START + second) for second, event in enumerate(EVENTS)
 
 
 @pytest.mark.parametrize("repeats", [False, True])
-def test_a_purchase_outlasts_a_later_view_or_return(repeats, tmp_path):
+def test_a_purchase_outlasts_a_later_view(repeats, tmp_path):
     dataset = from_text(tmp_path, TEXT, *OPTIONS[:-1], "repeats=true" if repeats else OPTIONS[-1])
     index, history = dataset.indexes["train"], History(dataset, ["train"])
     assert index.liked.tolist() == [True, True, True, True, False]
@@ -46,11 +45,26 @@ def test_seen_events_mean_nothing_with_repeats(tmp_path):
     assert "drop one" in refusal(write(tmp_path / "log.csv", TEXT), tmp_path / "out", *OPTIONS, "repeats=true")
 
 
-def test_rare_purchases_keep_their_weight_and_one_users_does_not(tmp_path):
-    log = shop_log(users=3000) | {"weight": np.where(np.arange(6000) % 400, 1.0, 5.0)}
-    dataset = built(tmp_path, log, {"user": 1, "item": 2, "timestamp": START, "weight": 1e9}, weight="weight")
-    weights = all_histories(History(dataset, ["train"])).weights
+def test_rare_purchases_keep_their_events_weight(tmp_path):
+    log = shop_log(users=3000) | {"event": np.where(np.arange(6000) % 400, "view", "buy")}
+    weights = all_histories(History(built(tmp_path, log, weights={"view": 1, "buy": 5}), ["train"])).weights
     assert weights.max() / weights.min() == pytest.approx(5) and weights.mean() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("spread", [0.05, 1, 12])
+def test_amounts_of_any_spread_keep_their_order_and_leave_popularity_alone(spread, tmp_path):
+    log = shop_log()
+    amounts = np.exp(spread * np.random.default_rng(0).normal(size=6000))
+    order = {"user": 2, "item": 238, "timestamp": START + 99 * DAY, "paid": 1e30}
+    plain, paid = (
+        History(built(tmp_path / str(weight), log | {"paid": amounts}, order, weight=weight, split="none"), ["train"])
+        for weight in (None, "paid")
+    )
+    assert paid.decayed_counts(DAY) == pytest.approx(plain.decayed_counts(DAY))
+    (logged_rows,), (rows,) = (paid.dataset.rows(["train"], ["weight"], as_logged) for as_logged in (True, False))
+    weights = rows["weight"][logged_rows["weight"].argsort()]
+    assert (np.diff(weights) >= 0).all() and 1.2 < weights[-1] / weights[0] < 2.5
+    assert weights.mean() == pytest.approx(1, abs=0.01)
 
 
 def test_an_update_takes_a_purchase_that_arrives_late_and_nothing_twice(tmp_path):

@@ -29,7 +29,9 @@ def update(run, log, out, *arguments):
 
 def carried_over(run, log, out):
     """An update before its first step, which the command does not offer: new ids would be served at random."""
-    return updating.update(UpdateOptions(run=str(run.path), input=str(log), out=str(out), device="cpu", epochs=0))
+    return updating.update(
+        UpdateOptions(run=str(run.path), input=str(log), out=str(out), device="cpu", epochs=0, accept=True)
+    )
 
 
 def served(run):
@@ -92,6 +94,19 @@ def test_the_gate_writes_the_run_and_then_exits_with_3(updated, cosine_run, days
     assert status(cosine_run.path, days[1], tmp_path / "held", high - 0.01) == 0
     empty = write_log(tmp_path / "empty.csv", [], COLUMNS)
     assert status(tmp_path / "held", empty, tmp_path / "next", high + 0.01) == 3
+
+
+def test_a_held_night_exits_with_3_and_serves_yesterdays_lists_until_it_is_accepted(robust_run, days, tmp_path, capsys):
+    pq.read_table(days[1]).to_pandas().assign(item_id="i5").to_parquet(tmp_path / "day.parquet")
+    arguments = ["update", f"run={robust_run.path}", f"input={tmp_path / 'day.parquet'}", f"out={tmp_path / 'run'}"]
+    with pytest.raises(SystemExit, match="3"):
+        cli.main(arguments)
+    assert "100% of its rows are of one item" in capsys.readouterr().err
+    assert by_user(recommended(tmp_path / "run")) == by_user(recommended(robust_run))
+    with pytest.raises(distrib.NightHeld):
+        distrib.update(robust_run.path, tmp_path / "day.parquet", tmp_path / "run")
+    cli.main([*arguments, "accept=true"])
+    assert Run(tmp_path / "run").metrics["train"]["steps"] and not Run(tmp_path / "run").metrics["update"]["held"]
 
 
 def test_an_empty_day_leaves_the_model_as_it_was(robust_run, days, tmp_path):

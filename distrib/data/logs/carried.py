@@ -1,14 +1,16 @@
 """More log for a dataset, read exactly as its first log was: for `update`, `evaluate` and `history=`."""
 
 import dataclasses
+from collections.abc import Callable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distrib.console import logger
 from distrib.data.database import Database, identifier, scratch_database
 from distrib.data.dataset import NANOSECONDS, SIDES, Dataset, Side
-from distrib.data.ids import codes_of, first_text_id, respelled
+from distrib.data.ids import codes_of, respelled
 from distrib.data.logs import events, names, times
 from distrib.data.logs.columns import IGNORED, ROLES, choose_columns, given_names
 from distrib.data.logs.log import Log, LogReader, is_one_name
@@ -48,11 +50,16 @@ def carried_options(dataset: Dataset, weights: dict[str, float] | None = None) -
 
 
 def read_next(
-    database: Database, dataset: Dataset, location: str | pa.Table | None, options: SplitOptions | None = None
+    database: Database,
+    dataset: Dataset,
+    location: str | pa.Table | None,
+    options: SplitOptions | None = None,
+    is_exact: Callable[[pa.Array], np.ndarray] | None = None,
 ) -> Log:
     """Makes the view `log` of rows to add to the dataset, with ids spelt as it spells them. There may be none.
 
     `options` are the carried ones. The files of their catalogue are not the log's, though they lie in its folder.
+    `is_exact` marks users who are no other spelling of the dataset's, as they were its own before it forgot them.
     """
     with without_options(ADVICE):
         log = _NextReader(database, dataset, location, options or carried_options(dataset)).read()
@@ -62,11 +69,13 @@ def read_next(
         known = dataset.ids(side)
         written = database.table(f"SELECT DISTINCT {side}_id FROM as_written ORDER BY ALL")[0].combine_chunks()
         spelt = respelled(known, written)
-        if pa.types.is_integer(known.type) and (text := first_text_id(spelt)) is not None:
-            raise UserError(
-                f"{_name_of(location)} has the {side} {text[:60]!r}, and the run's {side} ids are integers, which its "
-                "outputs would no longer be; fix or remove such rows, or train a new run on the whole log"
-            )
+        if (
+            side == "user"
+            and is_exact
+            and not pa.types.is_integer(known.type)
+            and not spelt.equals(written.cast(spelt.type))
+        ):
+            spelt = pc.if_else(is_exact(written), written.cast(spelt.type), spelt)
         changed = pa.table({"written": written, "spelt": spelt}).filter(pc.field("written") != pc.field("spelt"))
         if len(changed):
             database.store(f"respelt_{side}s", changed)

@@ -14,10 +14,10 @@ from distrib.errors import UserError
 MAX_EVENTS, SHOWN_EVENTS = 50, 10
 # These match an event in `plain` spelling.
 _ORDINARY = re.compile(r"view|click|cart|basket|purchase|buy|order|^like|play|watch|favou?rite")
-_NEGATIVE = re.compile(
-    r"remov|dislike|delet|cancel|refund|thumbs?down|downvote|notinterested|^un(like|fav|follow|sav|subscri|wish|star)"
-    r"|return(s|ed)?$|^(hide|hidden|block|skip|reject)(s|p?ed)?$"
-)
+# A return undoes one purchase, and a dislike all that came before it. The other negative events undo nothing.
+RETURN = re.compile(r"cancel|refund|return(s|ed)?$")
+DISLIKE = re.compile(r"dislike|thumbs?down|downvote|notinterested|^un(like|fav|follow|sav|subscri|wish|star)")
+_NEGATIVE = re.compile(rf"{RETURN.pattern}|{DISLIKE.pattern}|remov|delet|^(hide|hidden|block|skip|reject)(s|p?ed)?$")
 
 
 class Events(NamedTuple):
@@ -33,6 +33,12 @@ class Events(NamedTuple):
 
 def is_negative(event: str) -> bool:
     return bool(_NEGATIVE.search(names.plain(event)))
+
+
+def undoing(found: Events, options: SplitOptions, kind: re.Pattern[str]) -> list[str]:
+    """The events of that kind, unless an option makes them liked."""
+    unliked = [*found.negative, *(event for event, weight in (options.weights or {}).items() if not weight)]
+    return [event for event in unliked if kind.search(names.plain(event))]
 
 
 def named_by(options: SplitOptions) -> set[str] | None:

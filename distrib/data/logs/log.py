@@ -35,7 +35,7 @@ class Log:
     rating              NaN where the row has none
     part                the place of a given split
     positive            false for a return, a weight of 0, a dislike, or an unrated row among rated ones
-    weight              below 0 for a return, and 0 for any other row that is not positive
+    weight              below 0 for a return or a dislike event, and 0 for any other row that is not positive
     hit, seen           whether `hits=` and `seen=` name the row's event
     """
 
@@ -155,7 +155,8 @@ class LogReader:
         if "weight" in columns:
             weights.check_amounts(database, kept, self.name, columns["weight"])
         counts = account.rows_read, account.dropped, len(self.files), self.files_skipped
-        has_weights = "weight" in columns or bool(options.weights)
+        undoes = any(events.undoing(found, options, kind) for kind in (events.RETURN, events.DISLIKE))
+        has_weights = "weight" in columns or bool(options.weights) or undoes
         return Log(columns, self.settled, *counts, account.notes, has_weights, str(found) * bool(found.rows))
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
@@ -234,7 +235,7 @@ class LogReader:
 
     def _clean_rows(self, rows: str, found: events.Events) -> str:
         options, columns = self.options, self.columns
-        weight = weights.weight_of(options, "weight" in columns)
+        weight = weights.weight_of(options, "weight" in columns, found)
         positive = f"reason IS NULL AND {weight} > 0 AND NOT {events.is_among(found.negative)}"
         if "rating" in columns:
             is_label = names.is_label(columns["rating"]) and options.min_rating is None

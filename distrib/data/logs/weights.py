@@ -3,6 +3,7 @@
 import math
 
 from distrib.data.database import Database, identifier, literal
+from distrib.data.logs import events
 from distrib.data.logs.numbers import decimal_mark, number_from
 from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.data.prepare_options import LARGEST_VALUE, SplitOptions
@@ -28,17 +29,19 @@ def amount_of(relation: Relation, name: str) -> tuple[str, str]:
     return f"nullif({number}, 'NaN'::DOUBLE)", f"CASE WHEN {number} IS NULL THEN {text} END"
 
 
-def weight_of(options: SplitOptions, has_amounts: bool) -> str:
+def weight_of(options: SplitOptions, has_amounts: bool, found: events.Events) -> str:
     """SQL for a staged row's weight: its event's, times its own amount. It is 0 for a blank, and below for a return."""
-    factors = ["coalesce(amount, 0)"] * has_amounts
+    weight = amount = "coalesce(amount, 0)" if has_amounts else "1"
     if options.weights:
         cases = " ".join(f"WHEN {literal(event)} THEN '{weight}'::DOUBLE" for event, weight in options.weights.items())
-        own = f"CASE event {cases} ELSE 0 END"
-        # Whatever a return's event is called, what it takes back is a purchase, the heaviest event.
-        heaviest = f"'{max(options.weights.values())}'::DOUBLE"
-        factors.append(f"CASE WHEN amount < 0 THEN {heaviest} ELSE {own} END" if has_amounts else own)
-    product = " * ".join(factors)
-    return f"greatest(least({product}, {LARGEST_VALUE}), -{LARGEST_VALUE})::FLOAT" if factors else "1::FLOAT"
+        weight += f" * CASE event {cases} ELSE 0 END"
+    returns, dislikes = (events.undoing(found, options, kind) for kind in (events.RETURN, events.DISLIKE))
+    # Whatever a return's event is called, what it takes back is a purchase, the heaviest event.
+    returned = f"-abs({amount}) * '{max((options.weights or {'': 1}).values())}'::DOUBLE"
+    cases = f"WHEN {amount} < 0 THEN {returned}"
+    cases += f" WHEN {events.is_among(returns)} THEN {returned}" * bool(returns)
+    cases += f" WHEN {events.is_among(dislikes)} THEN -{LARGEST_VALUE}" * bool(dislikes)
+    return f"greatest(least(CASE {cases} ELSE {weight} END, {LARGEST_VALUE}), -{LARGEST_VALUE})::FLOAT"
 
 
 def check_amounts(database: Database, rows: str, name: str, column: str) -> None:

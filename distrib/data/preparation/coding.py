@@ -92,11 +92,7 @@ def check_count(side: Side, count: int) -> None:
 def load_rows(database: Database, log: Log, scratch: Path) -> Piles:
     """The view `log` in codes, with each user's rows in one pile. `liked` starts as whether a row can be."""
     columns = ['users.code::INTEGER AS "user"', "items.code::INTEGER AS item", "part::TINYINT AS split"]
-    columns += (
-        ["positive AS liked", "hit", "seen"]
-        + ["time"] * log.has_times
-        + ["greatest(weight, 0) AS weight"] * log.has_weights
-    )
+    columns += ["positive AS liked", "hit", "seen"] + ["time"] * log.has_times + ["weight"] * log.has_weights
     columns += ["CASE WHEN positive THEN rating ELSE 'NaN'::FLOAT END AS rating"] * log.has_ratings
     piles = Piles(even_edges(database.table("SELECT size FROM user_ids ORDER BY code")["size"].to_numpy()), scratch)
     for rows in database.batches(

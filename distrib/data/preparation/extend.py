@@ -4,24 +4,30 @@ import dataclasses
 import os
 import shutil
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distrib import files
 from distrib.console import logger
-from distrib.data.batches import Block, Piles
+from distrib.data.batches import Block, Piles, size
 from distrib.data.database import open_database
 from distrib.data.dataset import SIDES, Dataset, Side
-from distrib.data.ids import codes_of, exact_codes
+from distrib.data.ids import TEXT, exact_codes, first_text_id
 from distrib.data.logs.carried import carried_options, read_next
 from distrib.data.logs.id_files import read_ids
-from distrib.data.preparation import coding, room, settle
+from distrib.data.logs.log import Log
+from distrib.data.preparation import coding, pairs, returns, room, settle
 from distrib.data.preparation.assemble import Assembly, log_entries
+from distrib.data.preparation.forgetting import Forgotten
+from distrib.data.preparation.holding import Holding
 from distrib.data.preparation.known import Known
 from distrib.data.preparation.parent import Codes, Parent
-from distrib.data.preparation.settle import Contents, Settling
+from distrib.data.preparation.settle import LATE, NEW, Contents, Settling
+from distrib.data.preparation.tonight import Judge
 from distrib.data.preparation.writer import in_final_order
 from distrib.errors import UserError
 
@@ -40,40 +46,46 @@ def extend(
     catalog: str | None = None,
     forget_users: str | None = None,
     weights: dict[str, float] | None = None,
+    night: Literal["judged", "accepted"] | None = None,
 ) -> Extended:
-    """The splits are `train`, which holds `learnt_splits`; `unlearnt`, if the dataset has others; and `new`."""
+    """The splits are `train`, which holds `learnt_splits`; `unlearnt`, if the dataset has others; and `new`.
+
+    As a `night`, the rows may be held back, and those that are older than the dataset's end are the split `late`.
+    """
     if dataset.is_per_user:
         raise UserError("split=last is a research split, which takes no later rows; train with split=temporal")
     if catalog and not dataset.catalog:
         raise UserError("catalog= adds to a run's catalogue, and this run has none; train a new run with catalog=")
     options, target = dataclasses.replace(carried_options(dataset, weights), catalog=catalog), files.location_of(out)
-    to_forget = read_ids(forget_users, dataset, "user") if forget_users else []
-    parent = Parent(dataset, learnt_splits, _codes_among(dataset.ids("user"), to_forget))
+    forgotten = Forgotten(dataset, read_ids(forget_users, dataset, "user") if forget_users else [])
+    parent = Parent(dataset, learnt_splits, forgotten.codes)
     contents = parent.contents(options.seed)
     with files.staged_folder(target, "dataset", False) as folder:
-        scratch = folder.parent
+        scratch, holding = folder.parent, Holding(dataset, folder.parent)
         with open_database(scratch / "log", options.timezone) as database:
-            log = read_next(database, dataset, input, options)
+            log = read_next(database, dataset, input, options, forgotten.among)
             for note in log.notes:
                 logger.info(f"Note: {note}")
             room.check_for_rows(scratch, log)
-            own_ids = coding.encode_ids(database)
+            holding.add_to_log(database)
+            own_ids = {side: ids.values for side, ids in coding.encode_ids(database).items()}
             piles = coding.load_rows(database, log, scratch)
         shutil.rmtree(scratch / "log")
-        with piles:
-            ids, codes = _joint_ids(dataset, own_ids)
-            unwanted = _codes_among(own_ids["user"].values, to_forget)
-            log.dropped["forgotten"] = piles.keep(lambda rows: ~np.isin(rows["user"], unwanted))
-            settle.sort_and_mark_strays(piles, contents)
-            inverses = {side: _inverse(codes[side], len(ids[side])) for side in SIDES}
-            log.dropped["seen_before"] = Known(dataset, contents, piles, inverses, scratch).drop()
-            if (filtered_until := parent.filtered_until) is not None:
-                log.dropped["min_count"] = piles.keep(lambda rows: rows["time"] > filtered_until)
-            settling = _settle(piles, codes, contents, {side: len(ids[side]) for side in SIDES}, dataset.num_users)
+        with piles, holding.take_from(piles) as held:
+            codes = {side: _joint_codes(dataset.ids(side), own_ids[side]) for side in SIDES}
+            judge = Judge(dataset, codes, contents.span)
+            forgotten.write(folder, piles, held, contents.span[1] if contents.span else None)
+            log.dropped["forgotten"] = forgotten.drop(piles, own_ids["user"])
+            forgotten.drop(held, own_ids["user"])
+            _drop_old_rows(piles, log, dataset, parent, contents, codes, scratch)
+            if night:
+                holding.sift(piles, judge, night == "accepted")
+            log.dropped["held"], log.rows_read = holding.kept, log.rows_read + holding.released
+            entries: dict[str, Any] = {"held": holding.write(folder, own_ids), "forgotten_salt": forgotten.salt}
+            entries["night_sizes"] = judge.sizes_after(is_learnt=not holding.fault)
+            ids = {side: _joint_ids(dataset.ids(side), own_ids[side], codes[side], piles, side) for side in SIDES}
+            settling = _settle(piles, codes, contents, parent, {side: len(ids[side]) for side in SIDES}, bool(night))
             log.dropped["duplicate"] = settling.duplicates
-            if not dataset.repeats:
-                piles.update(lambda rows: rows | {"counted": ~parent.likes(rows)})
-
             firsts = parent.firsts(settling.firsts)
             orders, finals = ({side: coding.final_order(firsts[side])[part] for side in SIDES} for part in range(2))
             assembly = Assembly(
@@ -84,20 +96,26 @@ def extend(
                 raise UserError(f"forget_users={forget_users} leaves no row that the run has learnt; train a new one")
             assembly.add_catalog(options, warm["item"], dataset.manifest["columns"]["item"], dataset.catalog)
             parent.write(assembly, folder, contents, finals, in_final_order(piles, finals, contents, scratch))
-        manifest = assembly.finish() | log_entries(log, options)
-        manifest["bounds"] = {"new": [span[0], span[1] + 1]} if (span := contents.time_spans.get("new")) else {}
-        manifest["filtered_until"] = filtered_until
-        old_rows = sum(dataset.manifest["rows"].values())
-        forgotten_rows = old_rows - sum(manifest["rows"].values()) + manifest["rows"]["new"]
-        manifest["rows_read"] += old_rows - forgotten_rows
+        manifest = assembly.finish() | log_entries(log, options) | entries
+        manifest["bounds"] = {NEW: [span[0], span[1] + 1]} if (span := contents.time_spans.get(NEW)) else {}
+        manifest["filtered_until"] = parent.filtered_until
+        added = [split for split in (NEW, LATE) if split in contents.splits]
+        new_rows = sum(manifest["rows"][split] for split in added)
+        old_rows = sum(manifest["rows"].values()) - new_rows
+        manifest["rows_read"] += old_rows
         manifest["update"] = {
             "parent": dataset.fingerprint,
-            "new_rows": manifest["rows"]["new"],
-            "new_liked_rows": manifest["splits"]["new"]["liked_rows"],
+            "new_rows": new_rows,
+            "new_liked_rows": sum(manifest["splits"][split]["liked_rows"] for split in added),
+            "late_rows": manifest["rows"].get(LATE, 0),
             "seen_rows": log.dropped["seen_before"],
             **{f"new_{side}s": int((orders[side] >= parent.logged[side]).sum()) for side in SIDES},
+            "held": holding.fault and holding.fault.words,
+            "held_rows": holding.kept,
+            "released_rows": holding.released,
             "forgotten_users": len(parent.forgotten),
-            "forgotten_rows": forgotten_rows,
+            "forgotten_rows": sum(dataset.manifest["rows"].values()) - old_rows,
+            "unmatched_ids": forgotten.report(only_forgets=not (input or catalog or weights)),
         }
         assert manifest["rows_read"] == sum(manifest["rows"].values()) + sum(manifest["dropped"].values())
         files.write_json(folder / "manifest.json", manifest)
@@ -105,22 +123,36 @@ def extend(
     return Extended(Dataset(target), old_codes if len(parent.forgotten) else None)
 
 
-def _codes_among(known: pa.Array, ids: list[str]) -> np.ndarray:
-    codes = codes_of(known, ids, loosely=True) if ids else np.empty(0, np.int64)
-    return np.unique(codes[codes >= 0])
+def _drop_old_rows(
+    piles: Piles, log: Log, dataset: Dataset, parent: Parent, contents: Contents, codes: Codes, scratch: Path
+) -> None:
+    piles.update(pairs.sorted_by_pair)
+    counts = {"user": dataset.num_users, "item": dataset.num_items}
+    inverses = {side: _inverse(codes[side], len(codes[side]) + counts[side]) for side in SIDES}
+    log.dropped["seen_before"] = Known(dataset, contents, piles, inverses, scratch).drop()
+    if (filtered_until := parent.filtered_until) is not None:
+        log.dropped["min_count"] = piles.keep(lambda rows: rows["time"] > filtered_until)
 
 
-def _joint_ids(dataset: Dataset, own_ids: dict[Side, coding.IdsByCode]) -> tuple[dict[Side, pa.Array], Codes]:
-    """The dataset's ids and then the log's new ones, and the place among them of each of the log's."""
-    ids, codes = {}, {}
-    for side in SIDES:
-        old = dataset.ids(side)
-        own = own_ids[side].values.cast(old.type)
-        places = exact_codes(old, own)
-        is_new = places < 0
-        places[is_new] = len(old) + np.arange(is_new.sum())
-        ids[side], codes[side] = pa.concat_arrays([old, own.filter(is_new)]), places
-    return ids, codes
+def _joint_codes(old: pa.Array, own: pa.Array) -> np.ndarray:
+    """The place of each of the log's ids among the dataset's, and then its new ones."""
+    places = exact_codes(old, own) if old.type == own.type else exact_codes(old.cast(TEXT), own.cast(TEXT))
+    places[places < 0] = len(old) + np.arange(np.count_nonzero(places < 0))
+    return places
+
+
+def _joint_ids(old: pa.Array, own: pa.Array, codes: np.ndarray, piles: Piles, side: Side) -> pa.Array:
+    """An id that only held rows have is null."""
+    is_used = np.zeros(len(own), bool)
+    for rows in piles:
+        is_used[rows[side]] = True
+    new = pc.if_else(is_used, own, None).filter(codes >= len(old))
+    if pa.types.is_integer(old.type) and new.type == TEXT and (text := first_text_id(new.drop_null())) is not None:
+        raise UserError(
+            f"the new rows have the {side} {text[:60]!r}, and the run's {side} ids are integers, which its outputs "
+            "would no longer be; fix or remove such rows, or train a new run on the whole log"
+        )
+    return pa.concat_arrays([old, new.cast(old.type)])
 
 
 def _inverse(codes: np.ndarray, count: int) -> np.ndarray:
@@ -130,15 +162,28 @@ def _inverse(codes: np.ndarray, count: int) -> np.ndarray:
     return places
 
 
-def _settle(piles: Piles, codes: Codes, contents: Contents, sizes: dict[Side, int], known_users: int) -> Settling:
+def _settle(
+    piles: Piles, codes: Codes, contents: Contents, parent: Parent, sizes: dict[Side, int], sets_late_apart: bool
+) -> Settling:
     """A pair's rows stay together in the joint codes, and so do a user's, which is all that settling needs."""
-    place = len(contents.splits) - 1
+    place, span = contents.splits.index(NEW), contents.span
+    settle.sort_and_mark_strays(piles, contents)
 
     def recoded(rows: Block) -> Block:
-        return rows | {side: codes[side][rows[side]] for side in SIDES} | {"split": np.full_like(rows["split"], place)}
+        is_late = np.zeros(size(rows), bool)
+        if sets_late_apart and span:
+            starts, lengths = pairs.runs(rows["user"], rows["item"])
+            # Without repeats a pair's rows become one, at its latest time.
+            is_late = (rows["time"] if contents.repeats else rows["time"][starts + lengths - 1].repeat(lengths)) < span[
+                1
+            ]
+        return rows | {side: codes[side][rows[side]] for side in SIDES} | {"split": is_late + np.int8(place)}
 
     piles.update(recoded)
-    contents.set_aside["stray_time"] = sum(int(rows["aside"].sum()) for rows in piles)
-    settling = Settling(contents, range(place, place + 1), sizes, known_users)
-    settling.run(piles)
+    contents.splits += [LATE] * any((rows["split"] > place).any() for rows in piles)
+    settling = Settling(contents, range(place, len(contents.splits)), sizes, parent.logged["user"])
+    returned = np.concatenate([np.empty(0, np.int64), *map(returns.returned_pairs, piles)])
+    settling.run(piles, parent.rows_of(returned))
+    if not contents.repeats:
+        piles.update(lambda rows: rows | {"counted": ~parent.likes(rows)})
     return settling

@@ -86,7 +86,7 @@ def write_indexes(
                 count_sorted(writers[place].user_counts, rows["user"][rows["liked"]])
                 writers[place].add_pairs(rows)
         for pile in part.by_id("item", ["item", "split", "time", "weight"], "counted"):
-            for place, rows in _by_split(pile, "item"):
+            for place, rows in _by_split(pile, "item", *["time"] * part.has_rows_ahead):
                 writers[place].add_counted(rows)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from distrib.data.batches import Block, Piles, order_by, size, take
 from distrib.data.dataset import SIDES, Dataset, Side
+from distrib.data.parts import ALL_RETURNED
 from distrib.data.preparation.coding import draw
 from distrib.data.preparation.pairs import is_dislike, merge_pairs, pair_keys, runs
 from distrib.data.preparation.settle import Contents
@@ -16,7 +17,7 @@ from distrib.data.preparation.settle import Contents
 # Fewer rows than this may all come again by chance.
 _FEWEST_TO_RECOGNISE = 10
 
-Covered = Callable[[Block, Block], np.ndarray]
+Rule = Callable[[Block, Block], np.ndarray]
 
 
 class Known:
@@ -53,8 +54,8 @@ class Known:
                 count = sum(map(size, part.rows(root, splits, ["split"])))
                 if 0 < count <= left and (dropped or count >= min(left, _FEWEST_TO_RECOGNISE)):
                     with self._beside(part.rows(root, splits, self._names)) as old:
-                        if sum(int(_covered(rows, old, _is_same_repeat).sum()) for rows in self._piles) == count:
-                            left, dropped = left - count, dropped + self._drop(old, _is_same_repeat)
+                        if sum(int(covered(rows, old).sum()) for rows in self._piles) == count:
+                            left, dropped = left - count, dropped + self._drop(old, is_same_repeat)
                             break
         return dropped
 
@@ -68,8 +69,8 @@ class Known:
                 old.add(rows, rows["user"])
             yield old
 
-    def _drop(self, old: Piles, covered: Covered) -> int:
-        return self._piles.keep(lambda rows: ~_covered(rows, old, covered))
+    def _drop(self, old: Piles, rule: Rule) -> int:
+        return self._piles.keep(lambda rows: ~covered(rows, old, rule))
 
     def _is_no_news(self, rows: Block, old: Block) -> np.ndarray:
         """Whether the dataset has the row's pair as it is, or a later word on it."""
@@ -91,19 +92,19 @@ class Known:
         adds = (rows["seen"] > old["seen"]) | (rows["liked"] & old["liked"] & is_more)
         if "weight" in rows:
             # A pair that was only returned, or only had events of no weight, can still be liked.
-            adds |= rows["liked"] & (old["weight"] == 0)
+            adds |= rows["liked"] & (old["weight"] <= 0) & (old["weight"] != ALL_RETURNED)
+            if span:
+                # An older return may have been merged into its pair's row already.
+                adds |= (rows["weight"] < 0) & old["liked"] & (rows["time"] > span[1])
         return (held[places] == keys) & (is_stale | ~rows["liked"]) & ~adds
-
-
-def _covered(rows: Block, old: Piles, covered: Covered) -> np.ndarray:
-    held = old.holding(rows["user"][0])
-    return covered(rows, held) if held else np.zeros(size(rows), bool)
 
 
 def _hashes(rows: Block) -> np.ndarray:
     values = np.zeros(size(rows), np.int64)
     for name in {"rating", "weight"} & rows.keys():
-        values |= np.nan_to_num(rows[name], nan=-np.inf).view(np.uint32).astype(np.int64) << 32 * (name == "weight")
+        # A return's amount is not always stored.
+        column = np.where(rows[name] > 0, rows[name], np.float32(0)) if name == "weight" else rows[name]
+        values |= np.nan_to_num(column, nan=-np.inf).view(np.uint32).astype(np.int64) << 32 * (name == "weight")
     return draw(0, pair_keys(rows), values, *[rows["time"]] if "time" in rows else [])
 
 
@@ -111,7 +112,7 @@ def _is_same_row(rows: Block, old: Block) -> np.ndarray:
     return np.isin(_hashes(rows), _hashes(old))
 
 
-def _is_same_repeat(rows: Block, old: Block) -> np.ndarray:
+def is_same_repeat(rows: Block, old: Block) -> np.ndarray:
     """Marks as many of each kind of row as `old` has."""
     hashes, held = _hashes(rows), np.sort(_hashes(old))
     order = hashes.argsort(kind="stable")
@@ -119,3 +120,8 @@ def _is_same_repeat(rows: Block, old: Block) -> np.ndarray:
     earlier_copies = np.arange(len(order)) - hashes.searchsorted(hashes)
     marks[order] = earlier_copies < held.searchsorted(hashes, "right") - held.searchsorted(hashes)
     return marks
+
+
+def covered(rows: Block, old: Piles, rule: Rule = is_same_repeat) -> np.ndarray:
+    held = old.holding(rows["user"][0])
+    return rule(rows, held) if held else np.zeros(size(rows), bool)

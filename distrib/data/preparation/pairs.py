@@ -6,6 +6,7 @@ import numpy as np
 
 from distrib.data.batches import Block, order_by, run_starts, size, take
 from distrib.data.dataset import SIDES, Side
+from distrib.data.parts import ALL_RETURNED
 
 
 def pair_keys(rows: Block) -> np.ndarray:
@@ -31,10 +32,9 @@ def sorted_by_pair(rows: Block) -> Block:
 
 
 def is_dislike(rows: Block, min_rating: float | None) -> np.ndarray:
-    if min_rating is None:
-        return np.zeros(size(rows), bool)
+    is_returned = rows["weight"] == ALL_RETURNED if "weight" in rows else np.zeros(size(rows), bool)
     with np.errstate(over="ignore"):
-        return rows["rating"] < np.float32(min_rating)
+        return is_returned if min_rating is None else is_returned | (rows["rating"] < np.float32(min_rating))
 
 
 def merge_pairs(rows: Block, dislikes: np.ndarray) -> Block:

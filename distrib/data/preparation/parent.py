@@ -13,14 +13,15 @@ import numpy as np
 
 from distrib import files
 from distrib.data import rows_by_user
-from distrib.data.batches import Block, even_edges, take
+from distrib.data.batches import Block, even_edges, joined, take
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import ParquetFile, Part, in_time_order
 from distrib.data.preparation import histories
 from distrib.data.preparation.assemble import Assembly
 from distrib.data.preparation.coding import ABSENT, NEVER_LIKED, note_firsts
 from distrib.data.preparation.indexes import find_pairs, merge_indexes
-from distrib.data.preparation.settle import Contents
+from distrib.data.preparation.pairs import pair_keys
+from distrib.data.preparation.settle import NEW, Contents
 from distrib.data.preparation.shares import Limits, Usage
 from distrib.data.preparation.spans import Span, UserTimes, joined_spans
 
@@ -52,7 +53,7 @@ class Parent:
         spans = {name: self._span(splits) for name, splits in self._groups.items() if dataset.has_times}
         return Contents(
             rule="none",
-            splits=[*self._groups, "new"],
+            splits=[*self._groups, NEW],
             has_times=dataset.has_times,
             has_ratings=dataset.has_ratings,
             has_weights=dataset.has_weights,
@@ -74,6 +75,18 @@ class Parent:
             places = find_pairs(index.user_offsets, index.items, rows)
             marks[places >= 0] |= index.liked[places[places >= 0]]
         return marks
+
+    def rows_of(self, pairs: np.ndarray) -> Block | None:
+        """As they were logged. It takes a pass over three or four columns, which only a night with returns needs."""
+        dataset, found = self._dataset, []
+        is_asked = np.zeros(dataset.num_users + 1, bool)
+        is_asked[(pairs >> 32).clip(max=dataset.num_users)] = True
+        names = [*SIDES, "weight", *["time"] * dataset.has_times]
+        for part in dataset.parts if len(pairs) else ():
+            for rows in part.rows(dataset.stored, dataset.splits, names):
+                rows = take(rows, is_asked[rows["user"]])
+                found.append(take(rows, np.isin(pair_keys(rows), pairs)))
+        return joined(found) if found else None
 
     def firsts(self, new: Codes) -> Codes:
         """Each id's first split with a liked row, given those of the new rows."""
@@ -106,7 +119,7 @@ class Parent:
             merge_indexes(indexes, codes, folder / "index" / name, contents, assembly.sizes)
             assembly.rows[name] = sum(dataset.manifest["rows"][split] for split in splits)
             assembly.likes[name] = sum(dataset.manifest["splits"][split]["liked_rows"] for split in splits)
-        assembly.write_part(["new"], new)
+        assembly.write_part(contents.splits[len(self._groups) :], new)
         new_splits = np.repeat(np.arange(len(self._groups)), [len(splits) for splits in self._groups.values()])
         histories.put_before(folder / "histories", rows_by_user.columns_of(dataset), codes, new_splits)
 

@@ -90,6 +90,8 @@ def build_dataset(
             has_times=log.has_times,
             has_ratings=log.has_ratings,
             has_weights=log.has_weights,
+            has_amounts="weight" in log.columns,
+            has_events=bool(options.weights),
             repeats=options.repeats,
             seed=options.seed,
             is_bounded=rule in EVERYDAY_SPLITS,

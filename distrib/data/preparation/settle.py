@@ -9,10 +9,14 @@ import numpy as np
 
 from distrib.data.batches import Block, Piles, joined, size, take
 from distrib.data.dataset import SIDES, Side, is_walked, scaled_weights
-from distrib.data.preparation import pairs, shares
+from distrib.data.preparation import pairs, returns, shares
 from distrib.data.preparation.coding import ABSENT, note_firsts
-from distrib.data.preparation.shares import Floods, Limits, Usage, Weights
+from distrib.data.preparation.shares import Floods, Limits, Usage
 from distrib.data.preparation.spans import FEWEST_USERS, Span, UserTimes, joined_spans
+from distrib.data.preparation.weighing import Weights
+
+# An update's splits: its rows that follow the model's end, and any that are older.
+NEW, LATE = "new", "late"
 
 
 @dataclass(kw_only=True)
@@ -27,6 +31,8 @@ class Contents:
     repeats: bool
     seed: int
     is_bounded: bool  # one row or user is kept from deciding anything; not on the papers' splits
+    has_amounts: bool = False  # its weights come from a column
+    has_events: bool = False  # or from `weights=`
     min_rating: float | None = None
     top_rating: float | None = None
     weights: dict[str, float] | None = None
@@ -98,17 +104,22 @@ class Settling:
         self._times = {place: UserTimes() for place in places}
         self._weights = Weights()
 
-    def run(self, piles: Piles) -> None:
+    def run(self, piles: Piles, returned: Block | None = None) -> None:
+        """`returned` has the earlier splits' rows of the pairs that have a return."""
         contents = self._contents
+        if contents.is_bounded and contents.has_weights:
+            piles.update(lambda rows: returns.undo(rows, contents.repeats, returned))
         if contents.is_bounded:
             self._find_limits(piles)
         piles.update(self._judge)
         if contents.has_weights and not contents.weights:
-            contents.weights = self._weights.settled(contents.is_bounded)
+            contents.weights = self._weights.settled(contents.is_bounded, contents.has_amounts, contents.has_events)
+        late = contents.splits.index(LATE) if LATE in contents.splits else -1
         for place, times in self._times.items():
             self._known_users += len(times)
             is_held = contents.is_bounded and self._known_users >= FEWEST_USERS
-            if span := times.span(contents.span) if is_held else times.whole():
+            # A backfill's users show the pace at which the night's own should come.
+            if span := times.span(contents.span, self._times.get(late)) if is_held else times.whole():
                 contents.time_spans[contents.splits[place]] = span
         if contents.window is None:
             contents.window = shares.counting_window(contents.time_spans.get("train"))

@@ -7,12 +7,11 @@ import numpy as np
 
 from distrib.data.batches import Block, order_by, run_starts, take
 from distrib.data.preparation.pairs import pair_keys, runs
-from distrib.data.preparation.spans import FEWEST_USERS, witnesses
+from distrib.data.preparation.spans import FEWEST_USERS
 
 _BUSY_SHARE, _TIMES_BUSY = 0.01, 3
 _LEAST_ROWS, _LEAST_REPEATS = 128, 16
 _TIMES_NEXT, _LEAST_USER_FLOOD, _LEAST_PAIR_FLOOD = 2.5, 500, 100
-_TIMES_MEAN_WEIGHT = 10
 _WINDOWS_IN_SPAN = 8
 
 
@@ -108,32 +107,6 @@ def first_likes(rows: Block) -> np.ndarray:
     liked = liked[order_by(rows["user"][liked], rows["item"][liked])]
     marks[liked[run_starts(rows["user"][liked], rows["item"][liked])]] = True
     return marks
-
-
-class Weights:
-    """The cap on a row's weight and the factor that makes their mean 1, gathered from liked rows sorted by user."""
-
-    def __init__(self) -> None:
-        self._largest = [np.empty(0, np.float32)]
-        # By a weight's 16 highest bits, which tell it within a hundredth.
-        self._sums, self._counts = np.zeros((2, 1 << 16))
-
-    def add(self, rows: Block) -> None:
-        if len(weights := rows["weight"]):
-            self._largest.append(np.maximum.reduceat(weights, run_starts(rows["user"])))
-            bins = weights.view(np.uint32) >> 16
-            self._sums += np.bincount(bins, weights, len(self._sums))
-            self._counts += np.bincount(bins, minlength=len(self._sums))
-
-    def settled(self, capped: bool) -> dict[str, float]:
-        largest, cap = np.concatenate(self._largest), float(np.finfo(np.float32).max)
-        if capped and len(largest) >= FEWEST_USERS:
-            cap = float(np.sort(largest)[-witnesses(len(largest))])
-            cap = min(cap, _TIMES_MEAN_WEIGHT * self._mean(cap))
-        return {"cap": cap, "scale": 1 / self._mean(cap) if len(largest) else 1.0}
-
-    def _mean(self, cap: float) -> float:
-        return float(np.minimum(self._sums, self._counts * cap).sum() / self._counts.sum())
 
 
 def _breadth(pair_lengths: np.ndarray, user_starts: np.ndarray) -> np.ndarray:

@@ -35,10 +35,16 @@ class UserTimes:
     def whole(self) -> Span | None:
         return [int(np.concatenate(self._firsts).min()), int(np.concatenate(self._lasts).max())] if len(self) else None
 
-    def span(self, earlier: Span | None = None) -> Span | None:
-        """The first and last time that several users bear out, or that lie within the `earlier` span."""
-        whole = self.whole()
-        return whole and [min(max(time, limits[0]), limits[1]) for limits in [self._limits(earlier)] for time in whole]
+    def span(self, earlier: Span | None = None, others: "UserTimes | None" = None) -> Span | None:
+        """The first and last time that several users bear out, with any `others`, or that lie within `earlier`."""
+        if not (whole := self.whole()):
+            return None
+        witnessed = UserTimes()
+        for times in {self, others or self}:
+            witnessed._firsts += times._firsts
+            witnessed._lasts += times._lasts
+        low, high = witnessed._limits(earlier)
+        return [min(max(time, low), high) for time in whole]
 
     def plausible(self, earlier: Span | None = None) -> Span | None:
         """The times beyond which a few users' rows are half the log's length from all others, and so are strays."""
@@ -94,7 +100,8 @@ def _end_of_bulk(times: np.ndarray, earliest: int) -> int:
         return int(end)
     half = len(trail) // 2 + 1
     before, after = float(end) - times[max(count - len(trail) - half - 1, 0)], float(trail[half - 1]) - end
-    is_ahead = len(trail) <= _MOST_AHEAD * count and (end == earliest or after >= _SLACK * before)
+    is_abrupt = _SLACK * (float(trail[0]) - end) >= after if end == earliest else after >= _SLACK * before
+    is_ahead = len(trail) <= _MOST_AHEAD * count and is_abrupt
     return int(end) if is_ahead else _end_of_bulk(trail, earliest)
 
 

@@ -35,6 +35,8 @@ def write_splits(dataset: Dataset, out: files.Location, overwrite: bool) -> None
         columns |= {name: rows[name] for name, option in (("hit", "hits"), ("seen", "seen")) if options.get(option)}
         if dataset.has_times:
             columns["timestamp"] = pa.array(rows["time"], pa.timestamp("ns", "UTC"))
+        if dataset.has_weights:
+            rows["weight"] = rows["weight"].clip(min=0)
         columns |= {name: pa.array(rows[name], from_pandas=True) for name in ("rating", "weight") if name in rows}
         return pa.table(columns)
 

@@ -90,6 +90,7 @@ class PartWriter:
         self._folder, self._part, self._contents, self._scratch = folder, part, contents, scratch
         self.rows, self.likes, self._liked_rows = np.zeros((3, len(part.splits)), np.int64)
         self._id_rows = {side: np.zeros(sizes[side], np.int64) for side in SIDES}
+        self.has_rows_ahead = False
         self._time_unit = unit_of(np.array([span for span in part.time_spans if span], np.int64))
 
     @property
@@ -101,6 +102,7 @@ class PartWriter:
     def write_rows(self, ordered: Iterable[Block]) -> bytes:
         """Returns a digest of the rows. Each column has its own, so that batch sizes leave no trace."""
         names, skipped = self._contents.columns, len(self._contents.splits) - len(self._part.splits)
+        spans = span_array(self._part.time_spans)
         digests = {name: hashlib.sha256(name.encode()) for name in names}
         with ParquetWriter(self._folder / "rows.parquet", names) as writer:
             for rows in ordered:
@@ -118,14 +120,21 @@ class PartWriter:
                     np.add.at(self._id_rows[side], rows[side], 1)
                 if "time" in rows:
                     self._time_unit = unit_of(rows["time"], self._time_unit)
+                    self.has_rows_ahead |= bool((rows["time"] > spans[rows["split"], 1]).any())
         return b"".join(digest.digest() for digest in digests.values())
 
     def read(self, names: Sequence[str], only: str | None = None) -> Iterator[Block]:
         """The written rows as they are learned; with `only`, those for which that column is true."""
         wanted = [name for name in names if name in self._contents.columns]
-        for rows in self._part.rows(self._folder, self._part.splits, [*wanted, *filter(None, [only])], clipped=True):
+        wanted += filter(None, [only])
+        contents, mirrored = self._contents, only == "counted" and self.has_rows_ahead
+        for rows in self._part.rows(self._folder, self._part.splits, wanted, clipped=not mirrored):
+            if mirrored:
+                rows["time"] = _mirrored(rows["time"], *span_array(self._part.time_spans)[rows["split"]].T)
             if "weight" in rows:
-                rows["weight"] = self._contents.scaled(rows["weight"])
+                # An amount says how much a user likes an item, and not how many users do.
+                is_even = only == "counted" and not (contents.weights or {}).get("in_counts", True)
+                rows["weight"] = np.ones_like(rows["weight"]) if is_even else contents.scaled(rows["weight"])
             yield take(rows, rows.pop(only)) if only else rows
 
     def by_id(self, side: Side, names: Sequence[str], only: str | None = None) -> Iterator[Block]:
@@ -156,6 +165,11 @@ class PartWriter:
                 ordered = (take(rows, order_by(rows["split"], rows["order"])) for rows in piles.drain())
                 for group in _runs_of(ordered, "order") if is_keyed else _equal_groups(_runs_of(ordered, "split")):
                     writers[group["split"][0]].write(group)
+
+
+def _mirrored(times: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A row from after the end counts as that long before it. Piled up at the end, they would be the trend."""
+    return np.where(times > ends, ends - np.minimum(times - ends, ends - starts), times).clip(starts, ends)
 
 
 def _runs_of(piles: Iterable[Block], name: str) -> Iterator[Block]:

@@ -14,6 +14,8 @@ def standing_likes(
     starts: np.ndarray,
     stops: np.ndarray,
     counts_by_tag: np.ndarray,
+    pairs_recur: bool,
+    to_learn: bool,
     by_item: np.ndarray,
     offsets: np.ndarray,
     places: np.ndarray,
@@ -21,23 +23,30 @@ def standing_likes(
 ) -> None:
     """Of each user's rows [start, stop), finds the likes whose tags count. A like's tag is odd.
 
-    Where pairs recur, `by_item` is scratch [items, 2]. A pair's latest like or dislike then stands, with its largest
-    weight. Otherwise it is empty, as `weights` and `weight_places` are in a log without weights.
+    Where pairs recur, a pair's latest like or dislike stands, with its largest weight. Otherwise all likes since its
+    last return do; that has a negative weight. `by_item` is scratch [items, 2] for both. `weights` and `weight_places`
+    are empty in a log without weights.
     """
     count = offsets[0] = 0
-    pairs_recur, has_weights = len(by_item) > 0, len(weights) > 0
+    has_weights = len(weights) > 0
     for user in range(len(starts)):
         start, is_taken_back = starts[user], False
         if user + 2 < len(starts):
             will_read(items.ctypes.data, starts[user + 2] * items.itemsize, 32 * items.itemsize)
             will_read(tags.ctypes.data, starts[user + 2], 32)
-        for row in range(start, stops[user] if pairs_recur else 0):
+        has_return = False
+        for row in range(start, stops[user] if has_weights else 0):
+            has_return |= weights[row] < 0 and counts_by_tag[tags[row]]
+        for row in range(start, stops[user] if pairs_recur or has_return else 0):
             if counts_by_tag[tags[row]]:
-                by_item[items[row], 0], by_item[items[row], 1] = row - start, -1
+                by_item[items[row], 0], by_item[items[row], 1] = row - start if pairs_recur else -1, -1
+        for row in range(start, stops[user] if has_return and not pairs_recur else 0):
+            if counts_by_tag[tags[row]] and weights[row] < 0:
+                by_item[items[row], 0] = row - start
         for row in range(start, stops[user]):
             if counts_by_tag[tags[row]] and tags[row] & 1:
                 item, places[count] = items[row], row
-                is_taken_back = pairs_recur and by_item[item, 0] != row - start
+                is_taken_back = (pairs_recur or has_return) and by_item[item, 0] > row - start
                 if has_weights:
                     weight_places[count] = row
                 if has_weights and pairs_recur:
@@ -45,5 +54,6 @@ def standing_likes(
                         by_item[item, 1] = row - start
                     weight_places[count] = row if is_taken_back else start + by_item[item, 1]
                 count += not is_taken_back
-        # A warm user needs a history, so one who took back every like keeps the last.
-        offsets[user + 1] = count = count + (is_taken_back and count == offsets[user])
+        # One who took back every like keeps the last. What was sent back must not be offered for that reason.
+        keeps_last = is_taken_back and count == offsets[user] and (to_learn or not has_return)
+        offsets[user + 1] = count = count + keeps_last

@@ -1,0 +1,51 @@
+"""How a log's weights are learned. `scaled_weights` applies what is settled here."""
+
+import numpy as np
+
+from distrib.data.batches import Block, run_starts
+from distrib.data.dataset import scaled_weights
+from distrib.data.preparation.spans import FEWEST_USERS, witnesses
+
+_TIMES_MEAN = 10
+# An amount says more of the pack and the purse than of liking, so amounts are raised to the power that leaves their
+# logarithms this standard deviation. Multiplied by events' weights, which the user chose, they keep twice as much.
+_SPREAD_OF_AMOUNTS = 0.15
+_MOST_DEVIATIONS = 3
+
+
+class Weights:
+    """Gathered from liked rows that are sorted by user."""
+
+    def __init__(self) -> None:
+        self._largest = [np.empty(0, np.float32)]
+        # By a weight's 16 highest bits, which tell it within a hundredth.
+        self._sums, self._counts = np.zeros((2, 1 << 16))
+
+    def add(self, rows: Block) -> None:
+        if len(weights := rows["weight"]):
+            self._largest.append(np.maximum.reduceat(weights, run_starts(rows["user"])))
+            bins = weights.view(np.uint32) >> 16
+            self._sums += np.bincount(bins, weights, len(self._sums))
+            self._counts += np.bincount(bins, minlength=len(self._sums))
+
+    def settled(self, is_bounded: bool, has_amounts: bool, has_events: bool) -> dict[str, float]:
+        largest, counts = np.concatenate(self._largest), self._counts[self._counts > 0]
+        values = self._sums[self._counts > 0] / counts
+        settled = {"cap": float(np.finfo(np.float32).max), "scale": 1.0}
+        if not len(largest):
+            return settled
+        if is_bounded and len(largest) >= FEWEST_USERS:
+            cap = float(np.sort(largest)[-witnesses(len(largest))])
+            if has_amounts:
+                settled |= _narrowed(np.log(values.clip(max=cap)), counts, _SPREAD_OF_AMOUNTS * (1 + has_events))
+                settled |= {"cap": min(cap, settled["cap"]), "in_counts": has_events}
+            else:
+                settled["cap"] = min(cap, _TIMES_MEAN * float(np.average(values.clip(max=cap), weights=counts)))
+        return settled | {"scale": 1 / float(np.average(scaled_weights(values, settled), weights=counts))}
+
+
+def _narrowed(logs: np.ndarray, counts: np.ndarray, spread: float) -> dict[str, float]:
+    mean = np.average(logs, weights=counts)
+    power = spread / max(np.sqrt(np.average((logs - mean) ** 2, weights=counts)), spread)
+    floor, cap = np.exp(mean + np.array([-1, 1]) * _MOST_DEVIATIONS * spread / power)
+    return {"floor": float(floor), "cap": float(cap), "power": float(power)}
