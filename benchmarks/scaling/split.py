@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrib.models.model import StepInputs
+from distrib.parallel.node import Node
 from distrib.training.learner import Learner
 from distrib.training.step import Gradients
 
@@ -88,7 +89,14 @@ def booking_collectives(ledger: Ledger) -> Iterator[None]:
 
         return call
 
+    def wait(node: Node) -> None:
+        interrupted = ledger.begin("exchange")
+        plain_wait(node)
+        ledger.begin(interrupted)
+
     with ExitStack() as patches:
+        plain_wait = Node.wait
+        patches.enter_context(patch.object(Node, "wait", wait))
         for name in _SENT:
             patches.enter_context(patch.object(dist, name, booked(name)))
         yield

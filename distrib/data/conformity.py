@@ -7,22 +7,30 @@ import numpy as np
 from torch import Tensor
 
 from distrib.data.dataset import NANOSECONDS, SplitIndex
+from distrib.data.sharing import ALONE, Sharing
 from distrib.kernels.conformity import DecayedSums
+from distrib.kernels.cpu.conformity import accumulate
 
 
 class Conformity:
     """Σ w·exp(−(t − t_l)/τ) over an item's clicks with t_l < t, at any time t."""
 
-    def __init__(self, indexes: Sequence[SplitIndex], tau_seconds: float) -> None:
+    def __init__(self, indexes: Sequence[SplitIndex], tau_seconds: float, sharing: Sharing = ALONE) -> None:
         rate = 1 / (tau_seconds * NANOSECONDS)
         self._parts: list[DecayedSums] = []
         for index in indexes:
             assert index.times is not None
             if len(index.times):
+                items = sharing.span(np.diff(index.item_offsets))
+                offsets = index.item_offsets[items.start : items.stop + 1]
+                rows, count = slice(offsets[0], offsets[-1]), offsets[-1] - offsets[0]
                 # One float a click grows with the log, so it is mapped like the other indexes.
                 with tempfile.TemporaryFile() as backing:
-                    sums = np.asarray(np.memmap(backing, np.float32, "w+", shape=len(index.times)))
-                self._parts.append(DecayedSums(index.item_offsets, index.times, index.time_weights, rate, sums))
+                    sums = np.asarray(np.memmap(backing, np.float32, "w+", shape=max(count, 1)))[:count]
+                sums[:] = 1 if index.time_weights is None else index.time_weights[rows]
+                accumulate(offsets - offsets[0], index.times[rows], rate, sums)
+                sums.flags.writeable = False
+                self._parts.append(DecayedSums(index.item_offsets, index.times, rate, sharing.joined(sums)))
 
     def at(self, items: Tensor, times: Tensor) -> Tensor:
         """For items [..., K] at times [...]."""

@@ -13,7 +13,7 @@ from distrib.jobs import settings
 from distrib.models.model import Model
 from distrib.models.needs import Needs, Sizes
 from distrib.models.table import Table
-from distrib.parallel.placement import faster_placement, has_torchrec, why_not_sharded
+from distrib.parallel.placement import FIRST_RANK, by_speed, has_torchrec, why_not_sharded
 from distrib.parallel.sharding import USABLE_SHARE, Hardware, Sharding, even_shardings
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
@@ -22,6 +22,8 @@ from distrib.runs.share import FILES_AT_ONCE, PIECE_BYTES
 from distrib.training.checkpoints import MOST_COPIED_BYTES
 
 _FLOAT = 4
+# With fewer, the interpreter's part of a step, which every rank repeats, is most of it.
+_FEWEST_ROWS_A_RANK = 1024
 # Counts, codes, orders and scores that a rank holds for every user and item.
 _BYTES_A_NODE = {"user": 40, "item": 100}
 
@@ -79,11 +81,13 @@ def estimate(
     shardings = shardings or even_shardings(specs, placement)
     held = [_held(specs, shardings, num_ranks, rank) for rank in {0, *(each.rank for each in shardings.values())}]
     tables, host_tables = map(max, zip(*held, strict=True))
-    owned = sum(rows_per_rank(spec.num_rows, num_ranks) * (spec.dim + 1) for spec in specs) * _FLOAT
+    trainers, is_shared = 1 if placement == FIRST_RANK else num_ranks, hardware.shares_memory and placement == "ddp"
+    owned = sum(rows_per_rank(spec.num_rows, trainers) * (spec.dim + 1) for spec in specs) * _FLOAT
+    tables = owned if is_shared else tables
     saving = owned if owned <= MOST_COPIED_BYTES else FILES_AT_ONCE * PIECE_BYTES
-    needs = workload.needs(num_ranks)
+    needs = workload.needs(trainers)
     indexes = needs.index_bytes + sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
-    step = _step_floats(workload, needs, placement, num_ranks)
+    step = _step_floats(workload, needs, placement == "sharded" or is_shared, trainers)
     ranking = needs.ranking_floats + rows_per_rank(workload.nodes["item"], num_ranks) * needs.item_width
     return Footprint(tables, step * _FLOAT, ranking * _FLOAT, host_tables, indexes, saving)
 
@@ -99,21 +103,29 @@ def _held(specs: Sequence[Table], shardings: Mapping[str, Sharding], num_ranks: 
     return floats[0] * _FLOAT, floats[1] * _FLOAT
 
 
-def _step_floats(workload: Workload, needs: Needs, placement: str, num_ranks: int) -> int:
+def _step_floats(workload: Workload, needs: Needs, is_divided: bool, num_ranks: int) -> int:
     # A looked-up row and its gradient, and then the buffers that they travel in.
-    copies = 4 if placement == "sharded" else 2 if num_ranks == 1 else 4 + 2 * num_ranks
+    copies = 4 if is_divided else 2 if num_ranks == 1 else 4 + 2 * num_ranks
     return needs.step_floats + copies * sum(needs.lookups.get(spec.name, 0) * spec.dim for spec in workload.specs)
 
 
-def best_placement(workload: Workload, hardware: Hardware) -> tuple[str, str]:
-    """What `parallel=auto` takes if both placements work, and why."""
-    can_spread = hardware.num_ranks > 1 or hardware.device == "cuda"
+def best_placement(workload: Workload, hardware: Hardware, can_shard: bool = True) -> tuple[str, str]:
+    """What `parallel=auto` takes, and why."""
+    can_spread = can_shard and (hardware.num_ranks > 1 or hardware.device == "cuda") and not hardware.shares_memory
     if can_spread and not estimate(workload, "ddp", hardware).fits(hardware, USABLE_SHARE):
         return "sharded", "whole tables do not fit on each rank"
-    faster = faster_placement(workload.specs, workload.needs(hardware.num_ranks).lookups, hardware)
-    if faster == "ddp":
-        return faster, "the tables fit on each rank, and it is the faster"
-    return faster, "it is the faster with this many ranks and rows a step"
+    ranked = by_speed(workload.specs, workload.needs(hardware.num_ranks).lookups, hardware)
+    fastest = next(each for each in ranked if can_shard or each != "sharded")
+    batch_size = settings.layout_of(workload.options).batch_size
+    small = f"a step of {batch_size:,} rows is too small to gain much from {hardware.num_ranks} ranks"
+    if fastest == FIRST_RANK:
+        return fastest, f"{small}, so they divide only the work between steps. A larger train.batch_size uses them all"
+    if fastest == "sharded":
+        return fastest, "it is the faster with this many ranks and rows a step"
+    if not hardware.shares_memory:
+        return fastest, "the tables fit on each rank, and it is the faster"
+    is_small = batch_size < _FEWEST_ROWS_A_RANK * hardware.num_ranks
+    return fastest, "the ranks share one copy of the tables" + f", but {small}" * is_small
 
 
 def choose_placement(options: TrainOptions, model: Model, world: World) -> str:
@@ -126,7 +138,7 @@ def choose_placement(options: TrainOptions, model: Model, world: World) -> str:
     if placement == "sharded" and (problem := why_not_sharded(world)):
         if shortage := _shortage(workload, "ddp", hardware):
             raise UserError(f"{shortage}. {problem}; see docs/install.md")
-        placement, reason = "ddp", problem
+        placement, reason = best_placement(workload, hardware, can_shard=False)[0], problem
     if model.specs and (world.size > 1 or placement == "sharded"):
         logger.info(f"parallel=auto takes {placement}: {reason}.")
     return placement

@@ -75,9 +75,8 @@ class PlanOptions:
         shape, on_gpus = self.shape, self.device == "cuda"
         gpu = (shape.memory_gb or ASSUMED_GPU_GB) * on_gpus
         host = shape.host_memory_gb or (not on_gpus and shape.memory_gb) or math.inf
-        return Hardware(
-            self.device, nodes * self.local_ranks, self.local_ranks, gpu * 1e9, host * 1e9 / self.local_ranks
-        )
+        count, shares_memory = self.local_ranks, not on_gpus and nodes == 1 < self.local_ranks
+        return Hardware(self.device, nodes * count, count, gpu * 1e9, host * 1e9 / count, shares_memory)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from distrib import files
 from distrib.console import logger
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
+from distrib.data.rows import Layout
 from distrib.data.stream import Stream, open_stream
 from distrib.evaluation import calibration, selection
 from distrib.evaluation.baselines import POPULAR, Baselines
@@ -28,6 +30,7 @@ from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.models.table import Table
 from distrib.parallel.dense import method_state
+from distrib.parallel.placement import FIRST_RANK
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
@@ -52,7 +55,6 @@ class Walk:
 
     def __init__(self, folder: files.Location, options: TrainOptions, world: World) -> None:
         self._folder, self._options, self._world = folder, options, world
-        self._placement: str | None = None
         self._scorer: Scorer | None = None
         self.summary: dict[str, Any] = {}  # of the latest stage
 
@@ -121,7 +123,7 @@ class Walk:
             replay,
             max(math.ceil(first_epochs) - 1, 0),
             layout,
-            layout.share(self._world.rank, self._world.size),
+            self._groups(layout),
             randomness.key_of(options.seed, name),
             self.model.method.reads_times,
         )
@@ -179,16 +181,24 @@ class Walk:
         phase.warm_start = start
         self._run(phase)
 
+    @cached_property
+    def _placement(self) -> str:
+        """It is chosen for the first stage, and then kept."""
+        return footprint.choose_placement(self._options, self.model, self._world)
+
+    def _groups(self, layout: Layout) -> np.ndarray:
+        world = self._world.alone() if self._placement == FIRST_RANK else self._world
+        return layout.share(world.rank, world.size)
+
     def _whole_stream(self) -> Stream:
         options, layout, model = self._options, settings.layout_of(self._options), self.model
-        groups = layout.share(self._world.rank, self._world.size)
+        groups = self._groups(layout)
         return open_stream(model.history, options.train.order, layout, groups, options.seed, model.method.reads_times)
 
     def _phase(self, name: str, stream: Stream, steps: int) -> Phase:
         if self._placement == "sharded":
             # TorchRec's modules hold each other, so the last stage's tables are still there.
             gc.collect()
-        self._placement = self._placement or footprint.choose_placement(self._options, self.model, self._world)
         return Phase(
             name, self._folder, self._options, Learner(self.model, self._placement, self._world), stream, steps
         )
@@ -202,7 +212,7 @@ class Walk:
             "seconds": progress.seconds,
             "rows_per_second": stream.rows_before(progress.step) / progress.seconds if progress.step else 0.0,
             "epochs": progress.step / stream.steps_per_epoch,
-            "parallel": self._placement,
+            "parallel": "ddp" if self._placement == FIRST_RANK else self._placement,
             "ranks": self._world.size,
             "device": self._world.device.type,
             "curve": progress.curve,
@@ -216,7 +226,7 @@ class Walk:
             f"{world.size} rank{'s' * (world.size > 1)} on {world.device.type}: {history.num_users:,} users, "
             f"{history.num_items:,} items, {history.num_rows:,} rows, {layout.batch_size:,} a step."
         )
-        if layout.num_groups < world.size:
+        if layout.num_groups < world.size and self._placement != FIRST_RANK:
             logger.info(
                 f"{world.size - layout.num_groups} of the ranks get no rows; "
                 f"train.batch_size={world.size * layout.group_size} would use them all."

@@ -5,19 +5,15 @@ import torch
 from torch import Tensor
 
 from distrib.kernels import index
-from distrib.kernels.cpu.conformity import accumulate, sums_at
+from distrib.kernels.cpu.conformity import sums_at
 from distrib.kernels.forms import array_of, use_numba
 
 
 class DecayedSums:
     """Σ w·exp(−rate·(t − t_l)) over an item's clicks with t_l < t: the sum at its latest such click, decayed."""
 
-    def __init__(
-        self, offsets: np.ndarray, clicks: np.ndarray, weights: np.ndarray | None, rate: float, sums: np.ndarray
-    ) -> None:
-        """`clicks` has each item's times, ascending. It fills `sums` with the float32 sum at each, itself included."""
-        sums[:] = 1 if weights is None else weights
-        accumulate(offsets, clicks, rate, sums)
+    def __init__(self, offsets: np.ndarray, clicks: np.ndarray, rate: float, sums: np.ndarray) -> None:
+        """`clicks` has each item's times, ascending, and `sums` the sum at each, as `accumulate` leaves it."""
         self.sums, self._offsets, self._clicks, self._rate = sums, offsets, clicks, rate
         self._resident: list[Tensor] = []
 

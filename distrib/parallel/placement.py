@@ -4,27 +4,51 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 
 from distrib.errors import first_line
 from distrib.models.table import Table
-from distrib.parallel.replicated import ReplicatedTables
+from distrib.parallel.replicated import FirstRankTables, ReplicatedTables
 from distrib.parallel.sharding import Hardware, is_hot
+from distrib.parallel.shared import SharedTables
 from distrib.parallel.tables import Tables
 from distrib.parallel.world import World
 
-# By device: the bytes a second at which a rank takes in others' rows, and the seconds that TorchRec adds to a step.
-# The CPU's fit InvCF's processor time on 1, 2 and 4 ranks. The GPU's are assumed: 200 Gbit/s, and no captured step.
-_COSTS = {"cpu": (0.6e9, 8e-3), "cuda": (25e9, 2e-3)}
+# What `parallel=auto` can take beside the two that have names: `ddp`, where only the first rank takes steps.
+FIRST_RANK = "ddp on the first rank"
 
 
-def faster_placement(specs: Sequence[Table], lookups: Mapping[str, int], hardware: Hardware) -> str:
-    """Under `ddp` a rank takes in every other's gradients. Under `sharded` its rows come and their gradients go."""
-    rate, overhead = _COSTS[hardware.device]
-    seconds = sum(lookups.get(spec.name, 0) * spec.dim * 4 for spec in specs if not is_hot(spec)) / rate
-    others = hardware.num_ranks - 1
-    return "sharded" if overhead + 2 * seconds * others / hardware.num_ranks < seconds * others else "ddp"
+class _Costs(NamedTuple):
+    """Rates are in looked-up bytes a second."""
+
+    computing: float
+    within_node: float  # taking in other ranks' rows
+    between_nodes: float
+    ddp_seconds: float  # that any step's exchanges take
+    sharded_seconds: float
+
+
+# The CPU's fit InvCF's processor time on 1, 2 and 4 ranks over gloo. A GPU computes as an H100 did in trials; its links
+# are assumed to be NVLink and 200 Gbit/s, and a sharded step is not captured.
+_COSTS = {"cpu": _Costs(0.8e9, 0.6e9, 0.6e9, 1e-3, 8e-3), "cuda": _Costs(40e9, 100e9, 25e9, 1e-4, 2e-3)}
+
+
+def by_speed(specs: Sequence[Table], lookups: Mapping[str, int], hardware: Hardware) -> list[str]:
+    """The fastest first. Under `ddp` a rank takes in every other's gradients; under `sharded` its rows come and go."""
+    if hardware.shares_memory or hardware.num_ranks == 1:
+        return ["ddp"]
+    costs, count = _COSTS[hardware.device], hardware.num_ranks
+    sizes = {spec: lookups.get(spec.name, 0) * spec.dim * 4 for spec in specs}
+    rate = costs.within_node if count == hardware.local_ranks else costs.between_nodes
+    sending = sum(size for spec, size in sizes.items() if not is_hot(spec)) / rate * (count - 1)
+    seconds = {
+        FIRST_RANK: sum(sizes.values()) / costs.computing * (count - 1),
+        "ddp": costs.ddp_seconds + sending,
+        "sharded": costs.sharded_seconds + 2 * sending / count,
+    }
+    return sorted(seconds, key=seconds.__getitem__)
 
 
 def has_torchrec() -> bool:
@@ -58,8 +82,10 @@ def try_torchrec(device: torch.device | None) -> str | None:
 
 
 def place(specs: Sequence[Table], placement: str, world: World) -> Tables:
+    if placement == FIRST_RANK:
+        return FirstRankTables(specs, world)
     if placement == "ddp" or not specs:
-        return ReplicatedTables(specs, world)
+        return (SharedTables if specs and world.shares_memory else ReplicatedTables)(specs, world)
     from distrib.parallel.sharded import ShardedTables
 
     return ShardedTables(specs, world)

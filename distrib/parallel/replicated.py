@@ -33,11 +33,11 @@ class ReplicatedTables(Tables):
         self._new_rows = adagrad.new_rows
 
     def fix_shapes(self, ids: Mapping[str, Tensor]) -> None:
-        self._fixed_counts = self.world.gather({name: len(ids[name]) for name in self.shards})
+        self._fixed_counts = self.trainers.gather({name: len(ids[name]) for name in self.shards})
 
     def compile_with(self, compile: Callable[[Callable], Callable]) -> None:
         # Each rank's compiler could choose its own order of summation, and the replicas would drift apart.
-        self._new_rows = compile(adagrad.new_rows) if self.world.size == 1 else adagrad.new_rows
+        self._new_rows = compile(adagrad.new_rows) if self.trainers.size == 1 else adagrad.new_rows
 
     def lookup(self, ids: Mapping[str, Tensor]) -> dict[str, Tensor]:
         self._ids = ids
@@ -59,12 +59,12 @@ class ReplicatedTables(Tables):
         return self.shards[table].weights.index_select(0, torch.from_numpy(rows).to(self.world.device))
 
     def _apply_distinct(self, updates: dict[str, Update]) -> None:
-        if self.world.size > 1:
+        if self.trainers.size > 1:
             updates = {name: _summed(update) for name, update in self._from_all_ranks(updates).items()}
         apply_distinct(list(updates.values()))
 
     def _apply_repeated(self, updates: dict[str, Update]) -> None:
-        if self.world.size > 1:
+        if self.trainers.size > 1:
             # A GPU adds repeats in no fixed order. Each rank first adds up its own, so that it has one gradient for
             # an id and zeros for its repeats; adding those rank by rank gives every replica the same bits.
             for name, update in updates.items():
@@ -98,17 +98,29 @@ class ReplicatedTables(Tables):
         """[ranks, tables]. With fixed shapes no step asks the other ranks."""
         own = [len(update.ids) for update in updates.values()]
         if self._fixed_counts is None:
-            return self.world.gather_padded(torch.tensor(own), len(own)).numpy()
+            return self.trainers.gather_padded(torch.tensor(own), len(own)).numpy()
         counts = np.array([[of_rank[name] for name in updates] for of_rank in self._fixed_counts])
-        if counts[self.world.rank].tolist() != own:
+        if counts[self.trainers.rank].tolist() != own:
             raise UserError("the method's draw must give the same shapes at every step; see docs/adding-a-method.md")
         return counts
 
     def _gathered(self, flat: list[Tensor], sizes: np.ndarray) -> list[tuple[Tensor, ...]]:
         """By table, each rank's part."""
-        joined = self.world.gather_padded(torch.cat(flat), int(sizes.sum(1).max()))
+        joined = self.trainers.gather_padded(torch.cat(flat), int(sizes.sum(1).max()))
         by_rank = [row[: sum(own)].split(own) for row, own in zip(joined, sizes.tolist(), strict=True)]
         return list(zip(*by_rank, strict=True))
+
+
+class FirstRankTables(ReplicatedTables):
+    """For steps that would take longer to exchange than to compute. The first rank takes them all, and saves."""
+
+    def __init__(self, specs: Sequence[Table], world: World) -> None:
+        super().__init__(specs, world)
+        self.trainers = world.alone()
+
+    def owned_range(self, table: str) -> tuple[int, int]:
+        num_rows = self.specs[table].num_rows
+        return 0 if self.world.is_first else num_rows, num_rows
 
 
 def _summed(update: Update) -> Update:

@@ -25,13 +25,14 @@ class Hardware:
     local_ranks: int
     gpu_bytes: float
     host_bytes: float  # a rank's share
+    shares_memory: bool = False  # `ddp` then holds one copy of the tables
 
     @classmethod
     def of(cls, world: World) -> "Hardware":
         """The memory is the smallest rank's. All ranks call it together."""
         gpu = torch.cuda.mem_get_info(world.device)[1] if world.device.type == "cuda" else 0
         gpus, hosts = zip(*world.gather((gpu, resources.most_host_bytes(world.local_size))), strict=True)
-        return cls(world.device.type, world.size, world.local_size, min(gpus), min(hosts))
+        return cls(world.device.type, world.size, world.local_size, min(gpus), min(hosts), world.shares_memory)
 
 
 class Sharding(NamedTuple):
@@ -68,5 +69,5 @@ def is_hot(spec: Table) -> bool:
 def even_shardings(specs: Sequence[Table], placement: str) -> dict[str, Sharding]:
     """What `ddp` does, or what `sharded` comes close to, without asking TorchRec's planner."""
     return {
-        spec.name: Sharding("data_parallel" if placement == "ddp" or is_hot(spec) else "row_wise") for spec in specs
+        spec.name: Sharding("data_parallel" if placement != "sharded" or is_hot(spec) else "row_wise") for spec in specs
     }

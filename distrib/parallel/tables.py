@@ -68,6 +68,7 @@ class Tables(ABC):
     def __init__(self, specs: Sequence[Table], world: World) -> None:
         self.specs = {spec.name: spec for spec in specs}
         self.world = world
+        self.trainers = world  # the ranks that divide a step
 
     def fix_shapes(self, ids: Mapping[str, Tensor]) -> None:  # noqa: B027
         """From now on, every lookup on this rank has as many ids as these. All ranks call it together."""

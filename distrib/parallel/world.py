@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -21,7 +21,7 @@ from distrib.errors import UserError
 from distrib.kernels import forms
 from distrib.kernels.threads import torch_threads
 from distrib.parallel.allocator import naming_out_of_memory
-from distrib.parallel.node import Node
+from distrib.parallel.node import MOST_BYTES, Node
 from distrib.parallel.rendezvous import fresh_store
 from distrib.resources import cores_per_rank, local_ranks
 
@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 DEFAULT_TIMEOUT_SECONDS = 600
 _HEARTBEAT_SECONDS = 0.5
 _ABORT_SECONDS = 15
+# To be reduced by every rank of a node for itself.
+_MOST_BYTES_GATHERED = 1 << 16
 
 
 class LostContact(SystemExit):
@@ -51,6 +53,10 @@ class World:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def alone(self) -> "World":
+        """This rank, as a job of its own."""
+        return World(self.device)
+
     def make_group(self, timeout: timedelta = timedelta(seconds=DEFAULT_TIMEOUT_SECONDS)) -> None:
         """TorchRec needs one even on a single rank. A program that calls us may have made its own, and keeps it."""
         if not dist.is_initialized():
@@ -69,7 +75,14 @@ class World:
     def max(self, values: np.ndarray) -> np.ndarray:
         return self._reduce(values, dist.ReduceOp.MAX)
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether all the ranks, and there are several, run the CPU's kernels on one machine."""
+        return 1 < self.size == self.node.size and forms.use_numba(self.device)
+
     def sum_tensor(self, tensor: Tensor) -> Tensor:
+        if self.shares_memory and tensor.nbytes <= MOST_BYTES:
+            return torch.from_numpy(self.node.sum(tensor.detach().numpy()))
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
         if self.size > 1:
             dist.all_reduce(total)
@@ -77,10 +90,15 @@ class World:
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
+        if self.size == self.node.size:
+            return self.node.gather(value)
         values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._host)
+        dist.all_gather_object(values, value, group=self._host)
         return values
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """The first rank's values, in place."""
+        dist.all_reduce(tensor.detach() if self.is_first else tensor.detach().zero_())
 
     def gather_on_first(self, value: Result) -> list[Result]:
         """Every rank's value on the first, and none on the others."""
@@ -145,9 +163,13 @@ class World:
 
     def on_first(self, work: Callable[[], Result], *, patient: bool = False) -> Result:
         """The first rank does the work; all get its result or its error. `patient` work has their cores too."""
-        borrows = patient and self.is_first and self.local_size > 1
-        with _using_cores(min(pa.cpu_count() * self.local_size, cores_per_rank(1))) if borrows else nullcontext():
+        with self.borrowing_cores() if patient and self.is_first else nullcontext():
             return cast(Result, self.on_all(lambda: work() if self.is_first else None, patient=patient)[0])
+
+    def borrowing_cores(self) -> AbstractContextManager[None]:
+        """Those of the node's other ranks, while they wait."""
+        count = min(pa.cpu_count() * self.local_size, cores_per_rank(1))
+        return _using_cores(count) if self.local_size > 1 else nullcontext()
 
     @contextmanager
     def _beating(self) -> Iterator[None]:
@@ -175,6 +197,8 @@ class World:
     def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
         if self.size == 1:
             return values
+        if self.size == self.node.size and values.nbytes <= _MOST_BYTES_GATHERED:
+            return (np.sum if operation == dist.ReduceOp.SUM else np.max)(self.node.gather(values), axis=0)
         tensor = torch.tensor(values)
         dist.all_reduce(tensor, operation, group=self._host)
         return tensor.numpy()
@@ -219,7 +243,7 @@ def _joined(device: str, timeout: float) -> Iterator[World]:
         world._host = dist.new_group(backend="gloo", timeout=limit)
         world._heartbeats = dist.new_group(backend="gloo", timeout=limit)
         try:
-            world.node = Node.found(world.gather, world.rank, local_size)
+            world.node = Node.found(world.gather, world.rank, local_size, timeout)
             yield world
             # A rank that leaves while another still reads from it aborts that one.
             world.gather(None)
@@ -249,6 +273,7 @@ def _leave(world: World) -> None:
     for group in [None] if world._owns_group else filter(None, [world._host, world._heartbeats]):
         dist.destroy_process_group(group)
     world._host = world._heartbeats = None
+    world.node.close()
 
 
 def _abandon() -> None:

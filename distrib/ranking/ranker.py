@@ -110,7 +110,7 @@ class Ranker:
             raise UserError(f"mode={mode} is not one of this method's: {', '.join(scorer.method.modes)}")
         self.items = scorer.rankable if allowed is None else scorer.rankable[allowed[scorer.rankable]]
         # The ranks among which the items are divided, and those that hold one copy of the same items.
-        self._holders = World(self.world.device) if whole else self.world
+        self._holders = self.world.alone() if whole else self.world
         self._sharing = self.world.node if whole and self.world.device.type == "cpu" else ALONE
         self.own_items = self._holders.share(self.items)
         self.item_index = scorer.item_index(self.own_items, self.mode, self._sharing) if scorer.model.specs else None

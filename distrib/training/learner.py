@@ -1,5 +1,6 @@
 """A model with its weights placed on the ranks, and the steps that train it."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -29,7 +30,8 @@ class Learner:
         keep_freed_memory()
         model.method.to(world.device)
         self.tables = place(model.specs, placement, world)
-        self.dense = DenseParameters(model.method, world)
+        self.dense = DenseParameters(model.method, self.tables.trainers)
+        self._is_idle = self.tables.trainers.size < world.size and not world.is_first
         self._tensor_step: TensorStep | None = None
         self.plain_step = Step(model, self.tables, self.dense)
 
@@ -41,7 +43,15 @@ class Learner:
 
     def step(self, batch: StepInputs | Tensor) -> Tensor:
         """Returns this rank's part of the loss, without waiting for the device. The next step may overwrite it."""
+        if self._is_idle:
+            return torch.zeros((), device=self.world.device)
         return self._tensor_step(batch) if self._tensor_step else self.plain_step(batch)  # type: ignore[arg-type]
+
+    def share_weights(self) -> None:
+        """Before ranks rank with the live weights. All of them call it together."""
+        if self.tables.trainers.size < self.world.size:
+            for tensor in [*(shard.weights for shard in self.tables.shards.values()), *self.dense.state().values()]:
+                self.world.broadcast(tensor)
 
     def warm_up(self, idle: Rows) -> None:
         """A step with no weight changes no table, but compiles kernels and builds indexes before the clock runs."""
@@ -60,9 +70,14 @@ class Learner:
         may_stop_early: bool = False,
     ) -> Iterator[Iterator[StepInputs | Tensor]]:
         """What `step` takes for steps [start, stop). All ranks enter it together, and it is warmed up by then."""
-        num_rows = len(stream.groups) * stream.layout.group_size
-        num_threads, workers = loader.share_cores(self.world, num_rows, workers, self.model)
+        if self._is_idle:
+            yield itertools.repeat(torch.empty(0))
+            return
+        num_rows, trainers = len(stream.groups) * stream.layout.group_size, self.tables.trainers
         with ExitStack() as held:
+            if trainers.size < self.world.size:
+                held.enter_context(self.world.borrowing_cores())
+            num_threads, workers = loader.share_cores(trainers, num_rows, workers, self.model)
             held.enter_context(threads.torch_threads(num_threads))
             source: Iterator
             if use_numba(self.world.device):
@@ -94,7 +109,7 @@ class Learner:
     def _rehearsing(self) -> Iterator[None]:
         """The dense state is kept, and what the first draw builds from the history is built by all ranks together."""
         before = {name: tensor.clone() for name, tensor in self.dense.state().items()}
-        with self.model.history.divided(self.world.node):
+        with self.model.history.divided(self.tables.trainers.node):
             yield
         with torch.no_grad():
             for name, tensor in self.dense.state().items():

@@ -216,6 +216,7 @@ class Loop:
         phase, progress = self._phase, self._progress
         if not phase.judge or progress.step <= self._learner.model.method.warm_up_epochs * phase.stream.steps_per_epoch:
             return None
+        self._learner.share_weights()
         latest = progress.curve[-1] if progress.curve else {}
         return phase.judge(latest.get("dial", self._options.select.dial_for(self._learner.model.method)))
 

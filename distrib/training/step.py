@@ -41,7 +41,7 @@ class Step:
             name: rows.detach().requires_grad_(not self.tables.specs[name].frozen) for name, rows in looked_up.items()
         }
         trained = {name: rows for name, rows in leaves.items() if rows.requires_grad}
-        loss = self.loss(inputs, leaves, self.tables.world.sum_tensor)
+        loss = self.loss(inputs, leaves, self.tables.trainers.sum_tensor)
         sources = [*trained.values(), *self.dense.trained]
         found = torch.autograd.grad(loss, sources, allow_unused=True)
         whole = [torch.zeros_like(each) if own is None else own for each, own in zip(sources, found, strict=True)]

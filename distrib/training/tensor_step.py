@@ -35,7 +35,7 @@ class TensorStep:
     """Every rank makes it together. It rehearses on rows with no weight, which change no table."""
 
     def __init__(self, step: Step, rows: Rows) -> None:
-        self._step, self._model, self._world = step, step.model, step.tables.world
+        self._step, self._model, self._world = step, step.model, step.tables.trainers
         self._captured: Captured | None = None
         self._inputs_for = self._model.inputs_for
         self._whole: Captured | None = None  # where the graph holds all of the step

@@ -13,6 +13,7 @@ from cluster_support import Ranks
 
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
+from distrib.parallel.node import MOST_BYTES
 from distrib.parallel.world import join
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks share memory only on Linux")
@@ -27,6 +28,10 @@ def _share_arrays(path, local_size, are_apart, rank):
         parts = [np.arange(3 * count, dtype=np.float16).reshape(count, 3) + count for count in (2, 0, 5, 1)]
         np.testing.assert_array_equal(world.joined(parts[rank]), np.concatenate(parts))
         assert world.joined(parts[1]).shape == (0, 3)
+
+        long = [bytes([each]) * (each * MOST_BYTES // 2) for each in range(4)]
+        assert world.gather(long[rank]) == long
+        assert world.sum_tensor(torch.tensor([1.0, rank])).tolist() == [4, 6]
 
         marks = world.node.zeros((world.size,), np.int64)
         marks[rank] = 1

@@ -1,5 +1,6 @@
 """Which placement is taken, and the sharded step under each of the planner's choices."""
 
+import os
 import sys
 import traceback
 from unittest import mock
@@ -22,8 +23,18 @@ KERNELS = "fbgemm_gpu.split_table_batched_embeddings_ops_training.SplitTableBatc
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 
 
+def _on_two_machines(rank):
+    os.environ.update(LOCAL_WORLD_SIZE="1", LOCAL_RANK="0")
+
+
+def _with_a_fast_network(rank):
+    _on_two_machines(rank)
+    placement._COSTS["cpu"] = placement._COSTS["cpu"]._replace(between_nodes=1e12, ddp_seconds=0)
+
+
 def _make_sharded_the_faster(rank):
-    placement._COSTS["cpu"] = (1.0, -1e9)
+    _with_a_fast_network(rank)
+    placement._COSTS["cpu"] = placement._COSTS["cpu"]._replace(sharded_seconds=-1)
 
 
 def _without_a_kernel_on_the_second_rank(rank):
@@ -40,7 +51,9 @@ def _with_only_large_tables(rank):
 @pytest.mark.parametrize(
     ("before", "taken", "reason"),
     [
-        (None, "ddp", "the tables fit on each rank, and it is the faster"),
+        (None, "ddp", "the ranks share one copy of the tables, but a step of 256 rows is too small to gain much"),
+        (_on_two_machines, "ddp on the first rank", "a step of 256 rows is too small to gain much from 2 ranks"),
+        (_with_a_fast_network, "ddp", "the tables fit on each rank, and it is the faster"),
         (_with_only_large_tables, "sharded", "it is the faster"),
         (_without_a_kernel_on_the_second_rank, "ddp", f"TorchRec and FBGEMM do not work on this machine ({NO_KERNEL})"),
     ],
@@ -49,7 +62,7 @@ def test_auto_takes_the_faster_placement_that_works(dataset, undisturbed, tmp_pa
     ranks = Ranks(2, command(dataset, tmp_path / "run"), before=before)
     assert ranks.wait() == [0, 0], ranks.output
     assert f"parallel=auto takes {taken}: {reason}" in ranks.output
-    assert Run(tmp_path / "run").metrics["train"]["parallel"] == taken
+    assert Run(tmp_path / "run").metrics["train"]["parallel"] == taken.split()[0]
     assert_same_run(tmp_path / "run", undisturbed, exactly=False)
 
 
@@ -123,7 +136,7 @@ def _steps_equal_ddps_and_read_nothing_back(rank):
             plan["hot"] = sharding.Sharding("data_parallel")
             with forms.chosen(kernels), mock.patch.object(sharded, "plan_shardings", return_value=plan):
                 tables = placement.place(SPECS, "sharded", world)
-            oracle = placement.place(SPECS, "ddp", world)
+            oracle = placement.ReplicatedTables(SPECS, world)
             for each in (tables, oracle):
                 each.initialise(seed=0)
             for ids, following in zip(steps, [*steps[1:], None], strict=True):

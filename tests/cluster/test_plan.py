@@ -55,6 +55,7 @@ def test_sharding_divides_the_tables_and_the_batch_feeds_every_rank(capsys):
 @pytest.mark.parametrize(
     ("shape", "placement", "reason"),
     [
+        (["users=5000000", "train.batch_size=1024"], "ddp on the first rank", "too small"),
         (["users=5000000", "train.batch_size=32768"], "ddp", "it is the faster"),
         (["users=5000000", "train.batch_size=262144", "nodes=8"], "sharded", "it is the faster"),
         (["users=500000000", "train.batch_size=32768"], "sharded", "do not fit"),

@@ -16,6 +16,7 @@ from distrib.kernels import adagrad, forms, gather, hop, pair_dots, threads
 from distrib.kernels.conformity import DecayedSums
 from distrib.kernels.cpu import team
 from distrib.kernels.cpu.adagrad import apply_distinct
+from distrib.kernels.cpu.conformity import accumulate
 from distrib.kernels.cpu.pair_dots import dots_at
 from distrib.kernels.distance_correlation import Samples, distance_correlation
 from distrib.kernels.gather import Picked
@@ -78,7 +79,8 @@ def test_decayed_sums(unit, rate):
     random, offsets = np.random.default_rng(0), np.array([0, 0, 1, 300, 300, 340, 340])
     clicks = np.concatenate([np.sort(random.integers(-100, 100, size)) for size in np.diff(offsets)]) * unit
     weights = random.random(340, np.float32)
-    sums = DecayedSums(offsets, clicks, weights, rate, np.empty(340, np.float32))
+    accumulate(offsets, clicks, rate, at_clicks := np.full(340, 1 if weights is None else weights, np.float32))
+    sums = DecayedSums(offsets, clicks, rate, at_clicks)
     items, times = torch.arange(6).repeat(220, 1), torch.arange(-110, 110) * unit
     assert_forms_agree(lambda: sums.at(items, times))
     ages = times[-1].item() - clicks[300:].astype(float)

@@ -18,11 +18,11 @@ def apply_distinct(updates: Sequence[Update]) -> None:
         for weights, accumulators, rate, ids, (gradients,) in updates
         for part in team.ranges(len(ids), gradients.numel())
     ]
-    team.run(_apply, tasks, sum(update.gradients[0].numel() for update in updates))
+    team.run(apply_rows, tasks, sum(update.gradients[0].numel() for update in updates))
 
 
 @float_kernel
-def _apply(
+def apply_rows(
     weights: np.ndarray,
     accumulators: np.ndarray,
     ids: np.ndarray,
@@ -31,12 +31,15 @@ def _apply(
     start: int,
     stop: int,
 ) -> None:
+    """An id of −1 is skipped."""
     dim, size = weights.shape[1], weights.strides[0]
     for position in range(start, stop):
         if position + ROWS_AHEAD < stop:
             will_read(weights.ctypes.data, ids[position + ROWS_AHEAD] * size, size)
             prefetch(accumulators.ctypes.data, ids[position + ROWS_AHEAD] * accumulators.itemsize)  # type: ignore[call-arg]
         row, square = ids[position], np.float32(0)
+        if row < 0:
+            continue
         for column in range(dim):
             square += gradients[position, column] * gradients[position, column]
         accumulators[row] += square / np.float32(dim)

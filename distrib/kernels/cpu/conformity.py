@@ -32,6 +32,7 @@ def _elapsed(earlier: int, later: int) -> float:
 
 @kernel
 def accumulate(offsets: np.ndarray, clicks: np.ndarray, rate: float, sums: np.ndarray) -> None:
+    """Turns each click's weight into the float32 sum at its time, itself included."""
     for item in range(len(offsets) - 1):
         total = 0.0
         for click in range(offsets[item], offsets[item + 1]):

@@ -29,20 +29,22 @@ def draw_table(keys: np.ndarray) -> np.ndarray:
     This is Maglev hashing: the keys take turns, each claiming the next free slot of its own random sequence.
     """
     slots = np.full(max(_FEWEST_SLOTS, 1 << (_SLOTS_FOR_A_KEY * len(keys)).bit_length()), -1, np.int32)
-    _claim(keys, np.zeros(len(keys), np.int64), slots)
+    _claim(keys, np.zeros(len(keys), np.int64), np.zeros(len(slots) // 32, np.int32), slots)
     return slots
 
 
 @kernel
-def _claim(keys: np.ndarray, tries: np.ndarray, slots: np.ndarray) -> None:
+def _claim(keys: np.ndarray, tries: np.ndarray, taken: np.ndarray, slots: np.ndarray) -> None:
+    """`taken` has a bit for each slot, and unlike the slots it stays in the cache."""
     # The last free slots would take most of the tries, so they copy a neighbour.
     turns, place, slot = len(slots) - len(slots) // 32, 0, np.int64(0)
     while turns:
         slot = np.int64(scramble(keys[place], tries[place])) & (len(slots) - 1)
         tries[place] += 1
-        if slots[slot] < 0:
+        if not taken[slot >> 5] >> (slot & 31) & 1:
+            taken[slot >> 5] |= 1 << (slot & 31)
             slots[slot] = place
-            turns, place = turns - 1, (place + 1) % len(keys)
+            turns, place = turns - 1, place + 1 if place + 1 < len(keys) else 0
     latest = slots[slot]
     for other in range(len(slots)):
         if slots[other] < 0:

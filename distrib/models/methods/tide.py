@@ -109,7 +109,7 @@ class TIDE(PairwiseMethod):
 
     @cached_property
     def _conformity(self) -> Conformity:
-        return Conformity(self.history.indexes, self.options.tau)
+        return Conformity(self.history.indexes, self.options.tau, self.history.sharing)
 
     @cached_property
     def _final_clicks(self) -> np.ndarray:
