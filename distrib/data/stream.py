@@ -1,5 +1,6 @@
 """Training rows as a pure function of (seed, step): each row once an epoch, in bounded memory."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
 from distrib.data.rows import Layout, Rows
 from distrib.kernels import randomness
 from distrib.kernels.cpu import shuffle
+from distrib.resources import on_cores
 
 # Files of up to this many rows are decoded once, rather than in every epoch.
 _MOST_ROWS_HELD = 4_000_000
@@ -36,6 +38,8 @@ class Chunk:
 
 class Stream(ABC):
     """A rank without groups gets one with no weight, so that it runs the same code and joins every exchange."""
+
+    _has_lanes = False  # whether a group's rows can be read without the others'
 
     def __init__(self, num_rows: int, layout: Layout, groups: np.ndarray, seed: int, with_times: bool) -> None:
         self.num_rows = num_rows
@@ -64,6 +68,15 @@ class Stream(ABC):
             for count in counts:
                 yield self._idle(step, count) if self._is_idle else self._padded(step, next(blocks))
                 step += count
+
+    def chunks_in_parts(self, start: int, stop: int, count: int) -> Iterator[list[Chunk]]:
+        """The same chunks, each in up to `count` parts of successive groups, which threads read side by side."""
+        sources = []
+        for groups in np.array_split(self.groups, min(count, len(self.groups)) if count and self._has_lanes else 1):
+            (part := copy.copy(self)).groups = groups
+            sources.append(part.chunks(start, stop))
+        while parts := [*filter(None, on_cores(lambda source: next(source, None), sources))]:
+            yield parts
 
     def steps(self, start: int, stop: int) -> Iterator[Rows]:
         for chunk in self.chunks(start, stop):
@@ -164,6 +177,8 @@ class Pieces:
 
 class ShuffledStream(Stream):
     """An epoch permutes the pieces and the rows inside them, then cuts one lane for each group."""
+
+    _has_lanes = True
 
     def __init__(
         self, pieces: Pieces, layout: Layout, groups: np.ndarray, seed: int, sizes: np.ndarray | None = None

@@ -30,14 +30,17 @@ class ReplicatedTables(Tables):
         }
         self._scratch: dict[str, Tensor] = {}
         self._fixed_counts: list[dict[str, int]] | None = None
-        self._new_rows = adagrad.new_rows
+        self._new_rows, self._is_alike = adagrad.new_rows, False
 
     def fix_shapes(self, ids: Mapping[str, Tensor]) -> None:
         self._fixed_counts = self.trainers.gather({name: len(ids[name]) for name in self.shards})
+        # Code for unlike processors could add in another order on each, and the replicas would drift apart.
+        device = self.world.device
+        kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+        self._is_alike = len(set(self.trainers.gather(kind))) == 1
 
     def compile_with(self, compile: Callable[[Callable], Callable]) -> None:
-        # Each rank's compiler could choose its own order of summation, and the replicas would drift apart.
-        self._new_rows = compile(adagrad.new_rows) if self.trainers.size == 1 else adagrad.new_rows
+        self._new_rows = compile(adagrad.new_rows) if self._is_alike else adagrad.new_rows
 
     def lookup(self, ids: Mapping[str, Tensor]) -> dict[str, Tensor]:
         self._ids = ids

@@ -47,7 +47,7 @@ class World:
         self.node = Node()
         self._host: Any = None
         self._heartbeats: Any = None
-        self._owns_group = False
+        self._owns_group = self._is_muted = False
 
     @property
     def is_first(self) -> bool:
@@ -84,7 +84,7 @@ class World:
         if self.shares_memory and tensor.nbytes <= MOST_BYTES:
             return torch.from_numpy(self.node.sum(tensor.detach().numpy()))
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
-        if self.size > 1:
+        if self.size > 1 and not self._is_muted:
             dist.all_reduce(total)
         return total
 
@@ -110,9 +110,20 @@ class World:
     def gather_padded(self, tensor: Tensor, longest: int) -> Tensor:
         """[ranks, longest] from each rank's flat tensor."""
         padded = torch.nn.functional.pad(tensor, (0, longest - len(tensor)))
+        if self._is_muted:
+            return padded.repeat(self.size, 1)
         gathered = padded.new_empty((self.size, longest))
         dist.all_gather(list(gathered), padded, group=self._host if tensor.is_cpu else None)
         return gathered
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """A step's tensors keep their shapes and stay on this rank, so that it can try what may fail on it alone."""
+        self._is_muted = True
+        try:
+            yield
+        finally:
+            self._is_muted = False
 
     def exchange(self, tensor: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
         """Sends consecutive runs of rows to each rank in turn, and joins the runs that arrive."""

@@ -47,6 +47,11 @@ class Learner:
             return torch.zeros((), device=self.world.device)
         return self._tensor_step(batch) if self._tensor_step else self.plain_step(batch)  # type: ignore[arg-type]
 
+    def watch(self) -> None:
+        """Before the host waits for the device, so that a stuck exchange times out. All ranks call it together."""
+        if self._tensor_step:
+            self._tensor_step.watch()
+
     def share_weights(self) -> None:
         """Before ranks rank with the live weights. All of them call it together."""
         if self.tables.trainers.size < self.world.size:

@@ -160,6 +160,7 @@ class Loop:
         self._longest_pause = max(self._longest_pause, self._clock - paused)
 
     def _poll(self, stop: preemption.StopRequest) -> None:
+        self._learner.watch()
         overdue = time.monotonic() - self._saved_at > self._options.checkpoint.every_seconds
         flags = np.array([stop.signal_number, overdue, self._checkpoints.is_writing])
         signal_number, overdue, writing = self._world.max(flags)
@@ -185,6 +186,7 @@ class Loop:
         progress, stream = self._progress, self._phase.stream
         if progress.step == self._read_step:
             return
+        self._learner.watch()
         loss = float(self._world.sum(np.array([self._unread_loss.item()]))[0]) * stream.layout.batch_size
         if not math.isfinite(loss):
             raise Diverged(f"the loss stopped being finite by step {progress.step:,}; lower method.rate")

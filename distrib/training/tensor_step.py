@@ -1,10 +1,11 @@
 """The step as a GPU runs it: in tensors of fixed shapes, compiled and captured where that works and pays."""
 
 import dataclasses
+import operator
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain, pairwise
 from typing import Any
 
@@ -28,7 +29,7 @@ from distrib.training.step import Step
 _SECONDS_THAT_REPAY_COMPILING = 30
 _TIMED_STEPS = 10
 # Each reader holds two epochs of such a log in pinned memory.
-_MOST_ROWS_READ_WHOLE, _MOST_READERS = 4_000_000, 4
+_MOST_ROWS_READ_WHOLE, _MOST_READERS, _MOST_PACKERS = 4_000_000, 4, 2
 
 
 class TensorStep:
@@ -83,15 +84,23 @@ class TensorStep:
             length = stream.steps_per_epoch
             spans = pairwise(chain([start], range(start // length * length + length, stop, length), [stop]))
             ahead = loader.prefetch(
-                spans, lambda span: list(map(self._pack, stream.chunks(*span))), min(workers, _MOST_READERS), device
+                spans,
+                lambda span: [self._pack([chunk]) for chunk in stream.chunks(*span)],
+                min(workers, _MOST_READERS),
+                device,
             )
         else:
-            ahead = loader.prefetch(
-                stream.chunks(start, stop), lambda chunk: [self._pack(chunk)], min(workers, 1), device
-            )
+            # Here each takes some of the groups.
+            chunks = stream.chunks_in_parts(start, stop, min(workers, _MOST_READERS))
+            ahead = loader.prefetch(chunks, lambda parts: [self._pack(parts)], min(workers, _MOST_PACKERS), device)
         with closing(ahead):
             steps: Iterator = loader.uploaded(chain.from_iterable(ahead), device)
             yield from steps if self._step.tables.is_capturable else map(self.inputs_for, steps)
+
+    def watch(self) -> None:
+        """NCCL's watchdog cannot see into a graph. It does time out a plain exchange that is queued behind one."""
+        if self._captured and self._world.size > 1:
+            self._world.sum_tensor(torch.zeros(1, device=self._world.device))
 
     def close(self) -> None:
         self._release()
@@ -117,12 +126,16 @@ class TensorStep:
             return Packing(self._draw(rows))
         return Packing(dataclasses.replace(rows, keys={each: rows.key_for(each) for each in on_device.keys}, key=None))
 
-    def _pack(self, chunk: Chunk) -> Tensor:
-        template = self._packing.template
-        arrays = {name: getattr(chunk, name) for name in ("users", "items", "times", "weights", "row_keys")}
+    def _pack(self, parts: list[Chunk]) -> Tensor:
+        template, chunk = self._packing.template, parts[0]
+
+        def joined(name: str) -> Tensor | None:
+            arrays = [getattr(part, name) for part in parts]
+            return None if arrays[0] is None else torch.from_numpy(np.hstack(arrays) if arrays[1:] else arrays[0])
+
         rows = dataclasses.replace(
             template,
-            **{name: None if array is None else torch.from_numpy(array) for name, array in arrays.items()},
+            **{name: joined(name) for name in ("users", "items", "times", "weights", "row_keys")},
             epoch=torch.tensor(chunk.epoch),
             keys={each: torch.tensor([randomness.key_of(key, each) for key in chunk.keys]) for each in template.keys},
         )
@@ -142,34 +155,38 @@ class TensorStep:
         logger.info("Compiling the step, which takes up to a minute the first time.")
         # What was compiled for an earlier model counts toward the compiler's limit of versions for a function.
         torch.compiler.reset()
-        self.compile_with(lambda function: torch.compile(function, dynamic=False))
-        # Several ranks first try the compiler alone: in a step, one that has it would wait for one that has not.
-        trials = [self._try_compiler, self._rehearse] if self._world.size > 1 else [self._rehearse]
+        # Kernels that are chosen by their timing could add in another order on each rank, and replicas would drift.
+        options = {"deterministic": True} if self._world.size > 1 else None
+        self.compile_with(lambda function: torch.compile(function, dynamic=False, options=options))
         with warnings.catch_warnings():
             # It advises lower precision, which changes the model.
             warnings.filterwarnings("ignore", "TensorFloat32")
-            if not all(self._succeeds("compiled", trial) for trial in trials):
+            if not self._succeeds("compiled", lambda: operator.call(*self._recordable())):
                 self.compile_with(lambda function: function)
 
-    def _try_compiler(self) -> None:
-        torch.compile(lambda values: values + 1)(self.idle)
-
     def _capture(self) -> None:
-        step = self._step
-
         def record() -> None:
-            if step.tables.is_capturable:
-                self._whole = self._captured = Captured(self._plain, self.idle)
-                return
-            inputs = self.inputs_for(self.idle)
-            rows = {
-                name: torch.ones(len(ids), step.tables.specs[name].dim, device=ids.device)
-                for name, ids in inputs.lookups.items()
-            }
-            step.captured = self._captured = Captured(step.gradients, inputs, rows)
+            self._release()
+            self._captured = Captured(*self._recordable())
 
         if not self._succeeds("captured", record):
             self._release()
+        elif self._step.tables.is_capturable:
+            self._whole = self._captured
+        else:
+            self._step.captured = self._captured
+
+    def _recordable(self) -> tuple[Any, ...]:
+        """As much of the step as a graph can hold, and arguments for it."""
+        step = self._step
+        if step.tables.is_capturable:
+            return self._plain, self.idle
+        inputs = self.inputs_for(self.idle)
+        rows = {
+            name: torch.ones(len(ids), step.tables.specs[name].dim, device=ids.device)
+            for name, ids in inputs.lookups.items()
+        }
+        return step.gradients, inputs, rows
 
     def _release(self) -> None:
         if self._captured:
@@ -177,20 +194,31 @@ class TensorStep:
         self._captured = self._whole = self._step.captured = None
 
     def _succeeds(self, what: str, work: Callable[[], Any]) -> bool:
-        """On every rank."""
-        failure = None
-        try:
-            work()
-        except Exception as error:  # a compiler, a driver or a user's method can fail in any way
-            failure = first_line(error)
-        if failure := next(filter(None, self._world.gather(failure)), None):
-            logger.info(f"The step could not be {what} ({failure}), so it runs without, more slowly.")
-        return failure is None
+        """On every rank. Several first try it apart, as those that succeeded would wait for one that had failed."""
+        for trying in [self._world.muted] * (self._world.size > 1) + [nullcontext]:
+            failure = None
+            try:
+                with trying():
+                    work()
+            except Exception as error:  # a compiler, a driver or a user's method can fail in any way
+                failure = first_line(_innermost(error)) + f", on rank {self._world.rank}" * (self._world.size > 1)
+            if failure := next(filter(None, self._world.gather(failure)), None):
+                logger.info(f"The step could not be {what} ({failure}), so it runs without, more slowly.")
+                return False
+        return True
 
     def _seconds_a_step(self) -> float:
         """On the slowest rank."""
-        self._run(self.idle).item()
-        start = time.perf_counter()
-        losses = [self._run(self.idle) for _ in range(_TIMED_STEPS)]
-        losses[-1].item()
+        for count in (1, _TIMED_STEPS):
+            start = time.perf_counter()
+            losses = [self._run(self.idle) for _ in range(count)]
+            self.watch()
+            losses[-1].item()
         return float(self._world.max(np.array([time.perf_counter() - start]))[0]) / _TIMED_STEPS
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """The compiler wraps what went wrong in errors of its own, whose first lines say only that it failed."""
+    while inner := getattr(error, "inner_exception", None) or error.__cause__:
+        error = inner
+    return error

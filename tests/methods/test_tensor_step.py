@@ -61,7 +61,7 @@ def test_a_step_reads_nothing_back_and_has_fixed_shapes_and_no_graph_break(datas
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize("method", ["invcf", "sdro", "macr", "dice"])
+@pytest.mark.parametrize("method", ["robust", "invcf", "sdro", "macr", "dice"])
 def test_a_captured_step_trains_as_the_default_does(dataset, monkeypatch, capsys, method, placement):
     """These have random numbers, buffers, dense parameters, and a loss that follows the epoch."""
     expected = trained(dataset, f"method={method}", kernels="auto")
@@ -84,7 +84,7 @@ def test_only_a_long_job_compiles_and_a_machine_without_a_compiler_still_trains(
     dataset, monkeypatch, capsys, seconds, compiles
 ):
     def no_compiler(*arguments):
-        raise RuntimeError("Failed to find C compiler\nand more")
+        raise RuntimeError("backend='inductor' raised:") from OSError("Failed to find C compiler\nand more")
 
     expected = trained(dataset, "method=bpr", kernels="auto")
     replayed_graph.install(monkeypatch)
@@ -102,6 +102,13 @@ def test_an_index_too_large_for_the_device_is_read_on_the_host(dataset, monkeypa
     monkeypatch.setattr(index, "free_bytes", lambda device: 10_000)
     assert_same(trained(dataset, *CASES[name], compiles=False, workers=workers), expected)
     assert "Drawing on the host" in capsys.readouterr().out and replayed_graph.Graph.replays == 4
+
+
+@pytest.mark.usefixtures("several_cores")
+def test_threads_read_a_large_logs_groups_side_by_side(dataset, monkeypatch):
+    expected = trained(dataset, "method=tide", kernels="auto")
+    monkeypatch.setattr("distrib.training.tensor_step._MOST_ROWS_READ_WHOLE", 0)
+    assert_same(trained(dataset, "method=tide", workers=3), expected)
 
 
 def test_running_out_of_device_memory_says_what_to_lower(dataset, monkeypatch):
