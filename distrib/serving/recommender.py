@@ -22,6 +22,7 @@ from distrib.runs.run import loaded
 from distrib.serving.id_finder import IdFinder
 from distrib.serving.new_rows import history_of
 from distrib.serving.options import RankingOptions
+from distrib.serving.packed import PackedRun
 from distrib.serving.served import Served
 
 Id = str | int
@@ -46,7 +47,7 @@ class Recommender:
 
     def __init__(self, run: str | os.PathLike[str] | files.S3Path, device: str = "cpu") -> None:
         device = build(RankingOptions, {"device": device}).device
-        self.path = files.location_of(run)
+        self.path, self._device = files.location_of(run), device
         self._served, self.metrics = loaded(
             self.path, lambda own: (Served(own, World(choose_device(device))), own.metrics)
         )
@@ -58,6 +59,16 @@ class Recommender:
         self._ranker = lru_cache(_RANKERS_KEPT)(self._make_ranker)
         self._outside = lru_cache(_FILTERS_KEPT)(self._make_outside)
         self._excluded = lru_cache(_FILTERS_KEPT)(self._make_excluded)
+
+    def __getstate__(self) -> tuple[PackedRun, files.Location, str]:
+        return PackedRun.of(self._served.run), self.path, self._device
+
+    def __setstate__(self, state: tuple[PackedRun, files.Location, str]) -> None:
+        packed, path, device = state
+        self._folder = packed.unpacked()
+        Recommender.__init__(self, self._folder.name if packed.contents else packed.path, device)
+        packed.check(self._served.run)
+        self.path = path
 
     def __repr__(self) -> str:
         dataset = self._served.dataset
