@@ -152,7 +152,7 @@ def test_an_update_adds_items_and_keeps_every_feature_s_id(built, whole):
         ("item_id,title\n", "has no rows"),
         (parquet(item_id=[1, 2, 3], vector=[[0.5, 1], [0.5, 2], [0.5]]), "one of 1 for the item '3'"),
         (parquet(item_id=[1, 2], vector=[[0.5, 1], [0.5, float("nan")]]), "not all finite numbers, for the item '2'"),
-        ("item_id,listed\n" + "".join(f"{item},2024-01-{item + 1}\n" for item in range(32)), "'2024-01-32'"),
+        ("item_id,listed_at\n1,2024-01-32\n2,soon\n", "'2024-01-32'; add catalog_listed=none"),
         ("item_id,listed,launched\n1,2024-01-01,2024-01-02\n", "could be 'listed' or 'launched'"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "parquet",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,19 @@ from distrib.console import logger
 from distrib.data.catalog import features
 from distrib.data.catalog.catalog import ALWAYS, ITEM_CODE, Catalog
 from distrib.data.catalog.features import CODE
-from distrib.data.catalog.fields import Field, find_fields, name_column
-from distrib.data.catalog.reading import ID, LISTED, Entries, check_id_forms, read_entries
+from distrib.data.catalog.fields import Field, find_edges, find_fields, is_label, name_column, store_as_judged
+from distrib.data.catalog.listing import ID, LISTED
+from distrib.data.catalog.reading import named_column, read_entries
+from distrib.data.catalog.usage import ItemUsage, is_named_as_outcome
 from distrib.data.database import Database, identifier, literal
 from distrib.data.ids import TEXT, exact_codes, first_text_id
 from distrib.data.limits import MAX_IDS
-from distrib.data.logs.relation import Relation
+from distrib.data.logs.relation import NUMERIC, Relation
+from distrib.data.logs.unclear import without_options
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
+
+COMPARED_ITEMS = 20_000
 
 
 def build_catalog(
@@ -34,87 +40,137 @@ def build_catalog(
     known_by: int | None,
     item_column: str,
     earlier: Catalog | None = None,
+    usage: ItemUsage | None = None,
 ) -> tuple[pa.Array, dict[str, Any]]:
     """Returns `item_ids` followed by the items that only the catalogue has, and the entry for the dataset's manifest.
 
     The encoding is settled by the first `num_warm` items and those listed by the time `known_by`, and by no other.
     """
-    name = options.catalog or "the run's"
-    read = Entries(*(earlier.schema[key] for key in ("id", "listed", "time_format"))) if earlier else None
+    name, schema = options.catalog or "the run's", dict(earlier.schema) if earlier else {}
+    earlier_kinds = _load_earlier(database, earlier) if earlier else {}
     if options.catalog:
-        own = read_entries(database, options, item_ids, item_column, read)
-        ids = database.table(f"SELECT {ID} FROM entries ORDER BY 1")[0].combine_chunks().cast(TEXT)
-        check_id_forms(name, item_ids, ids, exact_codes(item_ids.cast(TEXT), ids), is_first=earlier is None)
-        read = Entries(read.id_column, read.listed_column or own.listed_column, own.time_format) if read else own
-    assert read
+        with without_options("write it as the run's catalogue was") if earlier else nullcontext():
+            schema |= read_entries(database, options, item_ids, item_column, usage, schema, earlier_kinds)
+    dropped = schema.pop("dropped", {})
     if earlier:
-        _add_earlier(database, earlier, options.catalog)
+        dropped |= _add_earlier(database, _typed_fields(schema, earlier_kinds), earlier_kinds, options.catalog)
     all_ids = _add_codes(database, name, item_ids, keeps_type=earlier is not None)
-    _find_unchanged(database, earlier)
-    kinds = Relation(database, name, f"SELECT * EXCLUDE ({ID}, {LISTED}) FROM entries").kinds
-    del kinds[ITEM_CODE]
     is_known = "true" if known_by is None else f"({CODE} < {num_warm} OR coalesce({LISTED} <= {known_by}, true))"
-    described = {column: kind for column, kind in kinds.items() if column != read.listed_column}
-    if earlier:
-        fields = [Field(**each) for each in earlier.schema["fields"]]
-    else:
-        fields = find_fields(database, f"(FROM entries WHERE {is_known})", described, f"md5_number({ID})")
+    if not earlier:
+        known = Relation(database, f"catalog={name}", f"FROM entries WHERE {is_known}")
+        dropped |= _judge(known, schema, options.catalog_kinds or {}, usage, len(item_ids))
+    fields, kinds = [Field(**each) for each in schema["fields"]], _kinds(database, "entries")
+    _find_unchanged(database, fields, bool(earlier))
     folder.mkdir()
-    schema: dict[str, Any] = {"id": read.id_column, "listed": read.listed_column, "time_format": read.time_format}
     schema |= _write_arrays(database, folder, name, fields, kinds, is_known, len(all_ids), earlier)
-    schema |= {"name": name_column(described, fields), "timezone": options.timezone}
-    schema["fields"] = [dataclasses.asdict(field) for field in fields]
-    has_entry = _write_table(database, folder, read, all_ids)
+    schema |= {"name": name_column(kinds, fields), "timezone": options.timezone}
+    has_entry = _write_table(database, folder, schema, all_ids)
     files.write_json(folder / "catalog.json", schema)
     entry = {
         "items": int(has_entry.sum()),
         "only_in_catalog": len(all_ids) - len(item_ids),
         "only_in_log": int((~has_entry).sum()),
-        "listed": read.listed_column,
+        "id": schema["id"],
+        "listed": schema["listed"],
         "columns": {field.name: field.kind for field in fields},
+        "dropped": {reason: count for reason, count in dropped.items() if count},
         "digest": _digest(folder),
     }
     if options.catalog:
-        used = {column for field in fields for column in field.columns}
-        logger.info(_summary(entry, [column for column in described if column not in used]))
+        used = {schema["listed"], *(column for field in fields for column in field.columns)}
+        logger.info(_summary(entry, [column for column in kinds if column not in used]))
     return all_ids, entry
 
 
-def _add_earlier(database: Database, earlier: Catalog, name: str | None) -> None:
-    """A new row replaces the cells of the item's earlier one, in the columns that it has. No item is listed later."""
+def _kinds(database: Database, table: str) -> dict[str, str]:
+    kinds = Relation(database, table, f"FROM {table}").kinds
+    return {name: kind for name, kind in kinds.items() if identifier(name) not in (ID, LISTED, CODE)}
+
+
+def _judge(
+    known: Relation, schema: dict[str, Any], wanted: dict[str, str], usage: ItemUsage | None, num_logged: int
+) -> dict[str, int]:
+    """Gives every column of `entries` its one type, and `schema` the `fields` that are features and the `others`."""
+    database, kinds = known.database, _kinds(known.database, "entries")
+    own = Relation(
+        database,
+        known.name,
+        f"SELECT {ID} AS {identifier(schema['id'])}, * EXCLUDE ({ID}, {LISTED}, {CODE}) FROM entries",
+    )
+    given = {str(named_column(own, "catalog_kinds", name)): kind for name, kind in wanted.items()}
+    kinds.pop(schema["listed"], None)
+    judged = find_fields(known, kinds, f"md5_number({ID})", given)
+    odd = store_as_judged(Relation(database, known.name, "FROM entries"), "entries", judged)
+    guessed, kinds = [each for each in judged if each.name not in given], _kinds(database, "entries")
+    outcomes = {each.name for each in guessed if is_named_as_outcome(each.name) and len(each.columns) == 1}
+
+    def numbers_of(field: Field) -> tuple[Field, np.ndarray, np.ndarray]:
+        cells = f"SELECT {CODE}, {identifier(field.name)}::DOUBLE AS value FROM entries WHERE {CODE} < {num_logged}"
+        table = database.table(f"FROM ({cells}) WHERE isfinite(value) ORDER BY hash({CODE}) LIMIT {COMPARED_ITEMS}")
+        return field, table[0].to_numpy(), table[1].to_numpy()
+
+    if usage:
+        numeric = [each for each in guessed if each.kind != "vector" and NUMERIC.match(kinds[each.name])]
+        outcomes |= usage.outcomes(numbers_of(each) for each in numeric if not is_label(each.name))
+    if left := [each for each in judged if each.name in outcomes]:
+        logger.info(
+            f"Note: these may sum up what users did, and are no features: {', '.join(each.name for each in left)}; "
+            f"'catalog_kinds={{{own.spelt(left[0].name)}:{left[0].kind}}}' makes one a feature"
+        )
+    schema["fields"], schema["others"] = [], []
+    for each in judged:
+        is_feature = each.name not in outcomes and given.get(each.name) != "none"
+        each.edges = find_edges(known, each.name) if is_feature and each.kind == "number" else []
+        schema["fields" if is_feature else "others"].append(dataclasses.asdict(each))
+    return {f"unreadable_{name}": count for name, count in odd.items()}
+
+
+def _typed_fields(schema: dict[str, Any], kinds: dict[str, str]) -> list[Field]:
+    """The columns of a stored catalogue that are numbers or lists."""
+    fields = {name: Field([name], "number", ".") for name, kind in kinds.items() if NUMERIC.match(kind)}
+    judged = [Field(**each) for each in [*schema["fields"], *schema.get("others", ())]]
+    return list((fields | {each.name: each for each in judged if each.stored("VARCHAR")}).values())
+
+
+def _load_earlier(database: Database, earlier: Catalog) -> dict[str, str]:
+    """Makes the table `earlier`, and returns its columns' types."""
     id, listed = identifier(earlier.schema["id"]), earlier.listed
     codes = np.flatnonzero(earlier.present)
     dates = np.full(len(codes), ALWAYS) if listed is None else listed[codes]
     database.store("dates", pa.table({ITEM_CODE: codes, "time": pa.array(dates, mask=dates == ALWAYS)}))
+    table = f"read_parquet({database.path(earlier.path_of('table.parquet'))}, hive_partitioning = false)"
     database.replace(
         "earlier",
-        f"""SELECT {id}::VARCHAR AS {ID}, rows.* EXCLUDE ({id}, {CODE}), dates.time AS {LISTED}
-        FROM {_table_of(database, earlier)} AS rows JOIN dates USING ({CODE})""",
+        f"""SELECT {id}::VARCHAR AS {ID}, rows.* EXCLUDE ({id}), dates.time AS {LISTED}
+        FROM {table} AS rows JOIN dates USING ({CODE})""",
     )
+    return _kinds(database, "earlier")
+
+
+def _add_earlier(database: Database, fields: list[Field], kinds: dict[str, str], name: str | None) -> dict[str, int]:
+    """A new row replaces the cells of the item's earlier one, in the columns that it has. No item is listed later."""
+    # A catalogue of format 2 has its prices and lists as text.
+    store_as_judged(Relation(database, "the run's catalogue", "FROM earlier"), "earlier", fields)
+    old = f"(SELECT * EXCLUDE ({CODE}) FROM earlier)"
     if name is None:
-        database.replace("entries", "FROM earlier")
-    else:
-        old, new = (
-            set(map(identifier, Relation(database, name, f"FROM {each}").kinds)) for each in ("earlier", "entries")
+        database.replace("entries", f"FROM {old}")
+        return {}
+    odd = store_as_judged(Relation(database, f"catalog={name}", "FROM entries"), "entries", fields, is_later=True)
+    if kinds and kinds.keys().isdisjoint(own := _kinds(database, "entries")):
+        raise UserError(f"catalog={name} has none of the columns of the run's catalogue: {', '.join([*kinds][:12])}")
+    kept = "".join(f", earlier.{identifier(column)}" for column in kinds if column not in own)
+    date = f"CASE WHEN earlier.{ID} IS NULL THEN entries.{LISTED} WHEN earlier.{LISTED} IS NOT NULL THEN "
+    date += f"least(entries.{LISTED}, earlier.{LISTED}) END"
+    try:
+        database.replace(
+            "entries",
+            f"""FROM {old} ANTI JOIN entries USING ({ID}) UNION ALL BY NAME
+            SELECT entries.* REPLACE ({date} AS {LISTED}){kept} FROM entries LEFT JOIN earlier USING ({ID})""",
         )
-        described = [identifier(column) for field in earlier.schema["fields"] for column in field["columns"]]
-        if described and new.isdisjoint(described):
-            raise UserError(
-                f"catalog={name} has none of the columns of the run's catalogue: {', '.join(described[:12])}"
-            )
-        kept = "".join(f", earlier.{column}" for column in sorted(old - new))
-        date = f"CASE WHEN earlier.{ID} IS NULL THEN entries.{LISTED} WHEN earlier.{LISTED} IS NOT NULL THEN "
-        date += f"least(entries.{LISTED}, earlier.{LISTED}) END"
-        try:
-            database.replace(
-                "entries",
-                f"""FROM earlier ANTI JOIN entries USING ({ID}) UNION ALL BY NAME
-                SELECT entries.* REPLACE ({date} AS {LISTED}){kept} FROM entries LEFT JOIN earlier USING ({ID})""",
-            )
-        except (duckdb.ConversionException, duckdb.BinderException) as error:
-            message = f"catalog={name} has columns of other types than the run's catalogue: {first_line(error)}"
-            raise UserError(message) from error
-    database.run("DROP TABLE earlier; DROP TABLE dates")
+    except (duckdb.ConversionException, duckdb.BinderException) as error:
+        message = f"catalog={name} has columns of other types than the run's catalogue: {first_line(error)}"
+        raise UserError(message) from error
+    return {f"unreadable_{name}": count for name, count in odd.items()}
 
 
 def _add_codes(database: Database, name: str, item_ids: pa.Array, keeps_type: bool) -> pa.Array:
@@ -140,20 +196,18 @@ def _add_codes(database: Database, name: str, item_ids: pa.Array, keeps_type: bo
     return pa.concat_arrays([item_ids, pc.cast(new, item_ids.type)])
 
 
-def _find_unchanged(database: Database, earlier: Catalog | None) -> None:
-    """Makes the table `unchanged` of the items that the earlier catalogue describes just so."""
+def _find_unchanged(database: Database, fields: list[Field], has_earlier: bool) -> None:
+    """Makes the table `unchanged` of the items that the table `earlier` describes just so."""
     query = "SELECT 0 AS code, 0 AS earlier_code WHERE false"
-    if earlier:
-        columns = [identifier(field["columns"][0]) for field in earlier.schema["fields"] if field["kind"] != "vector"]
-        same = "".join(f" AND new.{column}::VARCHAR IS NOT DISTINCT FROM old.{column}::VARCHAR" for column in columns)
-        query = f"""SELECT new.{CODE} AS code, old.{CODE} AS earlier_code FROM entries AS new
-            JOIN {_table_of(database, earlier)} AS old
-            ON new.{ID} = old.{identifier(earlier.schema["id"])}::VARCHAR{same}"""
+    if has_earlier:
+        columns = [identifier(field.name) for field in fields if field.kind != "vector"]
+        same = "".join(
+            f" AND new.{column} IS NOT DISTINCT FROM cast_to_type(old.{column}, new.{column})" for column in columns
+        )
+        query = f"""SELECT new.{CODE} AS code, old.{CODE} AS earlier_code
+            FROM entries AS new JOIN earlier AS old ON new.{ID} = old.{ID}{same}"""
     database.replace("unchanged", query)
-
-
-def _table_of(database: Database, catalog: Catalog) -> str:
-    return f"read_parquet({database.path(catalog.path_of('table.parquet'))}, hive_partitioning = false)"
+    database.run("DROP TABLE IF EXISTS earlier")
 
 
 def _write_arrays(
@@ -176,9 +230,9 @@ def _write_arrays(
     return {"num_features": num_features, "vector_size": sum(sizes)}
 
 
-def _write_table(database: Database, folder: Path, read: Entries, all_ids: pa.Array) -> np.ndarray:
+def _write_table(database: Database, folder: Path, schema: dict[str, Any], all_ids: pa.Array) -> np.ndarray:
     """Returns which items have an entry."""
-    id = f"{ID}::{'BIGINT' if pa.types.is_integer(all_ids.type) else 'VARCHAR'} AS {identifier(read.id_column)}"
+    id = f"{ID}::{'BIGINT' if pa.types.is_integer(all_ids.type) else 'VARCHAR'} AS {identifier(schema['id'])}"
     rows = f"SELECT {id}, * EXCLUDE ({ID}, {LISTED}) FROM entries ORDER BY {CODE}"
     database.run(f"COPY ({rows}) TO {literal(folder / 'table.parquet')} (COMPRESSION zstd)")
     listings = database.table(f"SELECT {CODE}, {LISTED} FROM entries")
@@ -187,7 +241,7 @@ def _write_table(database: Database, folder: Path, read: Entries, all_ids: pa.Ar
     present, listed = np.zeros(len(all_ids), bool), np.full(len(all_ids), ALWAYS)
     present[codes], listed[codes] = True, dates
     np.save(folder / "present.npy", present)
-    if read.listed_column:
+    if schema["listed"]:
         np.save(folder / "listed.npy", listed)
     return present
 
@@ -205,7 +259,7 @@ def _summary(entry: dict[str, Any], unused: list[str]) -> str:
     used = ", ".join(f"{name} ({kind})" for name, kind in entry["columns"].items()) or "none"
     lines = [
         f"The catalogue has {entry['items']:,} items, {entry['only_in_catalog']:,} of them not in the log, "
-        f"and lacks {entry['only_in_log']:,} of the log's",
+        f"and lacks {entry['only_in_log']:,} of the log's; its ids are in {entry['id']}",
         f"Features: {used}" + (f"; for items_where= only: {', '.join(unused)}" if unused else ""),
         f"An item is ranked from its {entry['listed']}"
         if entry["listed"]

@@ -75,6 +75,15 @@ class Catalog:
         """Which items meet a condition on the catalogue's columns. An item that it lacks meets none."""
         return self.values(sql, "items_where", "BOOLEAN").fill_null(False).to_numpy()
 
+    @cached_property
+    def feature_columns(self) -> np.ndarray:
+        """For each feature, the place of its column in `schema["fields"]`, which has its `kind`; −1 if it is unused."""
+        vocabulary = pq.ParquetFile(self._stored("vocabulary.parquet").checked()).read(["id", "field"])
+        places = {field["columns"][0]: place for place, field in enumerate(self.schema["fields"])}
+        columns = np.full(self.num_features, -1, np.int32)
+        columns[vocabulary["id"].to_numpy()] = [places[name] for name in vocabulary["field"].to_pylist()]
+        return columns
+
     def path_of(self, name: str) -> Path:
         """For DuckDB, which opens a file itself."""
         self._stored(name).checked()

@@ -11,7 +11,7 @@ import numpy as np
 from distrib.data.catalog.catalog import ITEM_CODE, Catalog
 from distrib.data.catalog.fields import Field
 from distrib.data.database import Database, identifier, literal
-from distrib.data.logs.names import BLANKS
+from distrib.data.logs.names import BLANK_CELLS
 from distrib.errors import UserError
 
 CODE = identifier(ITEM_CODE)
@@ -43,11 +43,8 @@ def write_features(
         for field in fields
         if field.kind != "vector"
     ] or ["SELECT 0 AS code, false AS is_known, '' AS field, '' AS token"]
-    blanks = ", ".join(map(literal, BLANKS))
-    database.replace(
-        "tokens",
-        f"FROM ({' UNION ALL '.join(cells)}) WHERE token NOT IN ({blanks}) AND length(token) <= {MAX_TOKEN_CHARACTERS}",
-    )
+    is_token = f"token NOT IN {BLANK_CELLS} AND length(token) <= {MAX_TOKEN_CHARACTERS}"
+    database.replace("tokens", f"FROM ({' UNION ALL '.join(cells)}) WHERE {is_token}")
     kept = earlier and database.path(earlier.path_of("vocabulary.parquet"))
     database.replace("vocabulary", f"FROM read_parquet({kept}, hive_partitioning = false)" if kept else NO_VOCABULARY)
     used, known = database.row(f"SELECT (SELECT count(*) FROM vocabulary), count(*) FILTER ({is_known}) FROM entries")

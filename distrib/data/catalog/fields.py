@@ -1,22 +1,23 @@
 """What each column of a catalogue holds, and the SQL that turns its cells into tokens."""
 
+import html
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
-from distrib.data.database import Database, identifier, literal
+from distrib.console import logger
+from distrib.data.database import identifier, literal
 from distrib.data.logs import names
 from distrib.data.logs.names import CODE_WORDS
-from distrib.data.logs.numbers import AMOUNT, decimal_mark, number_from
-from distrib.data.logs.relation import NUMERIC
+from distrib.data.logs.numbers import AMOUNT, CURRENCIES, decimal_mark, number_from
+from distrib.data.logs.relation import NESTED, NUMERIC, Relation
+from distrib.errors import UserError
 
-Kind = Literal["category", "list", "text", "number", "vector"]
-
-SAMPLED_CELLS = 2000
-SEPARATORS = ("|", ";", ">", "^", ",")
+SAMPLED_CELLS, FEW_CELLS = 2000, 10
+COMMAS = (",", "，", "、")
+SEPARATORS = ("|", ";", "；", ">", "^", *COMMAS)
 # A number is in one of a few wide bins and one of many narrow ones, so that near numbers share the first.
 BINS = (4, 16)
 # This many columns such as emb_0, emb_1, … are one vector.
@@ -28,12 +29,9 @@ NAME_COLUMNS = [
     {"title", "name", *(noun + word for noun in names.ITEMS for word in ("title", "name"))},
     {"headline", "label", "displayname", "description", "desc"},
 ]
-# What users did with an item by the day of the export, and so after any cut.
-OUTCOMES = re.compile(
-    r"\b(sales|sold|purchases|orders|revenue|views|clicks|plays|likes|votes?|ratings?|reviews?|stars|score|rank"
-    r"|popular(ity)?|best ?sellers?|trending|downloads|stock|inventory|(also|frequently) \w+|related|ctr)\b"
-    r"|\b(view|click|play|like|order|purchase|sale|interaction) (count|total|rate)\b"
-)
+# A currency's letters before a number, or any short word after one.
+_UNIT = re.compile(r"^([A-Z]{1,3}(?=[$¥])|Rs\.?|Rp|kr\.?|[A-Z]{3}(?= [0-9]+[.,]))|(?<=[0-9])\s?[^\W\d]{1,4}\.?$")
+_UNSPACED = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _FLOAT = r"[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?"
 _NUMBERS = re.compile(rf"[\[(]?\s*{_FLOAT}\.?(?:[\s,;|]+{_FLOAT}\.?)+\s*[\])]?")
 
@@ -41,9 +39,10 @@ _NUMBERS = re.compile(rf"[\[(]?\s*{_FLOAT}\.?(?:[\s,;|]+{_FLOAT}\.?)+\s*[\])]?")
 @dataclass
 class Field:
     columns: list[str]  # several only for a vector
-    kind: Kind
-    separator: str = ""  # of a list that is written as text, or of a number's decimals
+    kind: str  # category, list, text, number or vector
+    separator: str = ""  # of a list that is written as text, or of the decimals in a column that is stored as numbers
     edges: list[list[float]] = field(default_factory=list)  # of a number's bins
+    unit: str = ""  # what a number is written with, such as USD
 
     @property
     def name(self) -> str:
@@ -54,7 +53,7 @@ class Field:
         column = identifier(self.name)
         text = f"lower(trim({column}::VARCHAR))"
         if self.kind == "number":
-            number = self.number(sql_type)
+            number = f"{column}::DOUBLE"
             bins = [
                 f"'{size}:' || len(list_filter({edges}::DOUBLE[], lambda _edge: _edge <= {number}))"
                 for size, edges in zip(BINS, self.edges, strict=True)
@@ -64,18 +63,31 @@ class Field:
             # Chinese and Japanese have no spaces, so each character is a word. Tags and entities are not words.
             text = f"regexp_replace(nfc_normalize({text}), '</?[a-z][^<>]*>|&#?[a-z0-9]+;', ' ', 'g')"
             text = f"regexp_replace({text}, '([\\p{{Han}}\\p{{Hiragana}}\\p{{Katakana}}])', ' \\1 ', 'g')"
-            return f"regexp_extract_all({text}, '[\\pL\\pN\\pM]+')"
+            words = f"regexp_extract_all({text}, '[\\pL\\pN\\pM]+')"
+            # Thai has none either, and its letters mean nothing alone, so every three are a word.
+            triples = "[_run[_at:_at + 2] FOR _at IN range(1, length(_run) - 1)]"
+            runs = f"regexp_extract_all({column}::VARCHAR, '{_UNSPACED}{{4,200}}')"
+            return f"{words} || flatten([{triples} FOR _run IN {runs}])"
         if self.kind == "list":
-            parts = f"{column}::VARCHAR[]"
-            if sql_type.count("[") != 1:
-                splits = literal(re.escape(self.separator or ",") + r"|[\[\]{}]")
-                parts = f"regexp_split_to_array({text}, {splits})"
+            parts = f"{column}::VARCHAR[]" if re.fullmatch(r"[^[(]*\[[0-9]*\]", sql_type) else self._parts()
             return f"list_transform({parts}, lambda part: lower(trim(part, ' ''\"')))"
         return f"[regexp_replace({text}, '^(-?[0-9]+)[.]0$', '\\1')]"
 
-    def number(self, sql_type: str) -> str:
-        column = identifier(self.name)
-        return f"{column}::DOUBLE" if NUMERIC.match(sql_type) else number_from(f"{column}::VARCHAR", self.separator)
+    def stored(self, sql_type: str) -> str | None:
+        """SQL for the column in its one type, where it has another."""
+        text = f"{identifier(self.name)}::VARCHAR"
+        if self.kind == "list":
+            return None if NESTED.match(sql_type) else self._parts()
+        if (self.kind == "number" or self.separator) and not NUMERIC.match(sql_type):
+            return number_from(f"replace({text}, {literal(self.unit)}, '')", self.separator or ".")
+        return None
+
+    def _parts(self) -> str:
+        text = f"replace(coalesce({identifier(self.name)}::VARCHAR, ''), '&amp;', '&')"
+        splits = literal(re.escape(self.separator) if self.separator else r"[,\[\]{}]")
+        unquoted = """regexp_replace(trim(_part), '^[''"](.*)[''"]$', '\\1')"""
+        trimmed = f"[{unquoted} FOR _part IN regexp_split_to_array({text}, {splits})]"
+        return f"list_filter({trimmed}, lambda _part: _part <> '')"
 
     def vector(self, sql_type: str) -> str:
         """SQL for a cell's numbers as FLOAT[], with NULL for any that is none."""
@@ -89,11 +101,15 @@ class Field:
         return f"CASE WHEN len({column}) > 0 THEN TRY_CAST({column} AS FLOAT[]) END"
 
 
-def find_fields(database: Database, rows: str, kinds: dict[str, str], order: str) -> list[Field]:
-    """The columns that describe an item, judged from `rows` alone."""
+def find_fields(rows: Relation, kinds: dict[str, str], order: str, given: dict[str, str]) -> list[Field]:
+    """What the columns that could describe an item hold, judged from `rows` alone. `given` is `catalog_kinds=`."""
     numbered = defaultdict(list)
     for name, kind in kinds.items():
-        if (match := re.fullmatch(r"(.*?)[0-9]+", name)) and NUMERIC.match(kind):
+        if (
+            (match := re.fullmatch(r"(.*?)[0-9]+", name))
+            and NUMERIC.match(kind)
+            and given.get(name, "vector") == "vector"
+        ):
             numbered[match[1]].append(name)
     fields = [
         Field(columns, "vector")
@@ -102,28 +118,51 @@ def find_fields(database: Database, rows: str, kinds: dict[str, str], order: str
     ]
     spread = {name for each in fields for name in each.columns}
     for name, kind in kinds.items():
-        if name in spread or kind.startswith(("TIME", "DATE", "INTERVAL")) or is_outcome(name):
+        wanted = None if given.get(name) == "none" else given.get(name)
+        if name in spread or (kind.startswith(("TIME", "DATE", "INTERVAL")) and not wanted):
             continue
-        if re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", kind):
+        if wanted == "vector" or (not wanted and re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", kind)):
             fields.append(Field([name], "vector"))
-            continue
-        column = identifier(name)
-        cell = f"trim({column}::VARCHAR)"
-        blanks = ", ".join(map(literal, [*names.BLANKS, "[]"]))
-        sampled = f"SELECT {column} FROM {rows} WHERE {column} IS NOT NULL ORDER BY {order} LIMIT {SAMPLED_CELLS}"
-        cells = [
-            text for (text,) in database.rows(f"SELECT {cell} FROM ({sampled}) WHERE lower({cell}) NOT IN ({blanks})")
-        ]
-        if cells and (found := _field_of(name, kind, cells)):
-            if found.kind == "number":
-                found.separator = "." if NUMERIC.match(kind) else decimal_mark(database, rows, cell)
-                found.edges = _edges(database, rows, found.number(kind))
+        elif (cells := _sampled(rows, name, order)) and (found := _field_of(name, kind, cells, wanted)):
+            if found.separator and found.kind != "list" and not NUMERIC.match(kind):
+                found.separator = decimal_mark(rows.database, f"({rows.query})", f"{identifier(name)}::VARCHAR")
             fields.append(found)
     return fields
 
 
-def is_outcome(name: str) -> bool:
-    return bool(OUTCOMES.search(" ".join(names.words_of(name))))
+def store_as_judged(rows: Relation, table: str, fields: list[Field], is_later: bool = False) -> dict[str, int]:
+    """Turns a table's text into numbers and lists. Returns how many cells of each column are no number."""
+    database, changed, odd = rows.database, [], {}
+    for each in (each for each in fields if each.name in rows.kinds and each.stored(rows.kinds[each.name])):
+        text = f"trim({identifier(each.name)}::VARCHAR)"
+        if each.kind != "list" and is_later:
+            mark, unit = decimal_mark(database, table, text, each.separator), _unit_of(_sampled(rows, each.name, "1"))
+            each = Field(each.columns, "number", mark, unit=each.unit or unit)
+        changed.append(f"{each.stored(rows.kinds[each.name])} AS {identifier(each.name)}")
+        if each.kind != "list":
+            cells = f"SELECT {text} AS cell, {each.stored('')} AS number FROM {table}"
+            read, odd[each.name], example = database.row(
+                f"""SELECT count(number), countif(number IS NULL), min(cell) FILTER (number IS NULL)
+                FROM ({cells}) WHERE lower(cell) NOT IN {names.BLANK_CELLS}"""
+            )
+            if odd[each.name]:
+                problem = f"{odd[each.name]:,} cells of {each.name!r}, such as {example[:60]!r}, are no numbers"
+                if odd[each.name] > max(read, FEW_CELLS):
+                    raise UserError(f"{rows.name}: {problem}, and the column is one of numbers")
+                logger.info(f"Note: {problem} and count as empty")
+    if changed:
+        database.replace(table, f"SELECT * REPLACE ({', '.join(changed)}) FROM {table}")
+    return odd
+
+
+def find_edges(rows: Relation, name: str) -> list[list[float]]:
+    numbers = f"FROM (SELECT {identifier(name)}::DOUBLE AS value FROM ({rows.query})) WHERE isfinite(value)"
+    values, quantiles = rows.database.table(numbers)[0].to_numpy(), (np.arange(1, size) / size for size in BINS)
+    return [np.unique(np.quantile(values, each, method="lower")).tolist() if len(values) else [] for each in quantiles]
+
+
+def is_label(name: str) -> bool:
+    return not LABEL_WORDS.isdisjoint(names.words_of(name)[-1:])
 
 
 def name_column(kinds: dict[str, str], fields: list[Field]) -> str | None:
@@ -132,41 +171,66 @@ def name_column(kinds: dict[str, str], fields: list[Field]) -> str | None:
     return next((name for name in found if name in texts), None)
 
 
-def _field_of(name: str, sql_type: str, cells: list[str]) -> Field | None:
-    words, distinct = names.words_of(name), len(set(cells))
-    is_amount = names.mostly(re.compile(AMOUNT).fullmatch, cells)
+def _sampled(rows: Relation, name: str, order: str) -> list[str]:
+    column = identifier(name)
+    sampled = f"SELECT {column} FROM ({rows.query}) WHERE {column} IS NOT NULL ORDER BY {order} LIMIT {SAMPLED_CELLS}"
+    cells = rows.database.rows(f"SELECT trim({column}::VARCHAR) FROM ({sampled})")
+    return [html.unescape(cell) for (cell,) in cells if cell.lower() not in (*names.BLANKS, "[]")]
+
+
+def _unit_of(cells: list[str]) -> str:
+    units = Counter(
+        found[0].strip() if (found := _UNIT.search(cell)) else "" for cell in cells if re.search(r"\d", cell)
+    )
+    return next((unit for unit, count in units.most_common(1) if count >= 0.9 * units.total()), "")
+
+
+def _field_of(name: str, sql_type: str, cells: list[str], wanted: str | None) -> Field | None:
+    words, distinct, unit = names.words_of(name), set(cells), _unit_of(cells)
+    amounts = {cell for cell in distinct if re.fullmatch(AMOUNT, cell.replace(unit, ""))}
+    # A price may well be "Free" for many items, but in few ways.
+    is_amount = names.mostly(amounts.__contains__, cells) or (
+        names.mostly(amounts.__contains__, cells, 0.5)
+        and len(amounts) >= 0.75 * len(distinct)
+        and not re.search(r"\d", "".join(distinct - amounts))
+    )
+    is_bracketed = "[" in sql_type or names.mostly(re.compile(r"\[.*\]|\{.*\}", re.DOTALL).fullmatch, cells)
+    if wanted:
+        mark = next((mark for mark in (*SEPARATORS, "/") if mark in "".join(cells)), " ")
+        separator = {"number": ".", "list": "" if is_bracketed else mark}.get(wanted, "")
+        return Field([name], wanted, separator, unit=unit)
     if not is_amount and names.mostly(_NUMBERS.fullmatch, cells, 0.5):
         _, count = Counter(len(re.findall(_FLOAT, cell)) for cell in cells).most_common(1)[0]
         is_named = bool({"vector", "vec", "embedding", "embeddings", "emb"} & set(words))
         if is_named or (count >= 0.9 * len(cells) and any("." in cell for cell in cells)):
             return Field([name], "vector")
-    if "[" in sql_type or names.mostly(re.compile(r"\[.*\]|\{.*\}", re.DOTALL).fullmatch, cells):
+    if names.mostly(re.compile(r"(https?|s3)://\S").search, cells) and (is_bracketed or _mean_words(cells) < 1.5):
+        return None
+    if is_bracketed:
         parts = [part for cell in cells for part in cell.split(",")]
         return Field([name], "list" if _mean_words(parts) <= 4 else "text")
-    if is_amount:
-        is_code = LABEL_WORDS.intersection(words[-1:])
-        if not is_code and names.mostly(lambda cell: names.is_time(cell) or names.COMPACT_DATE.fullmatch(cell), cells):
+    if is_amount and not is_label(name):
+        if names.mostly(lambda cell: names.is_time(cell) or names.COMPACT_DATE.fullmatch(cell), cells):
             return None
-        return Field([name], "category" if is_code or distinct <= BINS[-1] else "number")
-    if names.mostly(names.DATE.fullmatch, cells) or names.mostly(re.compile(r"(https?|s3)://\S+").fullmatch, cells):
-        return None
+        unit = unit or "".join(re.findall(f"[{CURRENCIES}]", "".join(amounts))[:1])
+        is_money = re.search(f"[{CURRENCIES}]|^[A-Z]{{3}}$", unit) or re.search(r"\d[.,]\d\d\b", " ".join(amounts))
+        kind = "number" if len(amounts) > BINS[-1] else "category"
+        return Field([name], kind, "." if is_money or kind == "number" else "", unit=unit)
+    if is_amount or names.mostly(names.DATE.fullmatch, cells):
+        return Field([name], "category") if is_amount else None
     is_name = bool(names.best_named([name], NAME_COLUMNS))
-    for separator in () if is_name else SEPARATORS:
+    for separator in () if is_name or re.search("</[a-z]+>", "".join(cells)) else SEPARATORS:
         parts = [part.strip() for cell in cells for part in cell.split(separator)]
         # The parts of a list are short, and come again in other company.
         is_list = sum(separator in cell for cell in cells) >= 0.1 * len(cells) and _mean_words(parts) <= 4
-        if is_list and (separator != "," or 2 * len(set(parts)) < len(parts)):
+        if is_list and (separator not in COMMAS or 2 * len(set(parts)) < len(parts)):
             return Field([name], "list", separator)
-    is_wordy = _mean_words(cells) >= 1.5 or any(re.search("[\u3040-\u30ff\u4e00-\u9fff]", cell) for cell in cells)
+    is_wordy = _mean_words(cells) >= 1.5 or re.search(
+        "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u4e00-\u9fff]", "".join(cells)
+    )
     is_bag = any(word.endswith("seq") or word in ("tags", "genres", "keywords", "class") for word in words)
-    return Field([name], "text" if is_wordy and (is_name or is_bag or 2 * distinct > len(cells)) else "category")
+    return Field([name], "text" if is_wordy and (is_name or is_bag or 2 * len(distinct) > len(cells)) else "category")
 
 
 def _mean_words(cells: list[str]) -> float:
     return sum(len(cell.split()) for cell in cells) / len(cells)
-
-
-def _edges(database: Database, rows: str, number: str) -> list[list[float]]:
-    values = database.table(f"FROM (SELECT {number} AS value FROM {rows}) WHERE isfinite(value)")[0].to_numpy()
-    quantiles = (np.arange(1, size) / size for size in BINS)
-    return [np.unique(np.quantile(values, each, method="lower")).tolist() if len(values) else [] for each in quantiles]

@@ -111,7 +111,7 @@ def _guess(relation: Relation, options: SplitOptions) -> tuple[dict[str, str], D
 
 
 def _by_name(relation: Relation, chosen: dict[str, str], roles: list[str], is_filtered: bool) -> Doubts:
-    doubts = {}
+    doubts: Doubts = {}
     for role in roles:
         free = [name for name in relation.kinds if name not in chosen.values()]
         found = best_named(free, USUAL_NAMES[role])
@@ -159,12 +159,13 @@ def _holds_ids(relation: Relation, name: str) -> bool:
 
 def _reshaping(relation: Relation, chosen: dict[str, str], doubts: Doubts) -> tuple[str, str] | None:
     """A column whose cells are lists of items, and the query that gives each of them a row."""
-    item = chosen.get("item")
-    nested = [name for name, kind in relation.kinds.items() if kind == "JSON" or kind.endswith("]")]
-    nested = [name for name in nested if mostly(lambda cell: cell.startswith("["), relation.sampled(name))]
-    if "item" in doubts and not (item and HINTS["item"].search(plain(item))):
-        nested = [name for name in nested if re.search("item|product|event", plain(name))] or nested
-    for name in [name for name in nested if name == item or "item" in doubts][:1]:
+    item = chosen.get("item", "")
+    is_lacking = "item" in doubts and not HINTS["item"].search(plain(item))
+    for name, kind in relation.kinds.items():
+        if not (name == item or (is_lacking and re.search("item|product|event", plain(name)))):
+            continue
+        if not NESTED.match(kind) or not mostly(lambda cell: cell.startswith("["), relation.sampled(name)):
+            continue
         column = identifier(name)
         return name, f"SELECT * EXCLUDE ({column}), unnest({column}, recursive := true) AS item FROM log"
     for separator in " ,;|" if item else ():
@@ -194,7 +195,7 @@ def _by_content(relation: Relation, chosen: dict[str, str], roles: list[str]) ->
         free[:2], is_doubtful = free[1::-1], True
     extra = free[len(sides) :]
     rated = [name for name in extra if mostly(_is_rating, cells[name], 0.97)]
-    found = {side: free[place : place + 1] for place, side in enumerate(sides)}
+    found: Doubts = {side: free[place : place + 1] for place, side in enumerate(sides)}
     found |= {"time": times[:1], "rating": rated if len(extra) == 1 else []}
     chosen |= {role: found[role][0] for role in roles if found[role]}
     if len(extra) > 1 or "rating" in chosen.keys() - roles:

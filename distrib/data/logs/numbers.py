@@ -3,22 +3,24 @@
 from distrib.data.database import Database
 
 _SPACES = " \u00a0\u202f"
-_SIGNS = f"$€£¥₹%{_SPACES}"
+CURRENCIES = "$¢£¥฿₠-₿＄￥"
+_SIGNS = f"{CURRENCIES}%{_SPACES}"
 AMOUNT = rf"[{_SIGNS}]*[-−(]?[{_SIGNS}]*[0-9]([0-9,.]|[{_SPACES}][0-9]{{3}})*([eE][-+]?[0-9]+)?[-)]?[{_SIGNS}]*"
 
 
-def decimal_mark(database: Database, rows: str, text: str) -> str:
+def decimal_mark(database: Database, rows: str, text: str, usual: str = ".") -> str:
     """A comma if some cell shows it to be one, or if every cell has one, as thousands would not."""
-    shows = r"(^|[^0-9,])0,|,([0-9]{1,2}|[0-9]{4,})($|[^0-9])|[.][0-9]{3},"
-    filled = f"nullif(trim({text}), '')"
-    is_comma = f"bool_or(regexp_matches({text}, '{shows}')) OR bool_and(regexp_full_match({filled}, '-?[0-9]+,[0-9]+'))"
-    return "," if database.value(f"SELECT {is_comma} FROM {rows}") else "."
+    comma, point = (rf"(^|[^0-9,.])0{mark}|{mark}([0-9]{{1,2}}|[0-9]{{4,}})($|[^0-9,.])" for mark in (",", "[.]"))
+    tests = [f"bool_or(regexp_matches({text}, '{shows}'))" for shows in (f"{comma}|[.][0-9]{{3}}[,.][0-9]", point)]
+    tests[0] += f" OR bool_and(regexp_full_match(nullif(trim({text}), ''), '-?[0-9]+,[0-9]+'))"
+    is_comma, is_point = database.row(f"SELECT {', '.join(tests)} FROM {rows}")
+    return "," if is_comma else "." if is_point else usual
 
 
 def number_from(text: str, mark: str) -> str:
     """SQL for the DOUBLE that `text` spells; NULL if none."""
     bare = f"regexp_replace(replace({text}, '−', '-'), '[{_SIGNS}'']', '', 'g')"
     signed = f"regexp_replace({bare}, '^[(](.*)[)]$|^(.*)-$', '-\\1\\2')"
-    ungrouped = f"regexp_replace({signed}, '[{'.' if mark == ',' else ','}]([0-9]{{3}})\\b', '\\1', 'g')"
-    spelt = f"TRY_CAST(replace({ungrouped}, ',', '.') AS DOUBLE)"
-    return spelt if mark == "," else f"coalesce(TRY_CAST({text} AS DOUBLE), {spelt})"
+    if mark == ",":
+        return f"TRY_CAST(replace(regexp_replace({signed}, '[.]([0-9]{{3}})\\b', '\\1', 'g'), ',', '.') AS DOUBLE)"
+    return f"coalesce(TRY_CAST({text} AS DOUBLE), TRY_CAST(replace({signed}, ',', '') AS DOUBLE))"

@@ -13,7 +13,7 @@ class Unclear(UserError):
 
     def __init__(self, problem: str, *choices: str, hint: str = "") -> None:
         super().__init__(f"{problem}; add {' or '.join(choices)}" + (f" ({hint})" if hint else ""))
-        self.problem = problem
+        self.problem, self.choices = problem, choices
 
 
 def typed_option(key: str, value: str) -> str:

@@ -14,6 +14,7 @@ from distrib import console
 from distrib.data.batches import Block, even_edges, spread, take
 from distrib.data.catalog.build import build_catalog
 from distrib.data.catalog.catalog import Catalog
+from distrib.data.catalog.usage import ItemUsage
 from distrib.data.database import open_database
 from distrib.data.dataset import FORMAT, SIDES, Side, known_before, load_array
 from distrib.data.logs.log import Log
@@ -43,14 +44,29 @@ class Assembly:
     def sizes(self) -> dict[Side, int]:
         return {side: len(self._ids[side]) for side in SIDES}
 
-    def add_catalog(self, options: SplitOptions, num_warm: int, item_column: str, earlier: Catalog | None) -> None:
+    def add_catalog(
+        self,
+        options: SplitOptions,
+        num_warm: int,
+        item_column: str,
+        earlier: Catalog | None,
+        usage: ItemUsage | None = None,
+    ) -> None:
         """Items that only the catalogue has are coded after all others."""
         if not options.catalog and not earlier:
             return
         known_by = self._contents.time_spans["train"][1] if self._contents.has_times else None
         with open_database(self._folder.parent / "catalog", options.timezone) as database:
             self._ids["item"], entry = build_catalog(
-                database, self._folder / "catalog", options, self._ids["item"], num_warm, known_by, item_column, earlier
+                database,
+                self._folder / "catalog",
+                options,
+                self._ids["item"],
+                num_warm,
+                known_by,
+                item_column,
+                earlier,
+                usage,
             )
         if options.catalog and earlier:
             # The old model is scored on the new rows with the catalogue that it had.
