@@ -1,8 +1,9 @@
-"""The memory and cores that a rank may use, and their sharing among its threads."""
+"""The memory, cores and temporary disk that a rank may use, and their sharing among its threads."""
 
 import contextlib
 import os
 import resource
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,8 @@ Result = TypeVar("Result")
 
 # By cgroup version: the controller's name in /proc/self/cgroup, the file with the limit, and the key of what is in use.
 _CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+# The last is the root of a container that Pyxis runs straight from its image, whose changes are kept in memory.
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "fuse.fuse-overlayfs")
 
 
 def free_host_bytes(local_ranks: int) -> int:
@@ -39,6 +42,22 @@ def local_ranks() -> int:
 def cores_per_rank(local_ranks: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // local_ranks)
+
+
+def spill_folder(*others: Path) -> Path:
+    """For temporary files that are too large for memory: the first of TMPDIR, `others` and /var/tmp that is on a disk.
+
+    Under Pyxis, and in some distributions, /tmp is memory. The working folder is then the last resort.
+    """
+    usual = Path(os.environ.get("TMPDIR") or tempfile.gettempdir())
+    folders = (Path(each).absolute() for each in (usual, *others, "/var/tmp", "."))
+    return next((each for each in folders if os.access(each, os.W_OK) and not is_in_memory(each)), usual)
+
+
+def is_in_memory(folder: Path) -> bool:
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    folder = folder.resolve()
+    return next((mounts[each] for each in (folder, *folder.parents) if each in mounts), None) in _MEMORY_FILE_SYSTEMS
 
 
 def on_cores(work: Callable[[Value], Result], values: Sequence[Value], most: int = 16) -> Iterator[Result]:

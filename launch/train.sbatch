@@ -8,7 +8,8 @@
 #   METHODS="invcf tide" SEEDS="0 1 2" sbatch --array=0-5 launch/train.sbatch data=dataset out=runs/grid
 #   CONTAINER="apptainer exec --nv popshift.sif" sbatch --gpus-per-node=8 launch/train.sbatch data=dataset
 #
-# It takes whole nodes. To share them, add --oversubscribe --cpus-per-task=N --mem=SIZE.
+# It takes whole nodes. To share them, add --exclusive=oversubscribe --cpus-per-task=N --mem=SIZE.
+# A plain --oversubscribe is refused beside the --exclusive below, from Slurm 23.02 on.
 # RANKS_PER_NODE (the node's GPUs, or 1), RESTARTS (2), REQUEUES (100), SRUN_OPTIONS, MASTER_ADDR and MASTER_PORT may be
 # set. See docs/cluster.md.
 #

@@ -68,7 +68,7 @@ def sweep(given: ScalingOptions, train: list[str]) -> None:
     threads = given.threads or max(1, cores // fullest)
     placements = given.parallel or ["sharded"] * has_torchrec() + ["ddp"]
     out, points, failed = files.path_of(given.out), [], []
-    with files.staged_folder(out, "scaling test", given.overwrite) as folder:
+    with files.drafted_folder(out, "scaling test", given.overwrite) as folder:
         datasets = _datasets(given, folder.parent)
         for name, placement, ranks in itertools.product(datasets, dict.fromkeys(placements), counts):
             label = f"{name}, {placement}, {ranks} rank{'s' * (ranks > 1)}"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrib.resources import local_ranks
+from distrib.resources import local_ranks, spill_folder
 
 Block = dict[str, np.ndarray]
 # How many rows are sorted or worked on at once.
@@ -106,7 +106,7 @@ class Piles:
 
     def __init__(self, edges: np.ndarray, scratch: Path | None = None) -> None:
         self.edges = edges
-        self._folder = Path(tempfile.mkdtemp(prefix="popshift-", dir=scratch)) if len(edges) else None
+        self._folder = Path(tempfile.mkdtemp(prefix="popshift-", dir=scratch or spill_folder())) if len(edges) else None
         self._held: list[Block] = []
         self._written: dict[int, list[int]] = defaultdict(list)
         self._types: dict[int, dict[str, np.dtype]] = {}
@@ -211,7 +211,7 @@ def mapped(
         columns = take(columns, slice(count))
     else:
         with ExitStack() as held:
-            files = {name: held.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in types}
+            files = {name: held.enter_context(tempfile.TemporaryFile(dir=scratch or spill_folder())) for name in types}
             for batch in batches:
                 for name, file in files.items():
                     file.write(np.ascontiguousarray(batch[name], types[name]).view(np.uint8).data)

@@ -10,6 +10,8 @@ from distrib.data.dataset import NANOSECONDS, SplitIndex
 from distrib.data.sharing import ALONE, Sharing
 from distrib.kernels.conformity import DecayedSums
 from distrib.kernels.cpu.conformity import accumulate
+from distrib.resources import spill_folder
+from distrib.shortage import reserve
 
 
 class Conformity:
@@ -25,7 +27,8 @@ class Conformity:
                 offsets = index.item_offsets[items.start : items.stop + 1]
                 rows, count = slice(offsets[0], offsets[-1]), offsets[-1] - offsets[0]
                 # One float a click grows with the log, so it is mapped like the other indexes.
-                with tempfile.TemporaryFile() as backing:
+                with tempfile.TemporaryFile(dir=spill_folder()) as backing:
+                    reserve(backing, 4 * count)
                     sums = np.asarray(np.memmap(backing, np.float32, "w+", shape=max(count, 1)))[:count]
                 sums[:] = 1 if index.time_weights is None else index.time_weights[rows]
                 accumulate(offsets - offsets[0], index.times[rows], rate, sums)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from distrib import resources
 from distrib.errors import UserError, first_line
+from distrib.shortage import naming_shortages
 
 # The rest is for the ids, and for what DuckDB does not count.
 SHARE_OF_MEMORY = 3 / 8
@@ -71,7 +72,7 @@ class Database:
 
 @contextmanager
 def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
-    """An in-memory database within the job's memory and cores. It spills into TMPDIR if that is set, or `scratch`."""
+    """An in-memory database within the job's memory and cores. It spills into TMPDIR if on a disk, or `scratch`."""
     scratch.mkdir(exist_ok=True)
     settings: dict[str, Any] = {
         "memory_limit": f"{int(resources.most_host_bytes(1) * SHARE_OF_MEMORY)}B",
@@ -81,7 +82,10 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
         "python_enable_replacements": False,
     }
     with (
-        tempfile.TemporaryDirectory(prefix=".popshift-", dir=os.environ.get("TMPDIR") or scratch) as spill,
+        naming_shortages(scratch.parent),
+        tempfile.TemporaryDirectory(
+            prefix=".popshift-", dir=resources.spill_folder(scratch) if os.environ.get("TMPDIR") else scratch
+        ) as spill,
         duckdb.connect(config=settings | {"temp_directory": spill}) as connection,
     ):
         database = Database(connection, scratch)
@@ -92,8 +96,8 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
             raise UserError(f"timezone={timezone} is not a zone name such as Europe/Paris") from error
         try:
             yield database
-        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            raise UserError(f"out of memory or disk space under {scratch.parent}: {first_line(error)}") from error
+        except duckdb.IOException as error:
+            raise UserError(f"cannot use a temporary file: {first_line(error)}") from error
         except RuntimeError as error:
             # This is how DuckDB passes on a Ctrl-C.
             if "interrupted" in str(error).lower():
@@ -104,6 +108,9 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
 @contextmanager
 def scratch_database(timezone: str = "UTC") -> Iterator[Database]:
     """One in a temporary folder, for a small file whose rows keep their order."""
-    with tempfile.TemporaryDirectory(prefix="popshift-") as scratch, open_database(Path(scratch), timezone) as database:
+    with (
+        tempfile.TemporaryDirectory(prefix="popshift-", dir=resources.spill_folder()) as scratch,
+        open_database(Path(scratch), timezone) as database,
+    ):
         database.run("SET preserve_insertion_order = true")
         yield database

@@ -59,8 +59,8 @@ def synth(options: SynthOptions) -> files.Location:
     out, num_rows = files.location_of(options.out), sizes(options)[2]
     schema = EVENTS_SCHEMA if options.events else SCHEMA
     with (
-        files.Output(out, "synthetic log", options.overwrite).staged() as staging,
-        pq.ParquetWriter(staging, schema, compression="zstd", use_dictionary=[schema.names[2]]) as writer,
+        files.Output(out, "synthetic log", options.overwrite).drafted() as draft,
+        pq.ParquetWriter(draft, schema, compression="zstd", use_dictionary=[schema.names[2]]) as writer,
         console.progress("Writing", num_rows, "row") as bar,
     ):
         for period in _periods(options):

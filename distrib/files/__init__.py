@@ -15,7 +15,7 @@ from distrib.files.atomic import (
 )
 from distrib.files.cache import local_file, local_folder, node_cache, uploading
 from distrib.files.kinds import copy_own_files, file_kind, kind_of, own_files, read_json, read_manifest, record_files
-from distrib.files.output import Output, copy_output, current, remove_output, staged_folder
+from distrib.files.output import Output, copy_output, current, drafted_folder, remove_output
 from distrib.files.paths import (
     Location,
     S3Path,
@@ -67,7 +67,7 @@ __all__ = [
     "remove_output",
     "side_by_side",
     "size_of",
-    "staged_folder",
+    "drafted_folder",
     "steadily",
     "temporary_in",
     "uploading",

@@ -39,7 +39,7 @@ def confirm_lease(location: Location) -> None:
         held.confirm()
 
 
-def write_bytes(path: Location, content: bytes, staging: Location | None = None) -> None:
+def write_bytes(path: Location, content: bytes, draft: Location | None = None) -> None:
     """Replaces the file without asking, so it is for files inside an output that this job holds."""
     confirm_lease(path)
     if isinstance(path, S3Path):
@@ -47,14 +47,14 @@ def write_bytes(path: Location, content: bytes, staging: Location | None = None)
             stream.write(content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(str(staging or temporary_in(path.parent)))
+    draft = Path(str(draft or temporary_in(path.parent)))
     try:
-        staging.write_bytes(content)
-        flush(staging)
+        draft.write_bytes(content)
+        flush(draft)
         confirm_lease(path)
-        staging.replace(path)
+        draft.replace(path)
     finally:
-        staging.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def write_json(path: Location, content: Any) -> None:
 
 
 def create_part(path: Location) -> pa.NativeFile:
-    """Opens one rank's file in a staging folder that the first rank has made."""
+    """Opens one rank's file in a draft folder that the first rank has made."""
     if isinstance(path, Path) and not path.parent.is_dir():
         raise UserError(f"this node cannot see {path.parent}; out= must be on a disk that all nodes share, or on s3://")
     filesystem, name = filesystem_of(path)

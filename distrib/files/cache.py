@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from distrib.files.atomic import copy_file, copy_files, flush_tree, remove
 from distrib.files.kinds import MANIFEST, kind_of, own_files
 from distrib.files.lease import is_locked
 from distrib.files.paths import Location, S3Path, new_token, size_of
+from distrib.resources import spill_folder
 
 UNUSED_SECONDS = 86_400
 
@@ -85,7 +85,7 @@ def uploading(folder: Location) -> Iterator[Path]:
 def node_cache() -> Path:
     """This user's own folder on this node. A cluster's home folders are shared, and its temporary ones are not."""
     given = os.environ.get("POPSHIFT_CACHE")
-    root = Path(given or tempfile.gettempdir(), f"popshift-cache-{os.getuid()}").expanduser().absolute()
+    root = Path(given or spill_folder(), f"popshift-cache-{os.getuid()}").expanduser().absolute()
     root.mkdir(0o700, parents=True, exist_ok=True)
     if root.lstat().st_uid != os.getuid():
         raise UserError(f"{root} belongs to another user; name another folder in POPSHIFT_CACHE")

@@ -5,7 +5,6 @@ files, or is on S3, only our own files are exchanged. A journal then says where 
 it and the next writer finishes the exchange if this one is killed.
 """
 
-import errno
 import json
 import os
 import shutil
@@ -18,9 +17,9 @@ from pathlib import Path
 from distrib.errors import UserError
 from distrib.files import atomic, cache, kinds, lease
 from distrib.files.paths import Location, S3Path, entries, is_within, location_of, new_token, size_of
+from distrib.shortage import naming_shortages
 
 Inputs = Iterable[str | Location | None]
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _READER_WAITS, _READER_WAIT_SECONDS = 20, 0.05
 
 
@@ -47,17 +46,17 @@ class Output:
         self._journal = lease.beside(self.location, "journal")
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
+    def drafted(self) -> Iterator[Path]:
         """Yields a local path to write, which becomes the output if the block ends well. Its folder is for scratch."""
         with self.held(), self.workspace() as workspace:
             self.check()
-            yield (staging := workspace / "new")
-            kinds.record_files(staging)
-            self.publish(staging)
+            yield (draft := workspace / "new")
+            kinds.record_files(draft)
+            self.publish(draft)
 
     def write(self, content: bytes) -> None:
-        with self.staged() as staging:
-            staging.write_bytes(content)
+        with self.drafted() as draft:
+            draft.write_bytes(content)
 
     def check(self) -> None:
         """Refuses an `out` that may not be written. Publishing checks again, so this only saves time."""
@@ -89,7 +88,7 @@ class Output:
         """Keeps other writers away, and clears up after one that was killed."""
         self._check_place()
         is_nested = bool(lease.covering(self.location))
-        try:
+        with naming_shortages(self.location):
             self._journal.parent.mkdir(parents=True, exist_ok=True)
             with lease.leased(self.location):
                 if not is_nested:
@@ -105,10 +104,6 @@ class Output:
                 finally:
                     with suppress(OSError, UserError):
                         self._clear_up()
-        except OSError as error:
-            if error.errno not in _NO_ROOM:
-                raise
-            raise UserError(f"cannot write to {self.location}: {error.strerror}; make room and run it again") from error
 
     def aside(self, suffix: str = "partial") -> Location:
         """A new hidden name beside the output. What is `partial` goes when the output is no longer held."""
@@ -308,11 +303,11 @@ def _can_move(folder: Path) -> bool:
 
 
 @contextmanager
-def staged_folder(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> Iterator[Path]:
-    """Like `Output.staged`, but the path is an empty folder. Put a manifest.json in it with `kind` under `popshift`."""
-    with Output(out, kind, overwrite, inputs).staged() as staging:
-        staging.mkdir()
-        yield staging
+def drafted_folder(out: Location, kind: str, overwrite: bool, inputs: Inputs = ()) -> Iterator[Path]:
+    """Like `Output.drafted`, but it yields an empty folder. Put a manifest.json in it with `kind` under `popshift`."""
+    with Output(out, kind, overwrite, inputs).drafted() as draft:
+        draft.mkdir()
+        yield draft
 
 
 def copy_output(source: Location, out: Location) -> None:

@@ -23,6 +23,7 @@ from distrib.models.table import Table
 from distrib.options import option
 from distrib.parallel.placement import try_torchrec
 from distrib.parallel.sharding import USABLE_SHARE, Hardware, Sharding, even_shardings
+from distrib.resources import spill_folder
 from distrib.runs.options import TrainOptions
 
 _MOST_CODES = 2**31 - 1
@@ -93,7 +94,7 @@ class Plan:
 def workload_of(options: PlanOptions) -> Iterator[Workload]:
     """Its model reads a dataset that lasts as long as the block."""
     _check(options)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=spill_folder()) as scratch:
         find = _of_data if options.train.data else _of_counts
         yield find(options, Path(scratch) / "dataset")
 

@@ -21,6 +21,7 @@ from numpy.typing import DTypeLike
 from torch.distributed import DistError
 
 from distrib.data.sharing import Sharing
+from distrib.resources import spill_folder
 
 # Every rank's value, from all machines.
 Gather = Callable[[Any], list[Any]]
@@ -145,7 +146,7 @@ class Node(Sharing):
     def _file(self, in_memory: bool) -> Iterator[BinaryIO]:
         """The first rank's, as this one has opened it. The block ends when it has ended on all of them."""
         if self.size == 1:
-            with tempfile.TemporaryFile() as file:
+            with tempfile.TemporaryFile(dir=spill_folder()) as file:
                 yield file
             return
         with _unnamed(in_memory) as own, open(self.gather(_path_of(own))[0], "r+b") as file:
@@ -154,7 +155,11 @@ class Node(Sharing):
 
 
 def _unnamed(in_memory: bool) -> BinaryIO:
-    return open(os.memfd_create("popshift"), "r+b", buffering=0) if in_memory else tempfile.TemporaryFile()
+    return (
+        open(os.memfd_create("popshift"), "r+b", buffering=0)
+        if in_memory
+        else tempfile.TemporaryFile(dir=spill_folder())
+    )
 
 
 def _opened(file: int | str, mode: str) -> Any:

@@ -100,15 +100,15 @@ def _own_folder(job: Job, output: Output) -> Location | None:
 def _new_folder(job: Job, output: Output) -> Location:
     is_taken = output.is_taken()
     with output.workspace() as workspace:
-        (staging := workspace / "new").mkdir()
-        job.start(staging)
-        files.record_files(staging)
+        (draft := workspace / "new").mkdir()
+        job.start(draft)
+        files.record_files(draft)
         for abandoned in output.found_aside(_UNFINISHED):
             files.remove(abandoned)
         if not is_taken and not job.appears_whole:
-            output.publish(staging)
+            output.publish(draft)
             return output.location
-        folder = output.set_aside(staging, _UNFINISHED)
+        folder = output.set_aside(draft, _UNFINISHED)
     if is_taken:
         logger.info(f"{output.location} stays as it is until the new {output.kind} is whole, in {folder.name}.")
     return folder

@@ -36,7 +36,7 @@ def export_vectors(
     """Returns the export's manifest."""
     run, world = served.run, served.world
     with ExitStack() as publishing:
-        folder = world.on_first(lambda: publishing.enter_context(files.staged_folder(out, "export", overwrite)))
+        folder = world.on_first(lambda: publishing.enter_context(files.drafted_folder(out, "export", overwrite)))
         ranker = served.ranker(mode, popularity)
         if ranker.item_index is None:
             raise UserError(f"method={run.options.method.name} has no vectors to export; recommend writes its lists")

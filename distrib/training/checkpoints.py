@@ -19,6 +19,7 @@ from distrib.parallel.tables import Tables
 from distrib.runs import weights
 from distrib.runs.share import Share
 from distrib.runs.weights import Damaged, StoredFile, StoredWeights
+from distrib.shortage import naming_shortages
 
 # A rank copies a share up to this size and writes it behind the step. A larger one is written while the step waits.
 MOST_COPIED_BYTES = 256 << 20
@@ -26,11 +27,11 @@ _NAME = re.compile(r"(\w+)-(\d{9,})")
 
 
 class _Pending(NamedTuple):
-    """A save has two stages: every rank writes its files, and then the first commits them."""
+    """First every rank writes its files, and then the first rank commits them."""
 
     work: Future
-    staging: Location
-    uncommitted: dict[str, Any] | None  # the progress, during the first stage
+    draft: Location
+    uncommitted: dict[str, Any] | None  # the progress, while the files are written
 
 
 def _start(work: Callable[[], Any]) -> Future:
@@ -65,7 +66,7 @@ class Checkpoints:
         self._folder, self._phase, self._tables, self._keep = folder, phase, tables, keep
         self._world = tables.world
         self._pending: _Pending | None = None
-        # Seconds, from a save's start to its publication, less any waiting between its stages. The same on all ranks.
+        # Seconds, from a save's start to its publication, less any waiting before its commit. The same on all ranks.
         self.longest_save = 0.0
 
     def path(self, step: int) -> Location:
@@ -95,12 +96,12 @@ class Checkpoints:
         """Starts a save. It counts only after `publish`."""
         self.publish()
         started = time.monotonic()
-        staging, suffix = self._on_all(lambda: self._stage(progress["step"]) if self._world.is_first else None)[0]
+        draft, suffix = self._on_all(lambda: self._new_draft(progress["step"]) if self._world.is_first else None)[0]
         share = Share(self._tables, dense)
         if behind := share.nbytes <= MOST_COPIED_BYTES:
             share.copy()
-        writing = _start(lambda: (share.write(staging, suffix), time.monotonic() - started))
-        self._pending = _Pending(writing, staging, progress)
+        writing = _start(lambda: (share.write(draft, suffix), time.monotonic() - started))
+        self._pending = _Pending(writing, draft, progress)
         # The other ranks must not step on, and time out, while one is writing in place.
         self._world.on_all(lambda: bool(behind or wait([writing])), patient=True)
 
@@ -114,18 +115,18 @@ class Checkpoints:
         return self._pending is not None and not self._pending.work.done()
 
     def advance(self) -> None:
-        """Waits for the save's current stage, and starts its next one behind the step."""
+        """Waits for the save's files or its commit, and starts what follows behind the step."""
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        (work, staging, progress), is_first = pending, self._world.is_first
-        results = self._on_all(work.result, staging if progress else None)
+        (work, draft, progress), is_first = pending, self._world.is_first
+        results = self._on_all(work.result, draft if progress else None)
         if progress is None:
             self.longest_save = max(self.longest_save, results[0])
             return
         parts, seconds = [part for parts, _ in results for part in parts], max(seconds for _, seconds in results)
-        commit = _start(lambda: self._commit(staging, parts, progress, seconds) if is_first else None)
-        self._pending = _Pending(commit, staging, None)
+        commit = _start(lambda: self._commit(draft, parts, progress, seconds) if is_first else None)
+        self._pending = _Pending(commit, draft, None)
 
     def publish(self) -> None:
         """Waits for the save in progress, if there is one, and makes it the latest checkpoint."""
@@ -139,7 +140,7 @@ class Checkpoints:
     def _on_all(self, work: Callable[[], Any], spoilt: Location | None = None) -> list[Any]:
         """`spoilt` is what to remove if the work fails."""
         try:
-            return self._world.on_all(work)
+            return self._world.on_all(naming_shortages(self._folder)(work))
         except (UserError, OSError) as error:
             if spoilt and self._world.is_first:
                 with suppress(OSError, UserError):
@@ -149,7 +150,7 @@ class Checkpoints:
                 "once that is mended, the same command resumes from the last whole checkpoint"
             ) from error
 
-    def _stage(self, step: int) -> tuple[Location, str]:
+    def _new_draft(self, step: int) -> tuple[Location, str]:
         """A folder and a suffix for the ranks' files, which together make names that were never used.
 
         S3 cannot rename, so there the files go straight to their folder, which counts once it has its manifest.
@@ -157,10 +158,10 @@ class Checkpoints:
         files.confirm_lease(self._folder)
         if isinstance(self._folder, files.S3Path):
             return self.path(step), f"-{files.new_token()}"
-        (staging := files.temporary_in(self._folder)).mkdir(parents=True)
-        return staging, ""
+        (draft := files.temporary_in(self._folder)).mkdir(parents=True)
+        return draft, ""
 
-    def _commit(self, staging: Location, parts: list[StoredFile], progress: dict[str, Any], seconds: float) -> float:
+    def _commit(self, draft: Location, parts: list[StoredFile], progress: dict[str, Any], seconds: float) -> float:
         started = time.monotonic()
         shapes = shapes_of(self._tables.specs.values())
         manifest = weights.CheckpointIndex(
@@ -171,10 +172,10 @@ class Checkpoints:
             progress=progress,
             save_seconds=seconds,
         )
-        weights.write_manifest(staging, manifest)
-        if isinstance(staging, Path):
-            files.flush(staging)
-            staging.rename(str(self.path(progress["step"])))
+        weights.write_manifest(draft, manifest)
+        if isinstance(draft, Path):
+            files.flush(draft)
+            draft.rename(str(self.path(progress["step"])))
             files.flush(self._folder)
         seconds += time.monotonic() - started
         steps = self._steps()

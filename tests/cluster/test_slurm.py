@@ -189,7 +189,9 @@ def test_a_signal_at_start_up_requeues_and_a_cancelled_job_saves(slurm, dataset,
 
 def test_array_tasks_share_a_node_and_get_their_own_outputs(slurm):
     grid = {"METHODS": "softmax bpr", "SEEDS": "7 0 9"}
-    sharing = ["--oversubscribe", "--cpus-per-task=1", "--mem=1G", "--nodelist=one"]
+    # From 23.02 on Slurm refuses --oversubscribe beside the script's --exclusive, so the manual must not advise it.
+    assert "--oversubscribe" not in (manual := (ROOT / "docs" / "cluster.md").read_text())
+    sharing = [re.search(r"--exclusive=\w+", manual)[0], "--cpus-per-task=1", "--mem=1G", "--nodelist=one"]
     together = "touch started-$SLURM_ARRAY_TASK_ID; until [[ -e started-2 && -e started-4 ]]; do sleep 0.1; done"
     job = slurm.submit_stand_in(["--array=2,4", *sharing], "data=d", "out=s3://bucket/grid/", THEN=together, **grid)
     jobs = {

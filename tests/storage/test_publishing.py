@@ -34,7 +34,7 @@ def put(folder, contents):
 
 
 def publish(out, contents, overwrite=True, kind="export", inputs=()):
-    with files.staged_folder(out, kind, overwrite, inputs) as folder:
+    with files.drafted_folder(out, kind, overwrite, inputs) as folder:
         put(folder, contents)
         files.write_json(folder / "manifest.json", {"popshift": kind, "format": 1})
 
@@ -204,7 +204,7 @@ def test_a_mount_that_cannot_rename_is_refused_before_any_work(tmp_path, monkeyp
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(os, "rename", unsupported)
-    with pytest.raises(UserError, match="cannot rename"), files.staged_folder(tmp_path / "out", "export", False):
+    with pytest.raises(UserError, match="cannot rename"), files.drafted_folder(tmp_path / "out", "export", False):
         pytest.fail("the work began")
     assert not entries(tmp_path)
 

@@ -13,7 +13,7 @@ VALUES = np.arange(3 << 17)
 
 
 def write(out, values):
-    with files.staged_folder(out, "table", overwrite=True) as folder:
+    with files.drafted_folder(out, "table", overwrite=True) as folder:
         np.save(folder / "values.npy", values)
         files.write_json(folder / "manifest.json", {"popshift": "table", "format": 1})
     return out

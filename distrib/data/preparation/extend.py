@@ -60,7 +60,7 @@ def extend(
     forgotten = Forgotten(dataset, read_ids(forget_users, dataset, "user") if forget_users else [])
     parent = Parent(dataset, learnt_splits, forgotten.codes)
     contents = parent.contents(options.seed)
-    with files.staged_folder(target, "dataset", False) as folder:
+    with files.drafted_folder(target, "dataset", False) as folder:
         scratch, holding = folder.parent, Holding(dataset, folder.parent)
         with open_database(scratch / "log", options.timezone) as database:
             log = read_next(database, dataset, input, options, forgotten.among)

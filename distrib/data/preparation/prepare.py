@@ -61,7 +61,7 @@ def build_dataset(
     inputs: Sequence[str] = (),
 ) -> Dataset:
     """`read` hands the log to the reader. `given` names its parts, if it comes already split."""
-    with files.staged_folder(out, "dataset", overwrite, [*inputs, options.catalog]) as folder:
+    with files.drafted_folder(out, "dataset", overwrite, [*inputs, options.catalog]) as folder:
         scratch = folder.parent
         with open_database(scratch / "log", options.timezone) as database:
             cuts = _check_options(database, options, bool(given), periods)

@@ -40,7 +40,7 @@ def write_splits(dataset: Dataset, out: files.Location, overwrite: bool) -> None
         columns |= {name: pa.array(rows[name], from_pandas=True) for name in ("rating", "weight") if name in rows}
         return pa.table(columns)
 
-    with files.staged_folder(out, "set of splits", overwrite, [dataset.location]) as folder, ExitStack() as stack:
+    with files.drafted_folder(out, "set of splits", overwrite, [dataset.location]) as folder, ExitStack() as stack:
         schema = with_own_ids({name: np.empty(0, TYPES[name]) for name in names}).schema
         writers = [stack.enter_context(pq.ParquetWriter(folder / f"{name}.parquet", schema)) for name in dataset.splits]
         for rows in dataset.rows(dataset.splits, names, as_logged=True):

@@ -27,7 +27,7 @@ def fetch_set(name: str, out: files.Location, input: str | None, mirror: str | N
         raise UserError(f"{name} is licensed to each user; add input=FOLDER with your own {names}")
     if mirror and not mirror.startswith(("http://", "https://")):
         raise UserError(f"mirror={mirror} is not an http:// or https:// address")
-    with files.staged_folder(out, "download", overwrite, [input]) as folder:
+    with files.drafted_folder(out, "download", overwrite, [input]) as folder:
         for file in wanted.files:
             if input:
                 _copy_own(file, files.path_of(input), folder)
