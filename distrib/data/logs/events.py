@@ -49,14 +49,14 @@ def named_by(options: SplitOptions) -> set[str] | None:
 
 def candidates(relation: Relation, free: list[str], options: SplitOptions) -> list[str]:
     """A column of events has the ones that the options name, or a dislike among ordinary ones, or a usual name."""
-    cells = {name: set(relation.sampled(name)) for name in free}
+    usual, ids = names.USUAL_NAMES["event"], [*names.USUAL_NAMES["user"], *names.USUAL_NAMES["item"]]
+    cells = {name: relation.sampled(name) for name in free if not names.best_named([name], ids)}
     if (wanted := named_by(options)) is not None:
-        holding = [name for name in free if wanted & cells[name]]
-        return names.best_named(holding or free, names.USUAL_NAMES["event"]) or holding
-    few = {name: set(map(names.plain, cells[name])) for name in free if len(cells[name]) <= MAX_EVENTS}
-    ordinary = [name for name in few if any(len(event) < 30 and _ORDINARY.search(event) for event in few[name])]
-    telling = [name for name in ordinary if any(len(event) < 30 and is_negative(event) for event in few[name])]
-    usual = names.USUAL_NAMES["event"]
+        holding = [name for name in cells if wanted.intersection(cells[name])]
+        return names.best_named(holding or free, usual) or holding
+    few = {name: list(map(names.plain, own)) for name, own in cells.items() if len(set(own)) <= MAX_EVENTS}
+    ordinary = [name for name in few if names.mostly(_ORDINARY.search, few[name], 0.4)]
+    telling = [name for name in ordinary if any(len(event) < 30 and is_negative(event) for event in set(few[name]))]
     named = names.best_named(ordinary, usual) or names.best_named(list(few), usual[:1])
     return (names.best_named(telling, usual) or named or telling)[:1]
 

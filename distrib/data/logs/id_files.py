@@ -1,7 +1,5 @@
 """Files of ids, as `users=`, `items=` and `forget_users=` name them: one id a line, or a column of a table."""
 
-import re
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -65,6 +63,6 @@ def _below_header(ids: list[str], headers: list[set[str]], known: pa.Array) -> l
     for place, (id, code) in enumerate(zip(first, codes_of(known, first), strict=True)):
         if code < 0 and names.best_named([id], headers):
             return ids[place + 1 :]
-        if code >= 0 or not re.search(r"\S\s+\S", id):
+        if code >= 0:
             break
     return ids

@@ -30,7 +30,7 @@ def amount_of(relation: Relation, name: str) -> tuple[str, str]:
 
 
 def weight_of(options: SplitOptions, has_amounts: bool, found: events.Events) -> str:
-    """SQL for a staged row's weight: its event's, times its own amount. It is 0 for a blank, and below for a return."""
+    """SQL for a row's weight: its event's, times its own amount. It is 0 for a blank, and below for a return."""
     weight = amount = "coalesce(amount, 0)" if has_amounts else "1"
     if options.weights:
         cases = " ".join(f"WHEN {literal(event)} THEN '{weight}'::DOUBLE" for event, weight in options.weights.items())
