@@ -135,7 +135,8 @@ def _held(relation: Relation, name: str) -> tuple[int, int, int]:
 def _keep_one_row_an_item(relation: Relation, id: str, options: SplitOptions) -> dict[str, int]:
     """Makes the table `unread`, and counts the rows that it leaves out."""
     database, column = relation.database, identifier(id)
-    markers = ", ".join(map(literal, ["", NULL_MARKER, id, *(options.missing or ())]))
+    # Joined files repeat their header, and a spreadsheet may end in a sum.
+    markers = ", ".join(map(literal, ["", NULL_MARKER, id, "Total", "TOTAL", *(options.missing or ())]))
     rows = f"SELECT {relation.text(id)} AS {ID}, * EXCLUDE ({column}) FROM ({relation.query})"
     database.replace("unread", f"FROM ({rows}) WHERE coalesce(trim({ID}), '') NOT IN ({markers})")
     oddities.check_ids(database, f"(SELECT {ID} AS item_id, 0 AS file FROM unread)", "item", [relation.name])

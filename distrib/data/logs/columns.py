@@ -143,7 +143,7 @@ def _likely(relation: Relation, side: str, free: list[str]) -> list[str]:
 
     ranks = {name: likeness(name) for name in free if not NESTED.match(relation.kinds[name]) and relation.sampled(name)}
     found = sorted(ranks, key=ranks.__getitem__, reverse=True)
-    return [name for name in found if ranks[name][:2] == ranks[found[0]][:2]][:SHOWN_COLUMNS]
+    return [name for name in found if ranks[name][:2] == (True, ranks[found[0]][1])][:SHOWN_COLUMNS]
 
 
 def _holds_ids(relation: Relation, name: str) -> bool:

@@ -93,8 +93,8 @@ def take_account(
         if 2 * sum(faults) > sum(wanted) or (state == "unreadable" and 2 * faults[file] > wanted[file]):
             problem = f"{files[file]}: {faults[file]:,} of {wanted[file]:,} rows cannot be used: the {role} in "
             problem += f"{columns[role]!r} is {state}{example}"
-            if state == "unknown":
-                raise UserError(f"{problem}; name it in the weights= of an update")
+            if state == "unknown" or (role in SIDES and sum(faults) == sum(wanted)):
+                raise UserError(problem + "; name it in the weights= of an update" * (state == "unknown"))
             choice = f"columns.{role}=none"
             if state == "missing" and role != "time":
                 choice = typed_option(
