@@ -8,7 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distrib.api import backtest, evaluate, export, load, prepare, train, update
+    from distrib.api import audience, backtest, evaluate, export, load, prepare, related, train, update
     from distrib.data.dataset import Dataset
     from distrib.errors import LiftTooLow, NightHeld, UserError
     from distrib.serving.recommender import Ranking, Recommender
@@ -20,11 +20,13 @@ __all__ = [
     "Ranking",
     "Recommender",
     "UserError",
+    "audience",
     "backtest",
     "evaluate",
     "export",
     "load",
     "prepare",
+    "related",
     "train",
     "update",
 ]

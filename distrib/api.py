@@ -1,14 +1,11 @@
 """The commands as Python functions. Each imports its own, so that preparing a log never loads torch."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from pathlib import Path
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from distrib.commands.importing import without_collecting
 from distrib.commands.printing import printing_events
@@ -17,7 +14,7 @@ from distrib.files import S3Path
 from distrib.options import build, flatten
 
 if TYPE_CHECKING:
-    from distrib.serving.recommender import Recommender
+    from distrib.serving.recommender import Recommender, RuleKeywords
 
 
 class ArrowStream(Protocol):
@@ -34,6 +31,7 @@ class SparseMatrix(Protocol):
 
 Location = str | os.PathLike[str] | S3Path
 Log = Location | ArrowStream | SparseMatrix | Mapping[str, Any]
+Ids = Location | Iterable[str | int]
 Device = Literal["auto", "cpu", "cuda"]
 
 
@@ -138,7 +136,7 @@ def update(
     epochs: int | None = None,
     replay: float | None = None,
     catalog: Log | None = None,
-    forget_users: Location | Iterable[str | int] | None = None,
+    forget_users: Ids | None = None,
     weights: Mapping[str, float] | None = None,
     min_lift: float | None = None,
     device: Device = "auto",
@@ -153,13 +151,8 @@ def update(
 
     given = _given(run=_folder(run), out=out, epochs=epochs, replay=replay, device=device, overwrite=overwrite)
     given |= _given(accept=accept, weights=weights, min_lift=min_lift)
-    leavers: Any = forget_users
-    if isinstance(leavers, Iterable) and not isinstance(leavers, str | Mapping) and not hasattr(leavers, "columns"):
-        leavers = {"user_id": list(leavers)}
-    with ExitStack() as held:
-        tables = _given(input=log, catalog=catalog, forget_users=leavers)
-        given |= {key: held.enter_context(_located(table)) for key, table in tables.items()}
-        return load(command.update(build(command.UpdateOptions, given)).path)
+    with _all_located(input=log, catalog=catalog, forget_users=_as_table(forget_users, "user_id")) as files:
+        return load(command.update(build(command.UpdateOptions, given | files)).path)
 
 
 @printing_events()
@@ -201,15 +194,43 @@ def evaluate(
     *,
     k: int | Sequence[int] = 20,
     popularity: float = 0.0,
+    candidates: Log | None = None,
     device: Device = "auto",
+    **rules: Unpack["RuleKeywords"],
 ) -> dict[str, Any]:
     """A run's metrics over all users, on its held-out rows or on the later rows in `log`, as in metrics.json."""
     with without_collecting():
         from distrib.commands import evaluate as command
 
-    given = _given(run=_folder(run), k=k, popularity=popularity, device=device)
-    with nullcontext() if log is None else _located(log) as location:
-        return command.evaluate(build(command.EvaluateOptions, given | _given(data=location)))
+    given = _given(run=_folder(run), k=k, popularity=popularity, device=device, **rules)
+    with _all_located(data=log, candidates=candidates) as files:
+        return command.evaluate(build(command.EvaluateOptions, given | files))
+
+
+@printing_events()
+def related(
+    run: "Recommender | Location",
+    out: Location,
+    *,
+    kind: str,
+    items: Ids | None = None,
+    exclude_items: Ids | None = None,
+    **options: Any,
+) -> None:
+    """Writes each item's related items to `out`. It takes the options of `popshift related`."""
+    from distrib.commands import related as command
+
+    with _all_located(items=_as_table(items, "item_id"), exclude_items=_as_table(exclude_items, "item_id")) as files:
+        command.related(build(command.RelatedOptions, _given(run=_folder(run), out=out, kind=kind, **options) | files))
+
+
+@printing_events()
+def audience(run: "Recommender | Location", out: Location, *, items: Ids, **options: Any) -> None:
+    """Writes the users who are most likely to want each item to `out`. It takes the options of `popshift audience`."""
+    from distrib.commands import audience as command
+
+    with _all_located(items=_as_table(items, "item_id")) as files:
+        command.audience(build(command.AudienceOptions, _given(run=_folder(run), out=out, **options) | files))
 
 
 @printing_events()
@@ -248,14 +269,19 @@ def _reading(log: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield given | _given(catalog=location)
 
 
-@contextmanager
-def _located(log: Log) -> Iterator[Location]:
-    """A table is handed to the commands as a file that lasts as long as the block."""
-    from distrib.data.tables import arrow_of
+def _as_table(ids: Any, column: str) -> Any:
+    """A plain list of ids becomes a table's column."""
+    is_list = isinstance(ids, Iterable) and not isinstance(ids, str | Mapping) and not hasattr(ids, "columns")
+    return {column: list(ids)} if is_list else ids
 
-    if isinstance(log, str | os.PathLike | S3Path):
-        yield log
-        return
-    with tempfile.TemporaryDirectory(prefix="popshift-") as folder:
-        pq.write_table(arrow_of(log), Path(folder) / "table.parquet")
-        yield Path(folder) / "table.parquet"
+
+@contextmanager
+def _all_located(**tables: Log | None) -> Iterator[dict[str, Location]]:
+    with ExitStack() as held:
+        yield {key: held.enter_context(_located(table)) for key, table in _given(**tables).items()}
+
+
+def _located(log: Log) -> AbstractContextManager[Location]:
+    from distrib.data.tables import located
+
+    return located(log)

@@ -13,17 +13,19 @@ from distrib.evaluation.baselines import POPULAR
 from distrib.jobs import rescoring
 from distrib.options import option
 from distrib.parallel.world import World, join
+from distrib.ranking.rules import Rules
 from distrib.runs.run import Run
 from distrib.serving.options import RankingOptions
 
 
 @dataclass(kw_only=True)
-class EvaluateOptions(RankingOptions):
+class EvaluateOptions(RankingOptions, Rules):
     """Score a run, or another system's lists, on rows that it has not seen, for all users, beside the baselines.
 
     Examples:
       popshift evaluate run=runs/first k=[20,50] out=metrics.json
       popshift evaluate run=runs/first data=later.csv
+      popshift evaluate run=runs/first diversity=0.3
       popshift evaluate data=dataset recommendations=als.parquet
     """
 
@@ -43,16 +45,18 @@ def evaluate(options: EvaluateOptions) -> results.Results:
     ks = list(dict.fromkeys(options.k))
     if not ks:
         raise UserError("k= is empty")
-    inputs = [options.run, options.data, options.recommendations]
+    inputs = [options.run, options.data, options.recommendations, options.candidates]
     out = files.Output(files.location_of(options.out), "evaluation", options.overwrite, inputs) if options.out else None
     with join(options.device, kernels=options.kernels) as world:
         if out:
             world.on_first(out.check)
         if options.run and not options.recommendations:
-            scores = _score_run(options.run, options.data, options.popularity, ks, world)
+            scores = _score_run(options.run, options.data, options.popularity, options, ks, world)
         elif options.data and options.recommendations and not options.run:
-            if options.popularity:
-                raise UserError("popularity= moves a run's scores, and cannot move finished lists; leave it out")
+            if options.popularity or options.boost or options.need_reranking:
+                raise UserError(
+                    "popularity= and the rules shape a run's lists, and cannot move finished lists; leave them out"
+                )
             scores = _score_lists(options.recommendations, options.data, ks, world)
         else:
             raise UserError("give either run=, or both data= and recommendations=; a run's dataset is RUN/dataset")
@@ -61,14 +65,16 @@ def evaluate(options: EvaluateOptions) -> results.Results:
     return scores
 
 
-def _score_run(path: str, log: str | None, popularity: float, ks: list[int], world: World) -> results.Results:
+def _score_run(
+    path: str, log: str | None, popularity: float, rules: Rules, ks: list[int], world: World
+) -> results.Results:
     run = Run.finished(files.location_of(path))
     if log and (kind := files.kind_of(files.location_of(log))) in ("dataset", "run"):
         raise UserError(f"{log} is a popshift {kind}; with run=, data= is a log of later rows")
     if log:
-        scores = rescoring.score_further_log(run, log, popularity, ks, world)
+        scores = rescoring.score_further_log(run, log, popularity, rules, ks, world)
     else:
-        scores = rescoring.score_held_out(run, popularity, ks, world)
+        scores = rescoring.score_held_out(run, popularity, rules, ks, world)
     if "before" not in scores:
         say("\n\n".join(describe_splits(scores, run.options.method.name, k) for k in ks))
         return scores

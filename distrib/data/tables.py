@@ -1,9 +1,14 @@
 """A dataset from a table that is already in memory."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from distrib import files
 from distrib.data.dataset import Dataset
@@ -35,6 +40,17 @@ def arrow_of(table: Any) -> pa.Table:
             return pa.table(table.assign(**columns) if hasattr(table, "assign") else columns)
     except _UNCONVERTIBLE as error:
         raise UserError(f"cannot read a {type(table).__name__} as a table: {first_line(error)}") from error
+
+
+@contextmanager
+def located(table: Any) -> Iterator[Any]:
+    """A table becomes a file that lasts as long as the block, and a path stays as it is."""
+    if isinstance(table, str | os.PathLike | files.S3Path):
+        yield table
+        return
+    with tempfile.TemporaryDirectory(prefix="popshift-") as folder:
+        pq.write_table(arrow_of(table), Path(folder) / "table.parquet")
+        yield Path(folder) / "table.parquet"
 
 
 def _as_one_type(column: Any) -> Any:

@@ -16,6 +16,12 @@ class UserHistories:
     times: np.ndarray | None = None  # int64 [rows]
     weights: np.ndarray | None = None  # float32 [rows]
 
+    @classmethod
+    def of_pairs(cls, owners: np.ndarray, items: np.ndarray, count: int) -> "UserHistories":
+        """Each of `count` users' distinct items, ascending. A pair with a −1 is left out."""
+        keys = np.unique((owners.astype(np.int64) << 32 | items)[(owners >= 0) & (items >= 0)])
+        return cls(keys.searchsorted(np.arange(count + 1) << 32), keys.astype(np.int32))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.database import Database, identifier, literal, open_database
+from distrib.data.database import Database, identifier, literal, open_database, scratch_database
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.ids import codes_of
 from distrib.data.logs.names import USUAL_NAMES, best_named, plain
@@ -18,6 +18,7 @@ from distrib.data.logs.relation import Relation
 from distrib.data.logs.sources import find_sources
 from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
+from distrib.data.tables import located
 from distrib.errors import UserError
 
 _NAMES = {"user": USUAL_NAMES["user"], "item": USUAL_NAMES["item"], "order": [{"rank"}, {"score"}]}
@@ -50,7 +51,14 @@ def read_entries(location: str, dataset: Dataset) -> Iterator[Entries]:
         yield entries
 
 
-def _stage(database: Database, location: str) -> bool:
+def read_pairs(source: Any) -> pa.Table:
+    """user_id and item_id as text, from a file or a table of lists that need no order."""
+    with scratch_database() as database, located(source) as location:
+        _stage(database, str(location), ordered=False)
+        return database.table("SELECT user_id, item_id FROM listed WHERE user_id <> '' AND item_id <> ''")
+
+
+def _stage(database: Database, location: str, ordered: bool = True) -> bool:
     """Makes the view `listed`: ids as text, and `key`, which is lowest for the best. True if the keys are ranks."""
     reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "staged", set()
     folder.mkdir()
@@ -58,7 +66,7 @@ def _stage(database: Database, location: str) -> bool:
         try:
             with reader.open(source) as relation:
                 if relation:
-                    orders.add(_stage_part(relation, folder / f"{number}.parquet"))
+                    orders.add(_stage_part(relation, folder / f"{number}.parquet", ordered))
         except Unclear as error:
             if isinstance(error.__cause__, UnicodeError):
                 raise UserError(f"{source} is neither Parquet nor UTF-8 text") from error
@@ -72,10 +80,11 @@ def _stage(database: Database, location: str) -> bool:
     return orders == {"rank"}
 
 
-def _stage_part(relation: Relation, staged: Path) -> str:
+def _stage_part(relation: Relation, staged: Path, ordered: bool) -> str:
     database, file = relation.database, relation.name
-    names = {role: _column(file, list(relation.kinds), ranks) for role, ranks in _NAMES.items()}
-    order, written = plain(names["order"]), identifier(names["order"])
+    needs = "user_id, item_id, and rank or score" if ordered else "user_id and item_id"
+    names = {role: _column(file, list(relation.kinds), _NAMES[role], needs) for role in (_NAMES if ordered else SIDES)}
+    order, written = (plain(names["order"]), identifier(names["order"])) if ordered else ("score", "0")
     number = f"TRY_CAST({written} AS DOUBLE)"
     usable = f"isfinite({number}) AND {number} >= 0" if order == "rank" else f"NOT isnan({number})"
     for (cell,) in database.rows(
@@ -89,11 +98,11 @@ def _stage_part(relation: Relation, staged: Path) -> str:
     return order
 
 
-def _column(file: str, names: list[str], ranks: list[set[str]]) -> str:
+def _column(file: str, names: list[str], ranks: list[set[str]], needs: str) -> str:
     matches = best_named(names, ranks)
     if len(matches) != 1:
         found = ", ".join(repr(name[:40]) for name in names[:12])
-        raise UserError(f"{file} needs a header with user_id, item_id, and rank or score; its columns are {found}")
+        raise UserError(f"{file} needs a header with {needs}; its columns are {found}")
     return matches[0]
 
 

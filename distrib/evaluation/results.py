@@ -1,6 +1,6 @@
 """A model's metrics beside the baselines', laid out as metrics.json has them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from distrib.evaluation.baselines import Baselines
@@ -12,6 +12,8 @@ from distrib.ranking.ranker import Ranker
 from distrib.ranking.scorer import Scorer
 
 Results = dict[str, Any]
+# From a scorer, a mode and a dial.
+RankerOf = Callable[[Scorer, str | None, float], ListSource]
 
 
 def score_model(
@@ -21,15 +23,16 @@ def score_model(
     splits: Sequence[str],
     ks: Sequence[int],
     limit: int | None = None,
+    ranker_of: RankerOf = lambda scorer, mode, dial: Ranker(scorer, mode).dialed(dial),
 ) -> Results:
     """The baselines learn from the same rows as the model."""
     truths = [Truth(scorer.history.dataset, split) for split in splits]
     rivals, (first, *others) = baselines.rankers(scorer.history, scorer.world), scorer.method.modes
-    results = compare(Ranker(scorer, first).dialed(dial), rivals, truths, ks, limit)
+    results = compare(ranker_of(scorer, first, dial), rivals, truths, ks, limit)
     if others:
         results["modes"] = {first: {split: results[split] for split in splits}}
     for mode in others:
-        ranker = Ranker(scorer, mode).dialed(dial)
+        ranker = ranker_of(scorer, mode, dial)
         results["modes"][mode] = {truth.split: score_split(ranker, truth, ks, limit) for truth in truths}
     return results
 

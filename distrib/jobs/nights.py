@@ -9,8 +9,8 @@ from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.lift import lift_of, pooled
 from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.results import Results, score_period
+from distrib.evaluation.scoring import ListSource
 from distrib.evaluation.truth import Truth
-from distrib.ranking.ranker import Ranker
 from distrib.runs.run import Run
 
 NEW = "new"
@@ -19,7 +19,9 @@ GATED_NIGHTS = 3
 _KEPT = ("users", "recall@20", "ndcg@20", "precision@20", "hit_ratio@20", "unrankable_share", "stale")
 
 
-def score_night(ranker: Ranker, name: str, baselines: Baselines, ks: Sequence[int], limit: int | None) -> ScoredPeriod:
+def score_night(
+    ranker: ListSource, name: str, baselines: Baselines, ks: Sequence[int], limit: int | None
+) -> ScoredPeriod:
     """The old model and the baselines on an updated dataset's new rows. The baselines have all the rows before."""
     truth = Truth(ranker.history.dataset, NEW)
     rivals = baselines.rankers(History(truth.dataset, truth.learnt), ranker.world)

@@ -33,7 +33,7 @@ class NewRows(NamedTuple):
         rows = take(rows, order_by(*(rows[name] for name in ("user", *in_order))))
         liked, seen, users = take(rows, rows["liked"]), take(rows, rows["seen"]), np.arange(count + 1)
         return cls(
-            _histories(history, liked["user"].searchsorted(users), liked["item"], liked.get("time"), liked["weight"]),
+            histories_of(history, liked["user"].searchsorted(users), liked["item"], liked.get("time"), liked["weight"]),
             UserHistories(seen["user"].searchsorted(users), seen["item"]),
         )
 
@@ -44,10 +44,10 @@ class NewRows(NamedTuple):
 def history_of(history: History, items: list[int]) -> UserHistories:
     """One user's liked items, oldest first."""
     codes = np.array(items if history.dataset.repeats else list(dict.fromkeys(items[::-1]))[::-1], np.int32)
-    return _histories(history, np.array([0, len(codes)]), codes, None, np.ones(len(codes), np.float32))
+    return histories_of(history, np.array([0, len(codes)]), codes, None, np.ones(len(codes), np.float32))
 
 
-def _histories(
+def histories_of(
     history: History, offsets: np.ndarray, items: np.ndarray, times: np.ndarray | None, weights: np.ndarray
 ) -> UserHistories:
     dataset = history.dataset

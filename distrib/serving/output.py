@@ -12,6 +12,7 @@ from distrib import files
 from distrib.errors import UserError
 from distrib.files import Location
 from distrib.parallel.world import World
+from distrib.serving.spreadsheet import escaped
 
 Write = Callable[[pa.Table], None]
 
@@ -22,12 +23,16 @@ PART_BYTES = 1 << 30
 
 
 class Target:
-    def __init__(self, out: str, overwrite: bool, world: World) -> None:
+    def __init__(self, out: str, overwrite: bool, world: World, spreadsheet: bool | None = None) -> None:
         self._location, self._overwrite, self._world = files.location_of(out), overwrite, world
         suffix = "" if out.endswith("/") else self._location.suffix.lower()
         if suffix not in ("", ".csv", ".parquet"):
             raise UserError(f"out={out} must end in .parquet or .csv, or in / for a folder of Parquet parts")
         self.is_csv = suffix == ".csv"
+        if spreadsheet and not self.is_csv:
+            raise UserError("spreadsheet=true applies to a .csv out=")
+        self._spreadsheet = self.is_csv and spreadsheet
+        self.rows = self.formulas = 0  # written, and kept from being run, by all ranks
         is_remote = isinstance(self._location, files.S3Path)
         self._in_parts = not self.is_csv and (not suffix or is_remote or world.size > 1)
         self._inputs: tuple[str | Location | None, ...] = ()
@@ -62,8 +67,16 @@ class Target:
 
             staging = world.on_first(stage)
             writer = _Csv(staging, schema, world) if self.is_csv else _Parquet(staging, self._in_parts, schema, world)
+            counts = np.zeros(2, np.int64)
+
+            def write(table: pa.Table) -> None:
+                table, formulas = (table, 0) if self._spreadsheet is False else escaped(table, bool(self._spreadsheet))
+                writer.write(table)
+                counts[:] += table.num_rows, formulas
+
             with closing(writer):
-                yield writer.write
+                yield write
+                self.rows, self.formulas = world.sum(counts)
                 sizes = world.on_all(writer.finish, patient=True)
             world.on_first(publish, patient=True)
 

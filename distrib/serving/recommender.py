@@ -1,14 +1,13 @@
 """A loaded run, for Python callers."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 import pyarrow as pa
-from torch.nn.functional import normalize
 
 from distrib import files
 from distrib.data.user_histories import UserHistories
@@ -17,12 +16,14 @@ from distrib.models.scoring import PairTerms
 from distrib.options import build
 from distrib.parallel.world import World, choose_device
 from distrib.ranking.ranker import Ranker
-from distrib.ranking.topk import ItemIndex
+from distrib.ranking.rules import Rules
 from distrib.runs.run import loaded
+from distrib.serving.audience import audience_table
 from distrib.serving.id_finder import IdFinder
 from distrib.serving.new_rows import history_of
 from distrib.serving.options import RankingOptions
 from distrib.serving.packed import PackedRun
+from distrib.serving.related import RelatedChoice, related_tables
 from distrib.serving.served import Served
 
 Id = str | int
@@ -30,6 +31,14 @@ Filter = tuple[str, ...] | None
 # Each holds a copy of the item vectors.
 _RANKERS_KEPT = 4
 _FILTERS_KEPT, _ITEMS_KEPT = 64, 65536
+_NO_RULES = Rules()
+
+
+class RuleKeywords(TypedDict, total=False):
+    only: Literal["new", "again"] | None
+    boost: str | None
+    at_most: Mapping[str, int] | None
+    diversity: float
 
 
 @dataclass(frozen=True)
@@ -86,19 +95,27 @@ class Recommender:
         exclude_items: Iterable[Id] | None = None,
         items_where: str | None = None,
         exclude: Sequence[str] | None = None,
+        candidates: Iterable[Id] | None = None,
+        **rules: Unpack[RuleKeywords],
     ) -> Ranking:
         """One user's top items. `history` is the items, oldest first, that they liked since the run's log ended.
 
-        The first call with a mode or a dial prepares it, and later ones are fast.
+        The first call with a mode, a dial or a boost prepares it, and later ones are fast.
         """
         scorer, filters = self._served.scorer, (_texts("items", items), _texts("exclude_items", exclude_items))
         users = np.array([-1 if user is None else self._users.find(_text(user))])
         asked = [self._find_item(item) for item in _texts("history", history) or ()]
         known = [code for code in asked if scorer.is_rankable[code]]
-        liked, masked = history_of(scorer.history, known) if known else None, self._served.masked(exclude)
+        chosen = _rules_of(rules, candidates)
+        liked, masked = history_of(scorer.history, known) if known else None, self._served.masked(exclude, chosen)
         denied = self._denied(*filters, items_where, known if masked else [])
         left_out = UserHistories(np.array([0, len(denied)]), denied) if len(denied) else None
-        lists = self._ranker(mode, popularity, None, None, None).top(users, _checked(k), masked, liked, left_out)
+        among = []
+        if candidates is not None:
+            codes = np.array([self._find_item(item) for item in _texts("candidates", candidates) or ()], np.int32)
+            among.append(UserHistories.of_pairs(np.zeros_like(codes), codes, 1))
+        ranker = self._ranker(mode, popularity, None, None, None, chosen.boost)
+        lists = self._served.ruled(ranker, chosen).top(users, _checked(k), masked, liked, left_out, *among)
         ranking = self._ranking(lists.items[0], lists.scores[0], bool(lists.fallback[0]), len(asked) - len(known))
         if not ranking.items:
             self._served.allowed(*filters, items_where)  # a filter that leaves nobody anything is a mistake
@@ -116,15 +133,38 @@ class Recommender:
         exclude_items: Iterable[Id] | None = None,
         items_where: str | None = None,
         exclude: Sequence[str] | None = None,
+        candidates: Any = None,
+        **rules: Unpack[RuleKeywords],
     ) -> pa.Table:
         """The columns user_id, item_id, rank, score and fallback, for these users, or else `history`'s, or else all.
 
-        `history` is a log of rows that the run has not seen: a path, a data frame or a table.
+        `history` is a log of rows that the run has not seen: a path, a data frame or a table. So is `candidates`.
         """
         served, filters = self._served, (_texts("items", items), _texts("exclude_items", exclude_items))
-        ranker = self._ranker(mode, popularity, *filters, items_where)
-        named = served.users(_texts("users", users), None if history is None else served.read(history))
-        return pa.concat_tables(table for _, table in served.tables(ranker, named, _checked(k), served.masked(exclude)))
+        chosen = _rules_of(rules, candidates)
+        ranker = self._ranker(mode, popularity, *filters, items_where, chosen.boost)
+        named = served.users(_texts("users", users), None if history is None else served.read(history), candidates)
+        tables = served.tables(ranker, chosen, named, _checked(k), served.masked(exclude, chosen))
+        return pa.concat_tables(table for _, table in tables)
+
+    def related(
+        self,
+        kind: str,
+        k: int = 20,
+        *,
+        items: Iterable[Id] | None = None,
+        exclude_items: Iterable[Id] | None = None,
+        items_where: str | None = None,
+    ) -> pa.Table:
+        """The table of `popshift related`: the pages of `items`, or of all."""
+        choice = build(RelatedChoice, {"kind": kind, "k": k, "items_where": items_where})
+        return pa.concat_tables(
+            related_tables(self._served, choice, _texts("items", items), _texts("exclude_items", exclude_items))
+        )
+
+    def audience(self, items: Iterable[Id], k: int = 100) -> pa.Table:
+        """The table of `popshift audience`."""
+        return audience_table(self._served, _texts("items", items) or (), _checked(k))
 
     def similar_items(
         self,
@@ -136,7 +176,8 @@ class Recommender:
         items_where: str | None = None,
     ) -> Ranking:
         """The other items whose vectors have the highest cosine with this one's."""
-        index, code, rankable = self._directions, self._find_item(_text(item)), self._served.scorer.rankable
+        index = self._ranker(None, 0.0, None, None, None, None).directions
+        code, rankable = self._find_item(_text(item)), self._served.scorer.rankable
         if code < 0 or (column := index.column_of_item[code]) < 0:
             reason = "is not in the log" if code < 0 else "has no liked row that the model trained on"
             raise UserError(f"the item {item!r} {reason}, so it has no vector")
@@ -146,19 +187,17 @@ class Recommender:
         columns, scores = (each.cpu().numpy()[0] for each in found)
         return self._ranking(np.where(columns >= 0, rankable[columns], -1), scores)
 
-    @cached_property
-    def _directions(self) -> ItemIndex:
-        index = self._ranker(None, 0.0, None, None, None).item_index
-        if index is None:
-            raise UserError(f"method={self.method} has no item vectors to compare")
-        vectors = normalize(index.vectors[:, : self._served.scorer.method.taste_width])
-        return replace(index, vectors=vectors, link="identity", scale=None, bias=None)
-
     def _make_ranker(
-        self, mode: str | None, popularity: float, items: Filter, exclude_items: Filter, items_where: str | None
+        self,
+        mode: str | None,
+        popularity: float,
+        items: Filter,
+        exclude_items: Filter,
+        items_where: str | None,
+        boost: str | None,
     ) -> Ranker:
         popularity = build(RankingOptions, {"popularity": popularity}).popularity
-        return self._served.ranker(mode, popularity, self._served.allowed(items, exclude_items, items_where))
+        return self._served.ranker(mode, popularity, self._served.allowed(items, exclude_items, items_where), boost)
 
     def _denied(self, items: Filter, exclude_items: Filter, items_where: str | None, others: list[int]) -> np.ndarray:
         """Masking them, unlike a ranker for each filter, copies no vector."""
@@ -178,6 +217,12 @@ class Recommender:
     def _ranking(self, items: np.ndarray, scores: np.ndarray, fallback: bool = False, skipped: int = 0) -> Ranking:
         count = np.count_nonzero(items >= 0)
         return Ranking(self._item_ids[items[:count]].tolist(), scores[:count].tolist(), fallback, skipped)
+
+
+def _rules_of(given: RuleKeywords, candidates: Any) -> Rules:
+    if candidates is not None:
+        return build(Rules, {**given, "candidates": "given"})
+    return build(Rules, given) if given else _NO_RULES
 
 
 def _text(id: Any) -> str:

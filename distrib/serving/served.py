@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distrib.console import logger
+from distrib.data.history import History
 from distrib.data.ids import TEXT, codes_of, exact_codes, first_text_id, unwrapped
+from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, Ranker, blocks
+from distrib.ranking.reranker import Reranker
+from distrib.ranking.rules import Caps, Rules, boosts
 from distrib.runs.run import Run
 from distrib.serving.new_rows import NewRows
 
-_IDS_SHOWN = 5
+_IDS_SHOWN, _CAPS_KEPT = 5, 8
 
 
 class Users(NamedTuple):
@@ -26,6 +30,7 @@ class Users(NamedTuple):
     ids: pa.Array
     codes: np.ndarray  # −1 for one that the log lacks
     new_rows: NewRows | None = None
+    candidates: UserHistories | None = None
 
 
 class Served:
@@ -34,6 +39,7 @@ class Served:
     def __init__(self, run: Run, world: World) -> None:
         self.run, self.dataset, self.world = run, run.dataset, world
         self.scorer = run.scorer("served", world)
+        self._caps = lru_cache(_CAPS_KEPT)(lambda *limits: Caps.of(run.dataset, dict(limits)))
 
     @cached_property
     def user_ids(self) -> pa.Array:
@@ -43,8 +49,26 @@ class Served:
     def item_ids(self) -> pa.Array:
         return self.dataset.ids("item")
 
-    def ranker(self, mode: str | None, popularity: float, allowed: np.ndarray | None = None) -> Ranker:
-        return Ranker(self.scorer, mode, allowed).dialed(self.run.dial + popularity)
+    @cached_property
+    def whole_log(self) -> History:
+        """With `refit=false` it has more than the model has learnt."""
+        return History(self.dataset, self.dataset.splits)
+
+    def ranker(
+        self,
+        mode: str | None,
+        popularity: float,
+        allowed: np.ndarray | None = None,
+        boost: str | None = None,
+        whole: bool = False,
+    ) -> Ranker:
+        ranker = Ranker(self.scorer, mode, allowed, whole).dialed(self.run.dial + popularity)
+        return ranker.boosted(boosts(self.dataset, boost)) if boost else ranker
+
+    def ruled(self, ranker: Ranker, rules: Rules) -> Ranker | Reranker:
+        if not rules.need_reranking:
+            return ranker
+        return Reranker(ranker, rules, self._caps(*rules.at_most.items()) if rules.at_most else None, self.whole_log)
 
     def allowed(
         self, items: Sequence[str] | None, exclude_items: Sequence[str] | None, items_where: str | None
@@ -72,11 +96,11 @@ class Served:
         """Serving an item that was meant to be left out is the worse mistake, so these ids are matched loosely."""
         return self._known_items("exclude_items", ids, loosely=True)
 
-    def masked(self, exclude: Sequence[str] | None) -> Sequence[str]:
+    def masked(self, exclude: Sequence[str] | None, rules: Rules) -> Sequence[str]:
         """The splits whose items a user is not offered again."""
         splits = self.dataset.splits
         if exclude is None:
-            return () if self.dataset.repeats else splits
+            return () if self.dataset.repeats or rules.only == "again" or rules.candidates else splits
         exclude = [exclude] if isinstance(exclude, str) else exclude
         for split in exclude:
             if split not in splits:
@@ -92,28 +116,52 @@ class Served:
         source = os.fspath(log) if isinstance(log, str | os.PathLike) else arrow_of(log)
         return self.world.on_first(lambda: read_more(self.dataset, source), patient=True)
 
-    def users(self, ids: Sequence[str] | None, log: pa.Table | None = None) -> Users:
-        """Each of `ids` once; by default the users of `log`, which has rows that the run has not seen; or else all."""
+    def users(self, ids: Sequence[str] | None, log: pa.Table | None = None, candidates: Any = None) -> Users:
+        """Each of `ids` once; or those of `candidates`; or of `log`, whose rows the run has not seen; or else all."""
+        pairs = None
+        if candidates is not None:
+            from distrib.evaluation.external_file import read_pairs
+
+            pairs = self.world.on_first(lambda: read_pairs(candidates), patient=True)
+        option, table = ("history", log) if pairs is None else ("candidates", pairs)
+        if ids is not None:
+            users = self._named(ids, "users")
+        elif table is not None:
+            users = self._named(table["user_id"].unique().to_pylist(), option)
+        else:
+            return Users(self.user_ids, np.arange(len(self.user_ids)))
+        if pairs is not None:
+            among = UserHistories.of_pairs(*self._coded(users, pairs, "candidates"), len(users.ids))
+            if not len(among.items):
+                raise UserError("candidates= has no pair that the model can rank; are its ids the log's?")
+            users = users._replace(candidates=among)
         if log is None:
-            return Users(self.user_ids, np.arange(len(self.user_ids))) if ids is None else self._named(ids, "users")
-        users = (
-            self._named(log["user_id"].unique().to_pylist(), "history") if ids is None else self._named(ids, "users")
-        )
+            return users
+        new_rows = NewRows.of_log(self.scorer.history, log, *self._coded(users, log, "history"), len(users.ids))
+        return users._replace(new_rows=new_rows)
+
+    def _coded(self, users: Users, log: pa.Table, option: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's place among the users, and its item's code; −1 for one that is not served or not ranked."""
         owners, items = codes_of(users.ids, log["user_id"]), codes_of(self.item_ids, log["item_id"])
         items[~self.scorer.is_rankable[items]] = -1
         if len(skipped := np.flatnonzero((owners >= 0) & (items < 0))):
             shown = _shown(log["item_id"].take(skipped).unique()[: _IDS_SHOWN + 1].to_pylist())
             total = np.count_nonzero(owners >= 0)
-            logger.info(f"history: skipped {len(skipped):,} of {total:,} rows, whose items are unknown ({shown}).")
-        return users._replace(new_rows=NewRows.of_log(self.scorer.history, log, owners, items, len(users.ids)))
+            logger.info(f"{option}: skipped {len(skipped):,} of {total:,} rows, whose items are unknown ({shown}).")
+        return owners, items
 
-    def tables(self, ranker: Ranker, users: Users, k: int, masked: Sequence[str]) -> Iterator[tuple[Lists, pa.Table]]:
+    def tables(
+        self, ranker: Ranker, rules: Rules, users: Users, k: int, masked: Sequence[str]
+    ) -> Iterator[tuple[Lists, pa.Table]]:
         """Block by block, the lists of this rank's share of the users, and the same as rows."""
-        k = min(k, len(ranker.items))
+        k, ruled = min(k, len(ranker.items)), self.ruled(ranker, rules)
         for block in list(blocks(len(users.codes), k)) or [slice(0, 0)]:
             places = np.arange(block.start, block.stop)
             liked, seen = (None, None) if users.new_rows is None else users.new_rows.take(places)
-            lists = ranker.top(users.codes[block], k, masked, liked, seen if masked else None)
+            among = [] if users.candidates is None else [users.candidates.take(places)]
+            lists = ruled.top(
+                users.codes[block], k, masked, liked, seen if masked or rules.only == "new" else None, *among
+            )
             yield lists, self._table(users.ids.take(self.world.share(places)), lists)
 
     def schema(self, user_ids: pa.Array) -> pa.Schema:

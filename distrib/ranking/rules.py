@@ -1,0 +1,108 @@
+"""A shop's rules for its lists, as options, and what they say of each item."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distrib.console import logger
+from distrib.data.catalog.catalog import Catalog
+from distrib.data.dataset import Dataset
+from distrib.data.user_histories import UserHistories
+from distrib.errors import UserError
+from distrib.options import option
+
+# Beyond this a boost would round the model's own score away.
+_LARGEST_BOOST = 1e9
+_BEHIND_ALL = 100
+
+
+@dataclass(kw_only=True)
+class Rules:
+    only: str | None = option(
+        "List only items that are new to the user, or only those that they have liked before.",
+        None,
+        choices=("new", "again"),
+    )
+    boost: str | None = option(
+        "An SQL expression on the catalogue, such as ln(price), which is added to each item's score.", None
+    )
+    at_most: dict[str, int] | None = option(
+        "How many items of a list may share a value in a column of the catalogue, such as {category:2}.",
+        None,
+        minimum=1,
+    )
+    diversity: float = option(
+        "From 0 to 1: how much an item loses for being like those above it in the list.", 0.0, minimum=0, maximum=1
+    )
+    candidates: str | None = option(
+        "A file with the columns user_id and item_id. Only those pairs are ranked, whatever the user has had.", None
+    )
+
+    @property
+    def need_reranking(self) -> bool:
+        return bool(self.only or self.at_most or self.diversity or self.candidates)
+
+
+def boosts(dataset: Dataset, sql: str) -> np.ndarray:
+    """By item code."""
+    cells = _catalog(dataset, "boost").values(sql, "boost", "DOUBLE")
+    if not np.isfinite(cells.to_numpy()).any():
+        raise UserError(f"boost={sql[:200]!r} is a finite number for no item")
+    values = cells.fill_null(0).to_numpy()
+    # One free item must not stop a job with ln(price).
+    if (is_last := np.isneginf(values)).any():
+        values = np.where(is_last, values[~is_last].min() - _BEHIND_ALL, values)
+        logger.info(f"boost: {is_last.sum():,} items have -inf, and go last.")
+    if len(wrong := np.flatnonzero(~(np.abs(values) <= _LARGEST_BOOST))):
+        item = dataset.ids("item")[wrong[0]].as_py()
+        limit = f"it must be within ±{_LARGEST_BOOST:,.0f}"
+        raise UserError(f"boost={sql[:200]!r} is {values[wrong[0]]} for the item {item!r}; {limit}")
+    if cells.null_count:
+        logger.info(f"boost: {cells.null_count:,} items have no value, and get 0.")
+    return values
+
+
+class Caps(NamedTuple):
+    """A group is the items with one value in one column. An empty cell is in no group, and a list in several."""
+
+    groups: np.ndarray  # [items + 1, most]; −1 pads, and the last row is that of the item −1
+    limits: np.ndarray  # [groups + 1]; the last is never reached
+    members: UserHistories  # each group's items
+
+    @classmethod
+    def of(cls, dataset: Dataset, at_most: Mapping[str, int]) -> "Caps":
+        keys, limits = [], list[int]()
+        for name, limit in at_most.items():
+            cells, items = _catalog(dataset, "at_most").column(name, "at_most"), np.arange(dataset.num_items)
+            if isinstance(cells.type, pa.ListType | pa.LargeListType):
+                cells, items = pc.list_flatten(cells), pc.list_parent_indices(cells).to_numpy()
+            if pa.types.is_nested(cells.type):
+                raise UserError(f"at_most= needs a column of text or numbers, and {name} is a {cells.type}")
+            values = cells.drop_null().unique()
+            places = pc.index_in(cells, values).fill_null(-1).to_numpy()
+            keys.append((items << 32 | places + len(limits))[places >= 0])
+            limits += [limit] * len(values)
+        items, groups = np.divmod(np.unique(np.concatenate(keys)), 1 << 32)
+        places = np.arange(len(items)) - items.searchsorted(items)
+        padded = np.full((dataset.num_items + 1, places.max(initial=0) + 1), -1, np.int32)
+        padded[items, places] = groups
+        members = UserHistories.of_pairs(groups, items, len(limits))
+        return cls(padded, np.array([*limits, np.iinfo(np.int64).max]), members)
+
+    def closed(self, lists: np.ndarray) -> UserHistories:
+        """For each list, the items of the groups that it has filled."""
+        groups = self.groups[lists].reshape(len(lists), -1)
+        keys, counts = np.unique((np.arange(len(lists))[:, None] << 32 | groups)[groups >= 0], return_counts=True)
+        rows, full = np.divmod(keys[counts >= self.limits[keys & 0xFFFFFFFF]], 1 << 32)
+        found = self.members.take(full)
+        return UserHistories(found.offsets[rows.searchsorted(np.arange(len(lists) + 1))], found.items)
+
+
+def _catalog(dataset: Dataset, option: str) -> Catalog:
+    if dataset.catalog is None:
+        raise UserError(f"{option}= reads the catalogue, and this run has none; train with catalog=")
+    return dataset.catalog

@@ -1,0 +1,156 @@
+"""The rules for lists, product pages and audiences, each against a plain reading of the full ranking."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+from served_lists import by_user, recommended, write_ids
+from support import TASTES, on_ranks, popshift, train
+
+import distrib
+from distrib.errors import UserError
+from distrib.ranking import reranker
+
+USERS = ["u1", "u2", "u3", "stranger"]
+ITEMS = pd.DataFrame({"item_id": [f"i{n}" for n in range(199)], "price": np.arange(199.0) % 13}).set_index("item_id")
+ITEMS["shelf"] = [None if n % 50 == 0 else f"it's {n % TASTES}" for n in range(199)]
+ITEMS["tags"] = [[f"a{n % 7}", f"b{n % 3}"] for n in range(199)]
+
+
+@pytest.fixture(scope="module")
+def rows(log):
+    """i7 stops selling early. i11 comes with i3, which is of another taste, in many users' baskets."""
+    rows = pd.read_parquet(log).drop(columns="rating")
+    rows = rows[(rows.item_id != "i7") | (rows.index < 3000)]
+    return pd.concat([rows, rows[rows.item_id == "i3"].assign(item_id="i11")]).sort_values("timestamp")
+
+
+@pytest.fixture(scope="module")
+def model(rows, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rules")
+    rows.to_parquet(folder / "log.parquet")
+    ITEMS.reset_index().to_parquet(folder / "items.parquet")
+    options = ["repeats=true", "method.dim=16", "train.epochs=4", f"catalog={folder / 'items.parquet'}"]
+    return distrib.load(train(folder / "log.parquet", folder / "run", *options).path)
+
+
+def capped(items, k, at_most):
+    listed, counts = [], Counter()
+    for item in items:
+        groups = [(name, each) for name in at_most for each in np.ravel(ITEMS[name][item]) if pd.notna(each)]
+        if len(listed) < k and all(counts[group] < at_most[group[0]] for group in groups):
+            listed.append(item)
+            counts.update(groups)
+    return listed
+
+
+@pytest.mark.parametrize("at_most", [{"shelf": 1}, {"shelf": 3}, {"shelf": 2, "price": 1}, {"tags": 2}])
+@pytest.mark.parametrize("only", [None, "new", "again"])
+def test_a_list_is_the_full_ranking_less_what_the_rules_forbid(model, rows, at_most, only, monkeypatch):
+    monkeypatch.setattr(reranker, "_DEPTH", 1)
+    monkeypatch.setattr(reranker, "_SHORTEST_POOL", 1)
+    history = {"user_id": ["u2", "u3"], "item_id": ["i4", "i9"]}
+    full = by_user(model.recommend_many(USERS, 1000, history).to_pylist())
+    lists = by_user(model.recommend_many(USERS, 12, history, only=only, at_most=at_most).to_pylist())
+    for user, latest in zip(USERS, [[], ["i4"], ["i9"], []], strict=True):
+        had = {*rows.item_id[rows.user_id == user], *latest}
+        allowed = [item for item in full[user] if only is None or (item in had) == (only == "again")]
+        assert lists.get(user, []) == capped(allowed, 12, at_most)
+        assert model.recommend(user, 12, latest, only=only, at_most=at_most).items == lists.get(user, [])
+
+
+def test_a_boost_is_added_to_the_score_and_to_the_log_of_the_fallbacks_count(model):
+    for user, scale in (("u1", np.array), ("stranger", np.log1p)):
+        plain, boosted = model.recommend(user, 1000), model.recommend(user, 1000, boost="ln(nullif(price, 0))")
+        expected = pd.Series(scale(plain.scores), plain.items) + np.log(ITEMS.price.clip(1))
+        assert boosted.scores == pytest.approx(sorted(expected, reverse=True))
+        assert boosted.scores == pytest.approx(list(expected[boosted.items]))
+        assert not ITEMS.price[model.recommend(user, 1000, boost="ln(price)").items[-16:]].any()
+
+
+def test_diversity_brings_in_other_tastes_and_keeps_the_first_item(model):
+    lists = [by_user(model.recommend_many(k=8, diversity=each).to_pylist()) for each in (0, 0.5, 1)]
+    tastes = [np.mean([len({int(item[1:]) % TASTES for item in own}) for own in each.values()]) for each in lists]
+    assert tastes[0] + 0.5 < tastes[1] < tastes[2]
+    assert all(len(set(own)) == 8 and own[0] == lists[0][user][0] for user, own in lists[2].items())
+    assert model.recommend("u1", 8, diversity=0.5).items == lists[1]["u1"]
+    assert model.recommend(k=8, diversity=0.8).items != model.recommend(k=8).items
+
+
+def test_candidates_are_ranked_even_if_the_user_has_them(cosine_run, days, tmp_path, capsys):
+    model, own = distrib.load(cosine_run.path), pd.read_parquet(days[0]).query("user_id == 'u1'").item_id.iloc[0]
+    items = list(dict.fromkeys([own, "i2", "i40", "i41"]))
+    pairs = pd.DataFrame([(user, item) for user in USERS for item in [*items, own, "gone"]], columns=["user", "item"])
+    pairs.to_csv(tmp_path / "pairs.csv", index=False)
+    lists = by_user(recommended(cosine_run, f"candidates={tmp_path / 'pairs.csv'}"))
+    assert lists == {user: model.recommend(user, items=items, exclude=[]).items for user in USERS}
+    assert lists == by_user(model.recommend_many(candidates=pairs).to_pylist())
+    assert lists["u1"] == model.recommend("u1", candidates=[*items, "gone"]).items
+    assert "candidates: skipped 4 of 24 rows" in capsys.readouterr().out
+
+
+def test_evaluate_shows_what_a_rule_costs(model):
+    plain, new, capped = (
+        distrib.evaluate(model, **rules)["test"] for rules in ({}, {"only": "new"}, {"at_most": {"shelf": 1}})
+    )
+    assert new["repeat_recall@20"] == 0 < plain["repeat_recall@20"] and new["new_recall@20"] > plain["new_recall@20"]
+    assert capped["ndcg@20"] < plain["ndcg@20"] / 1.5
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("boost=ln(0)", "finite number for no item"),
+        ("boost=shelf", "boost='shelf' fails on the catalogue"),
+        ("boost=1/price", "is inf for the item 'i0'"),
+        ("at_most={aisle:2}", "names 'aisle', and the catalogue's columns are"),
+        ("at_most={shelf:0}", "must be at least 1"),
+        ("diversity=2", "must be at most 1"),
+        ("only=old", "not one of new, again"),
+    ],
+)
+def test_a_bad_rule_is_one_line(model, rule, message):
+    with pytest.raises(UserError, match=message) as raised:
+        recommended(model, rule)
+    assert "\n" not in str(raised.value)
+
+
+def test_pages_hold_replacements_and_companions_that_still_sell(model):
+    similar, together = (model.related(kind, 5).to_pandas() for kind in ("similar", "together"))
+    for pages in (similar, together):
+        assert list(pages) == ["item_id", "related_id", "rank", "score"] and len(pages) == 5 * len(ITEMS)
+        assert "i7" not in set(pages.related_id) and (pages.item_id != pages.related_id).all()
+    assert list(similar.related_id[similar.item_id == "i2"]) == model.similar_items("i2", 5, exclude_items=["i7"]).items
+    assert together.related_id[together.item_id == "i3"].iloc[0] == "i11"
+    few = model.related("together", items=["i3"], items_where="price = 1", exclude_items=["i1"]).to_pandas()
+    assert set(few.item_id) == {"i3"} and set(few.related_id) == set(ITEMS.query("price == 1").index) - {"i1"}
+
+
+def test_an_audience_has_the_items_taste_and_not_the_item(model, rows, tmp_path):
+    distrib.audience(model, tmp_path / "out.csv", items=["i101", "i102"], k=30)
+    found = pd.read_csv(tmp_path / "out.csv")
+    assert list(found) == ["item_id", "user_id", "rank", "score"] and list(found["rank"]) == [*range(1, 31)] * 2
+    assert found.merge(rows).empty
+    assert ((found.user_id.str[1:].astype(int) - found.item_id.str[1:].astype(int)) % TASTES == 0).mean() > 0.9
+    assert list(model.audience(["i102"], 1000)["user_id"].to_pylist()[:30]) == list(found.user_id[30:])
+
+
+def test_three_ranks_give_the_same_files(model, tmp_path):
+    items, pair = write_ids(tmp_path / "items.txt", ["i3", "i8"]), write_ids(tmp_path / "users.txt", USERS[-2:])
+    rules = ["only=new", "boost=price / 9", "at_most={shelf:2}", "diversity=0.3"]
+    commands = [["recommend", *rules], ["recommend", "only=again", "diversity=0.3", f"users={pair}"]]
+    commands += [
+        ["related", "kind=similar"],
+        ["related", "kind=together", f"items={items}"],
+        ["audience", f"items={items}"],
+    ]
+
+    def written(name):
+        return [[*each, f"run={model.path}", f"out={tmp_path}/{name}{n}.csv"] for n, each in enumerate(commands)]
+
+    assert on_ranks(3, written("three")) == [None] * len(commands)
+    for number, command in enumerate(written("one")):
+        popshift(*command)
+        one, three = (pd.read_csv(tmp_path / f"{name}{number}.csv") for name in ("one", "three"))
+        pd.testing.assert_frame_equal(one, three, atol=1e-4)
