@@ -1,6 +1,7 @@
 """Each node's copies of what is on S3. An entry is named after its content, so it is never out of date."""
 
 import hashlib
+import json
 import os
 import shutil
 import time
@@ -11,7 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from distrib.errors import UserError
+from distrib.errors import Damaged, UserError
+from distrib.files import checksums
 from distrib.files.atomic import copy_file, copy_files, flush_tree, remove
 from distrib.files.kinds import MANIFEST, kind_of, own_files
 from distrib.files.lease import is_locked
@@ -36,6 +38,10 @@ def local_folder(folder: Location, kind: str, user: object) -> Path:
         copy_files(folder, target, names)
         if (target / MANIFEST).read_bytes() != manifest:
             raise UserError(f"{folder} was replaced while it was being read; run the command again")
+        # A damaged copy that was kept would outlast the repair of its source.
+        for name, expected in json.loads(manifest).get("checksums", {}).items():
+            if name not in sizes or checksums.of_file(target / name) != expected:
+                raise Damaged(f"{folder / name} is missing or damaged; restore it from a copy")
 
     return _cached(hashlib.sha256(manifest).hexdigest()[:32], user, fetch)
 

@@ -219,4 +219,4 @@ def test_the_manuals_commands_run(home, s3_bucket, tmp_path, monkeypatch):
     for line in lines:
         name, *arguments = shlex.split(line.replace("train.py", "train").replace("s3://shop", s3_bucket), comments=True)
         shorter = {"train": QUICK, "tune": [*QUICK[2:], "trials=1"]}.get(name, [])
-        popshift(name, *arguments, *shorter)
+        popshift(name, *{word.partition("=")[0]: word for word in [*arguments, *shorter]}.values())

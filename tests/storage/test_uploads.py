@@ -78,6 +78,16 @@ def test_a_failed_upload_is_an_error_and_the_old_output_stays(gateway, s3_bucket
     assert held(home / "out") == OLD and lists.location.read_bytes() == HEADER
 
 
+def test_a_damaged_copy_is_not_kept_on_the_node(s3_bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("POPSHIFT_CACHE", str(tmp_path))
+    publish(out := files.location_of(s3_bucket) / "out", NEW)
+    files.write_bytes(out / "a", b"bad")
+    with pytest.raises(UserError, match="out/a is missing or damaged"):
+        files.Snapshot(out, "export", 1)
+    files.write_bytes(out / "a", NEW["a"])
+    assert files.Snapshot(out, "export", 1)["a"].checked().read_at(3, 0) == NEW["a"]
+
+
 def test_an_interrupted_upload_leaves_no_part_of_itself(s3_bucket, tmp_path, monkeypatch):
     target = files.location_of(s3_bucket) / "top.csv"
     files.write_bytes(target, b"old")
