@@ -1,7 +1,8 @@
 """The scaling test: trains at each number of ranks, placement and data size, and writes tables and plots. Linux only.
 
-Every rank takes the same number of rows a step, so the batch grows with the ranks. Other options, such as method=tide
-or method.dim=128, are `popshift train`'s.
+In `steps`, every rank takes the same number of rows a step, so the batch grows with the ranks. `job` is one whole
+`train`, the same on any number of ranks, with each rank's CPU time by phase. Other options, such as method=tide or
+method.dim=128, are `popshift train`'s.
 
 Examples:
   python -m benchmarks.scaling out=scaling ranks=[1,2,4] scales=[1,10]
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 
 from benchmarks import records
+from benchmarks.scaling import job
 from benchmarks.scaling import output as scaling_output
 from benchmarks.scaling.launch import Cluster, allocated_nodes
 from distrib import files, options, resources
@@ -41,9 +43,10 @@ _TAKEN = {"train.batch_size": "rows_per_rank", "train.max_steps": "steps", "trai
 @dataclass(kw_only=True)
 class ScalingOptions:
     out: str = option("The folder for the tables and plots. Every node must see its parent, which holds scratch files.")
+    measure: list[str] = option("The steps alone, the whole job, or both.", ["steps", "job"], choices=("steps", "job"))
     ranks: list[int] | None = option("By default, powers of two up to what the nodes hold.", None, minimum=1)
     parallel: list[str] | None = option(
-        "Placements; by default all that are installed.", None, choices=("sharded", "ddp")
+        "Placements; by default all that are installed.", None, choices=("sharded", "ddp", "auto")
     )
     scales: list[int] = option("Sizes of the synthetic log, as multiples of `size`.", [1], minimum=1, maximum=1000)
     size: str = option("The synthetic log at scale 1.", "tencent", choices=[*SIZES])
@@ -67,35 +70,41 @@ def sweep(given: ScalingOptions, train: list[str]) -> None:
     fullest = max(cluster.spread(count)[1] for count in counts)
     threads = given.threads or max(1, cores // fullest)
     placements = given.parallel or ["sharded"] * has_torchrec() + ["ddp"]
-    out, points, failed = files.path_of(given.out), [], []
+    out, points, jobs, failed = files.path_of(given.out), [], [], []
     with files.drafted_folder(out, "scaling test", given.overwrite) as folder:
         datasets = _datasets(given, folder.parent)
         for name, placement, ranks in itertools.product(datasets, dict.fromkeys(placements), counts):
             label = f"{name}, {placement}, {ranks} rank{'s' * (ranks > 1)}"
             print(f"Measuring {label}", flush=True)
-            point = [
-                f"data={datasets[name]}",
-                f"parallel={placement}",
-                f"train.batch_size={ranks * given.rows_per_rank}",
-            ]
-            job = {"train": [*train, *point], "steps": given.steps}
-            if measured := _measure(cluster, ranks, threads, job, folder.parent / "point"):
-                points.append({"data": name, "parallel": placement, "ranks": ranks, **measured})
-            else:
-                failed.append(label)
-        if not points:
+            point, where = {"data": name, "parallel": placement, "ranks": ranks}, (cluster, ranks, threads)
+            arguments, scratch = [*train, f"data={datasets[name]}", f"parallel={placement}"], folder.parent / "point"
+            if "steps" in given.measure:
+                asked = {"train": [*arguments, f"train.batch_size={ranks * given.rows_per_rank}"], "steps": given.steps}
+                if not (measured := _measure(*where, asked, scratch)):
+                    failed.append(label)
+                    continue
+                points.append(point | measured)
+            if "job" in given.measure:
+                if not (by_rank := job.measure(*where, arguments, scratch)):
+                    failed.append(label)
+                    continue
+                jobs.append([point | each for each in by_rank])
+        if not (points or jobs):
             raise UserError("every point failed; the errors are above")
-        caption = (
-            f"{training.method.name} on {training.backbone.name}, {given.rows_per_rank:,} rows a rank, "
-            f"{given.steps:,} steps. A rank is on {points[0]['device']} with {threads} thread{'s' * (threads > 1)}."
-        )
-        if fullest * threads > cores:
-            caption += f" Up to {fullest} ranks share {cores} cores, so their times do not show scaling."
-        if failed:
-            caption += f" Failed: {'; '.join(failed)}."
-        print(scaling_output.write(folder, scaling_output.rows_of(points), caption))
+        if points:
+            caption = (
+                f"{training.method.name} on {training.backbone.name}, {given.rows_per_rank:,} rows a rank, "
+                f"{given.steps:,} steps. A rank is on {points[0]['device']} with {threads} thread{'s' * (threads > 1)}."
+            )
+            if fullest * threads > cores:
+                caption += f" Up to {fullest} ranks share {cores} cores, so their times do not show scaling."
+            if failed:
+                caption += f" Failed: {'; '.join(failed)}."
+            print(scaling_output.write(folder, scaling_output.rows_of(points), caption))
+        if jobs:
+            print(job.write(folder, jobs))
         if given.record:
-            records.save(given.record, scaling_output.rows_of(points))
+            records.save(given.record, {"steps": scaling_output.rows_of(points), "job": job.summary(jobs)})
         manifest = {"popshift": "scaling test", "format": 1, "options": dataclasses.asdict(given), "train": train}
         files.write_json(folder / "manifest.json", manifest)
     if failed:
@@ -105,8 +114,10 @@ def sweep(given: ScalingOptions, train: list[str]) -> None:
 
 def _checked(given: ScalingOptions, train: list[str]) -> TrainOptions:
     typed = options.split_arguments(train)
-    for key in _TAKEN.keys() & typed.keys():
-        raise UserError(f"the sweep sets {key}; use {_TAKEN[key]}=")
+    for key in _TAKEN.keys() & typed.keys() if "steps" in given.measure else ():
+        raise UserError(f"the sweep sets {key}; use {_TAKEN[key]}=, or measure=[job]")
+    if "steps" in given.measure and "auto" in (given.parallel or ()):
+        raise UserError("the steps are measured under a named placement; parallel=auto needs measure=[job]")
     training = train_options(typed)
     if method_class(training.method.name).tables is Method.tables:
         raise UserError(f"method={training.method.name} has nothing to train")
@@ -126,14 +137,14 @@ def _datasets(given: ScalingOptions, scratch: Path) -> dict[str, Path]:
     for scale in sorted({*given.scales}):
         log = scratch / f"log-{scale}.parquet"
         synth(SynthOptions(out=str(log), size=given.size, scale=scale))
-        dataset = prepare(PrepareOptions(input=str(log), out=str(scratch / f"dataset-{scale}"), split="none"))
+        dataset = prepare(PrepareOptions(input=str(log), out=str(scratch / f"dataset-{scale}")))
         datasets[f"{given.size} × {scale}"] = dataset.path
     return datasets
 
 
-def _measure(cluster: Cluster, ranks: int, threads: int, job: dict[str, Any], folder: Path) -> dict[str, Any] | None:
+def _measure(cluster: Cluster, ranks: int, threads: int, asked: dict[str, Any], folder: Path) -> dict[str, Any] | None:
     """In new processes, so that no point inherits another's memory."""
-    files.write_json(folder / "job.json", job)
+    files.write_json(folder / "job.json", asked)
     failed = cluster.run(ranks, threads, "benchmarks.scaling.rank", str(folder))
     measured = None if failed else files.read_json(folder / "measured.json")
     shutil.rmtree(folder)

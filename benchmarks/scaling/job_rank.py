@@ -20,6 +20,8 @@ import numba  # noqa: F401
 import pyarrow  # noqa: F401
 import torch  # noqa: F401
 
+from benchmarks.scaling.launch import keep_to_threads
+
 # A phase is the time inside these functions, less that of any other phase inside them.
 PHASES = {
     "starting": [],
@@ -102,4 +104,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    keep_to_threads()
     main(Path(sys.argv[1]))

@@ -48,6 +48,12 @@ class Cluster:
         return subprocess.run(command, cwd=_ROOT, env=os.environ | {"OMP_NUM_THREADS": str(threads)}).returncode
 
 
+def keep_to_threads() -> None:
+    """In a rank, which would otherwise take its share of all the cores. The node's ranks get that many each."""
+    count = int(os.environ["OMP_NUM_THREADS"]) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
 def allocated_nodes() -> list[str]:
     listed = os.environ.get("SLURM_JOB_NODELIST")
     return _words("scontrol", "show", "hostnames", listed) if listed else ["localhost"]

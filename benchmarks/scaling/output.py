@@ -33,14 +33,14 @@ _TABLES = {
         (f"{name}_mb", name.capitalize(), ",.0f") for name in _MEMORY
     ],
 }
-_POINT = [("data", "Data", ""), ("parallel", "Placement", ""), ("ranks", "Ranks", "")]
+POINT = [("data", "Data", ""), ("parallel", "Placement", ""), ("ranks", "Ranks", "")]
 
 
 def rows_of(points: Sequence[dict[str, Any]]) -> list[Row]:
     """A speed-up is over the fewest ranks with the same data and placement."""
     rows = []
     for point in points:
-        alike = [other for other in points if _line_of(other) == _line_of(point)]
+        alike = [other for other in points if line_of(other) == line_of(point)]
         base, sizes = min(alike, key=lambda other: other["ranks"]), point["bytes"]
         speedup = point["rows_per_second"] / base["rows_per_second"]
         peaks = {name: sizes[name] for name in ("training", "ranking", "saving")}
@@ -58,28 +58,32 @@ def rows_of(points: Sequence[dict[str, Any]]) -> list[Row]:
 
 def write(folder: Path, rows: Sequence[Row], caption: str) -> str:
     """Returns the Markdown."""
-    with open(folder / "scaling.csv", "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_csv(folder / "scaling.csv", rows)
     (folder / "scaling.svg").write_text(charts.standalone(_overview(rows), caption), encoding="utf-8")
     (folder / "step.svg").write_text(charts.standalone(_splits(rows), caption), encoding="utf-8")
-    tables = [f"{title}.\n\n{_markdown(rows, _POINT + columns)}" for title, columns in _TABLES.items()]
+    tables = [f"{title}.\n\n{markdown(rows, POINT + columns)}" for title, columns in _TABLES.items()]
     text = "\n\n".join([caption, *tables])
     plots = "![Scaling](scaling.svg)\n\n![The step's parts](step.svg)"
     (folder / "scaling.md").write_text(f"{text}\n\n{plots}\n", encoding="utf-8")
     return text
 
 
-def _line_of(row: Row) -> str:
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def line_of(row: Row) -> str:
     return f"{row['parallel']}, {row['data']}"
 
 
 def _lines(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    return {_line_of(row): [other for other in rows if _line_of(other) == _line_of(row)] for row in rows}
+    return {line_of(row): [other for other in rows if line_of(other) == line_of(row)] for row in rows}
 
 
-def _markdown(rows: Sequence[Row], columns: Sequence[tuple[str, str, str]]) -> str:
+def markdown(rows: Sequence[Row], columns: Sequence[tuple[str, str, str]]) -> str:
     lines = [[heading for _, heading, _ in columns]]
     lines += [[format(row[key], form) for key, _, form in columns] for row in rows]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.scaling.launch import keep_to_threads
 from benchmarks.scaling.split import PARTS, split_steps
 from distrib import files, options
 from distrib.commands.train_options import train_options
@@ -107,4 +108,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    keep_to_threads()
     main(Path(sys.argv[1]))

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.scaling import __main__ as scaling
+from benchmarks.scaling import job_rank
 from benchmarks.scaling import output as scaling_output
 from benchmarks.scaling.launch import Cluster
 from distrib.errors import UserError
@@ -17,6 +18,7 @@ def test_the_sweep_measures_real_ranks(dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     out = tmp_path / "a sweep's $HOME"
     point = [f"data={dataset.path}", "parallel=sharded", "ranks=[1,2]", f"rows_per_rank={ROWS}", "steps=4", "threads=1"]
+    point.append("measure=[steps]")
     scaling.main([f"out={out}", *point, "device=cpu", "method=bpr", f"method.dim={DIM}"])
     with open(out / "scaling.csv") as file:
         one, two = ({key: _number(value) for key, value in row.items()} for row in csv.DictReader(file))
@@ -35,6 +37,19 @@ def test_the_sweep_measures_real_ranks(dataset, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == [out.name]
     with pytest.raises(UserError, match="overwrite=true"):
         scaling.main([f"out={out}", *point, "device=cpu"])
+
+
+def test_the_whole_job_is_booked_by_rank_and_phase(dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    point = [f"data={dataset.path}", "parallel=auto", "ranks=[2]", "measure=[job]", "train.epochs=1"]
+    scaling.main([f"out={tmp_path}/out", *point, "device=cpu", "method=bpr", f"method.dim={DIM}"])
+    with open(tmp_path / "out" / "job.csv") as file:
+        rows = [{key: _number(value) for key, value in row.items()} for row in csv.DictReader(file)]
+    assert [row["rank"] for row in rows] == [0, 1]
+    for row in rows:
+        phases = [row[f"{phase}_s"] for phase in job_rank.PHASES]
+        assert min(phases) > 0 and sum(phases) == pytest.approx(row["cpu_s"]) and 0 < row["transport_s"] < row["cpu_s"]
+    assert f"{max(row['cpu_s'] for row in rows):.1f}" in (tmp_path / "out" / "job.md").read_text()
 
 
 def _number(text):
@@ -69,7 +84,7 @@ def test_a_failed_point_does_not_lose_the_others(dataset, tmp_path, monkeypatch)
 
     monkeypatch.setattr(Cluster, "run", run)
     with pytest.raises(UserError, match="2 ranks failed"):
-        scaling.main([f"out={tmp_path}/out", f"data={dataset.path}", "parallel=ddp", "ranks=[1,2]", "device=cpu"])
+        scaling.main([f"out={tmp_path}/out", f"data={dataset.path}", "parallel=ddp", "ranks=[1,2]", "measure=[steps]"])
     text = (tmp_path / "out" / "scaling.md").read_text()
     assert "Failed: " in text and text.count("123,456") == 1
 

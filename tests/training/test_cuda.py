@@ -92,10 +92,16 @@ def test_running_out_of_memory_is_one_line(dataset, tmp_path):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_two_replicas_stay_equal_even_on_one_gpu(dataset, tmp_path):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_two_replicas_stay_equal_even_on_one_gpu(dataset, tmp_path, compiles):
     case = ["method=invcf", *STEPS]
     command = ["train", f"data={dataset.path}", f"out={tmp_path / 'gpu'}", "device=cuda", "parallel=ddp", *case]
-    ranks = start_ranks(2, [Path(__file__).with_name("cuda_rank.py"), *command], stdout=subprocess.PIPE, text=True)
+    ranks = start_ranks(
+        2,
+        [Path(__file__).with_name("cuda_rank.py"), *command, f"train.compile={compiles}"],
+        stdout=subprocess.PIPE,
+        text=True,
+    )
     try:
         outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
     finally:
