@@ -17,7 +17,7 @@ class Columns:
     item: str | None = option("The item column.", None)
     time: str | None = option("The time column, or none to ignore times.", None)
     rating: str | None = option("The rating column, or none to ignore ratings.", None)
-    weight: str | None = option("A column of weights, such as quantities. A negative one is a return.", None)
+    weight: str | None = option("A column of weights, such as quantities, or none. A negative one is a return.", None)
     event: str | None = option("The column of events, such as view or purchase, or none to ignore events.", None)
 
 

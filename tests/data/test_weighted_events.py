@@ -75,3 +75,17 @@ def test_amounts_are_read_as_ledgers_write_them(cells, tmp_path):
 def test_a_condition_reads_thousands_too(tmp_path):
     log = write(tmp_path / "log", 'user,item,price\nu,a,"1,200"\nu,b,20\nu,c,NA\n')
     assert list(read(log, "where=price > 100")[1].item_id) == ["a"]
+
+
+@pytest.mark.parametrize("last, liked", [(-2, 2), (2, 3)])
+def test_quantities_count_by_themselves_only_where_they_mark_returns(last, liked, tmp_path):
+    write(tmp_path / "a.csv", "user,item,Quantity\nu,a,1\nu,b,2\n")
+    write(tmp_path / "b.csv", f"user,item,Quantity\nu,b,{last}\n")
+    log, rows = read(tmp_path)
+    assert log.has_weights == (last < 0) and rows.positive.sum() == liked
+    assert read(tmp_path, "columns.weight=none")[1].positive.all()
+
+
+def test_items_whose_names_sound_like_events_are_items(tmp_path):
+    rows = [("u", name, name) for name in ("Cartridge", "Stain remover", "Lamp", "Desk")]
+    assert read(write(tmp_path / "log", csv_text(rows, ["user", "item", "title"])))[1].positive.all()

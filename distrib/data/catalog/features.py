@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from distrib import shortage
 from distrib.data.catalog.catalog import ITEM_CODE, Catalog
 from distrib.data.catalog.fields import Field
 from distrib.data.database import Database, identifier, literal
@@ -124,4 +125,7 @@ def write_vectors(
 
 
 def _mapped(path: Path, dtype: type, rows: int, width: int) -> np.memmap:
-    return np.lib.format.open_memmap(path, "w+", dtype, (rows, width))
+    array = np.lib.format.open_memmap(path, "w+", dtype, (rows, width))
+    with path.open("r+b") as file:
+        shortage.reserve(file, path.stat().st_size)
+    return array

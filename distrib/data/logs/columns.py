@@ -95,13 +95,14 @@ def _guess(relation: Relation, options: SplitOptions) -> tuple[dict[str, str], D
             raise UserError(f"columns.{role}={name} names a column that already has another role")
         chosen[role] = match
     doubts: Doubts = {}
+    free = [name for name, kind in relation.kinds.items() if name not in chosen.values() and not NESTED.match(kind)]
     if not options.columns.event:
-        free = [
-            name for name in relation.kinds if name not in chosen.values() and not NESTED.match(relation.kinds[name])
-        ]
         found = events.candidates(relation, free, options)
         chosen |= {"event": found[0]} if found else {}
         doubts |= {"event": found} if len(found) != 1 and events.named_by(options) is not None else {}
+    if not options.columns.weight and "event" not in chosen:
+        counts = [name for name in free if plain(name).endswith(("quantity", "qty"))]
+        chosen |= {"weight": counts[0]} if counts and mostly(NUMBER.fullmatch, relation.sampled(counts[0])) else {}
     roles = [role for role in ROLES[:4] if not getattr(options.columns, role)]
     is_filtered = bool(options.where or options.missing)
     guessed = (

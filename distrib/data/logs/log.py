@@ -112,8 +112,7 @@ class LogReader:
         cells = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
         cells |= times.time_columns(relation, columns.get("time"), self.options.time_format)
         cells["rating"], cells["rating_text"] = _rating(relation, columns.get("rating"))
-        if "weight" in columns:
-            cells["amount"], cells["weight_text"] = weights.amount_of(relation, columns["weight"])
+        cells["amount"], cells["weight_text"] = weights.amount_of(relation, columns.get("weight"))
         cells["event"] = f"trim({relation.text(columns['event'])})" if "event" in columns else "NULL::VARCHAR"
         self._copy(relation, cells | {"part": f"{part}::TINYINT", "file": str(file)})
         for side in SIDES:
@@ -131,6 +130,10 @@ class LogReader:
         if self.bounds and "time" not in columns:
             raise UserError(f"{next(iter(self.bounds))}= needs times, and {self.name} has none; name columns.time=")
         rows = self._copied_rows()
+        # Quantities that no option names count only in a log where they mark returns.
+        has_returns = f"SELECT min(amount) < 0 AND countif(amount <> 0) > 0.99 * count(*) FROM {rows}"
+        if "weight" in columns and not options.columns.weight and not database.value(has_returns):
+            del columns["weight"]
         placeholders = {
             side: oddities.check_ids(database, rows, side, self.files) for side in SIDES if self._text_files[side]
         }
@@ -183,9 +186,10 @@ class LogReader:
                     f"{file} has {columns[side]!r} where {self.files[0]} has {self.columns[side]!r}, so their "
                     f"{side}s may not be the same; give them one name"
                 )
-        # Events that no option needs may be in some files only.
-        self.columns |= {role: columns[role] for role in columns.keys() & {"event"}}
-        for role in (columns.keys() ^ self.columns.keys()) - {"event"}:
+        # These may be in some files only, unless an option needs them.
+        optional = {"event", "weight"}
+        self.columns |= {role: columns[role] for role in columns.keys() & optional}
+        for role in (columns.keys() ^ self.columns.keys()) - optional:
             has, lacks = (file, self.files[0]) if role in columns else (self.files[0], file)
             raise Unclear(f"{has} has a {role} column and {lacks} has none", f"columns.{role}=none")
 

@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 
 import duckdb
+import psutil
 
 from distrib import resources
-from distrib.data.database import literal, open_database
+from distrib.data.database import MAX_THREADS, literal, open_database
 from distrib.data.logs.relation import Relation
 from distrib.data.logs.where import typed_rows
 from distrib.errors import UserError, first_line
@@ -44,8 +45,14 @@ def selected(relation: Relation, folder: Path, key: str, sql: str, if_it_fits: b
 
 def _run(path: str, timezone: str, view: str, sql: str, size: int) -> None:
     with open_database(folder := Path(path), timezone) as database:
-        limits = {resource.RLIMIT_DATA: resources.most_host_bytes(1) * 3 // 4}
-        for kind, most in (limits | {resource.RLIMIT_FSIZE: OUTPUT_BYTES + OUTPUT_GROWTH * size}).items():
+        limits = {
+            resource.RLIMIT_DATA: getattr(psutil.Process().memory_info(), "data", 0)
+            + resources.most_host_bytes(1) // 2,
+            resource.RLIMIT_FSIZE: OUTPUT_BYTES + OUTPUT_GROWTH * size,
+            # Should the job be killed first.
+            resource.RLIMIT_CPU: MAX_THREADS * (SECONDS + size // BYTES_A_SECOND),
+        }
+        for kind, most in limits.items():
             if not 0 <= (limit := resource.getrlimit(kind))[0] < most:
                 resource.setrlimit(kind, (most, limit[1]))
         database.run(

@@ -21,8 +21,10 @@ def check_options(options: SplitOptions) -> None:
         raise UserError("hits= names only events of weight 0, which are never hits; give one a weight")
 
 
-def amount_of(relation: Relation, name: str) -> tuple[str, str]:
+def amount_of(relation: Relation, name: str | None) -> tuple[str, str]:
     """SQL for a column's numbers, and for its text where that is none. An infinite one stays, to be refused."""
+    if name is None:
+        return "NULL::DOUBLE", "NULL::VARCHAR"
     number, text = f"{identifier(name)}::DOUBLE", f"trim({identifier(name)}::VARCHAR)"
     if not NUMERIC.match(relation.kinds[name]) and relation.kinds[name] != "BOOLEAN":
         number = number_from(text, decimal_mark(relation.database, f"({relation.query})", text))

@@ -10,6 +10,7 @@ import numpy as np
 from distrib import console, files
 from distrib.console import logger
 from distrib.data.batches import Block, Piles, take
+from distrib.data.catalog.usage import ItemUsage
 from distrib.data.database import Database, open_database
 from distrib.data.dataset import EVERYDAY_SPLITS, SIDES, Dataset, Side
 from distrib.data.logs import oddities
@@ -199,8 +200,10 @@ def _write(
 ) -> dict[str, Any]:
     orders = {side: coding.final_order(settling.firsts[side]) for side in SIDES}
     assembly = Assembly(folder, contents, {side: ids[side].take(orders[side][0]) for side in SIDES})
-    assembly.add_catalog(options, int((settling.firsts["item"] == 0).sum()), log.columns["item"], None)
     codes = {side: orders[side][1] for side in SIDES}
+    if options.catalog:
+        usage = ItemUsage.of(piles, codes["item"], log.has_times, log.settled["names"])
+        assembly.add_catalog(options, int((settling.firsts["item"] == 0).sum()), log.columns["item"], None, usage)
     assembly.write_part(contents.splits, in_final_order(piles, codes, contents, folder.parent))
     return assembly.finish()
 
