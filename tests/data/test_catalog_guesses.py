@@ -67,6 +67,16 @@ def test_the_id_is_the_column_that_holds_the_log_s_ids(built, capsys):
     assert built("catalog_id=new", new=lambda item: f"K{item + 5}").num_items == 65
 
 
+def test_a_saved_index_is_not_the_id_and_records_stay_text(built):
+    rows = [(user, int(item[1:]), time) for user, item, time in ROWS]
+    records = [
+        {"n": item - 1, "sku": item, "details": {"brand": "ab"[item % 2]}, "paths": [["a", "b"]]} for item in ITEMS
+    ]
+    dataset = built(rows=rows, text="\n".join(map(json.dumps, records)))
+    assert dataset.manifest["catalog"]["id"] == "sku" and kinds(dataset)["details"] == "text"
+    assert dataset.catalog.where("(details->>'brand') = 'a' AND list_contains(paths, 'b')").sum() == 30
+
+
 def test_a_listing_date_comes_before_the_item_s_first_row(built, capsys):
     dataset = built(crawl_timestamp=lambda item: day(90), created_at=lambda item: day(80))
     assert dataset.catalog.listed is None and "catalog_listed=created_at makes it one" in capsys.readouterr().out

@@ -12,7 +12,7 @@ from distrib.data.database import identifier, literal
 from distrib.data.logs import names
 from distrib.data.logs.names import CODE_WORDS
 from distrib.data.logs.numbers import AMOUNT, CURRENCIES, decimal_mark, number_from
-from distrib.data.logs.relation import NESTED, NUMERIC, Relation
+from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.errors import UserError
 
 SAMPLED_CELLS, FEW_CELLS = 2000, 10
@@ -31,6 +31,7 @@ NAME_COLUMNS = [
 ]
 # A currency's letters before a number, or any short word after one.
 _UNIT = re.compile(r"^([A-Z]{1,3}(?=[$¥])|Rs\.?|Rp|kr\.?|[A-Z]{3}(?= [0-9]+[.,]))|(?<=[0-9])\s?[^\W\d]{1,4}\.?$")
+_FLAT_LIST = re.compile(r"[^[(]*\[[0-9]*\]")
 _UNSPACED = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _FLOAT = r"[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?"
 _NUMBERS = re.compile(rf"[\[(]?\s*{_FLOAT}\.?(?:[\s,;|]+{_FLOAT}\.?)+\s*[\])]?")
@@ -69,7 +70,7 @@ class Field:
             runs = f"regexp_extract_all({column}::VARCHAR, '{_UNSPACED}{{4,200}}')"
             return f"{words} || flatten([{triples} FOR _run IN {runs}])"
         if self.kind == "list":
-            parts = f"{column}::VARCHAR[]" if re.fullmatch(r"[^[(]*\[[0-9]*\]", sql_type) else self._parts()
+            parts = f"{column}::VARCHAR[]" if _FLAT_LIST.fullmatch(sql_type) else self._parts()
             return f"list_transform({parts}, lambda part: lower(trim(part, ' ''\"')))"
         return f"[regexp_replace({text}, '^(-?[0-9]+)[.]0$', '\\1')]"
 
@@ -77,7 +78,7 @@ class Field:
         """SQL for the column in its one type, where it has another."""
         text = f"{identifier(self.name)}::VARCHAR"
         if self.kind == "list":
-            return None if NESTED.match(sql_type) else self._parts()
+            return None if _FLAT_LIST.fullmatch(sql_type) else self._parts()
         if (self.kind == "number" or self.separator) and not NUMERIC.match(sql_type):
             return number_from(f"replace({text}, {literal(self.unit)}, '')", self.separator or ".")
         return None
@@ -208,7 +209,8 @@ def _field_of(name: str, sql_type: str, cells: list[str], wanted: str | None) ->
         return None
     if is_bracketed:
         parts = [part for cell in cells for part in cell.split(",")]
-        return Field([name], "list" if _mean_words(parts) <= 4 else "text")
+        is_record = names.mostly(re.compile("""["']:""").search, cells, 0.5)
+        return Field([name], "list" if _mean_words(parts) <= 4 and not is_record else "text")
     if is_amount and not is_label(name):
         if names.mostly(lambda cell: names.is_time(cell) or names.COMPACT_DATE.fullmatch(cell), cells):
             return None

@@ -16,7 +16,6 @@ from distrib.data.ids import TEXT, codes_of, exact_codes
 from distrib.data.logs import names, oddities, times
 from distrib.data.logs.columns import HINTS, IGNORED
 from distrib.data.logs.drops import NULL_MARKER
-from distrib.data.logs.log import is_one_name
 from distrib.data.logs.readers import Reader
 from distrib.data.logs.relation import NESTED, Relation
 from distrib.data.logs.sources import find_sources
@@ -59,17 +58,12 @@ def read_entries(
     unread, spellings = Relation(database, name, "FROM unread"), {_letters(each): each for each in earlier_kinds}
     own = {each: each if each in earlier_kinds else spellings.get(_letters(each), each) for each in relation.kinds}
     del own[id]
-    # A column that the run has keeps its type, however this file's few cells look.
-    cells = [
-        (
-            typed(unread, each)
-            if "INT" in earlier_kinds.get(to, "INT") or unread.kinds[each] in ("JSON", "BLOB")
-            else identifier(each),
-            to,
-        )
-        for each, to in own.items()
-    ]
-    columns = "".join(f", {'NULL::VARCHAR' if cell == 'NULL' else cell} AS {identifier(to)}" for cell, to in cells)
+    columns = ""
+    for each, to in own.items():
+        # A column that the run has keeps its type, however this file's few cells look.
+        is_open = "INT" in earlier_kinds.get(to, "INT") or unread.kinds[each] in ("JSON", "BLOB")
+        cell = typed(unread, each, most_keys=0) if is_open else identifier(each)
+        columns += f", {'NULL::VARCHAR' if cell == 'NULL' else cell} AS {identifier(to)}"
     database.replace("entries", f"SELECT {ID}{columns} FROM unread AS source")
     database.run("DROP TABLE unread")
 
@@ -100,35 +94,35 @@ def _letters(name: str) -> str:
 
 
 def _id_column(relation: Relation, expected: str, is_later: bool) -> str:
-    """The column that holds the log's ids. One with a usual name is believed if it holds any."""
+    """The column that holds the log's ids. Names break ties, and decide for a later file of new items."""
     own = [name for name, kind in relation.kinds.items() if not NESTED.match(kind)] or list(relation.kinds)
-    same = [name for name in own if names.plain(name) == names.plain(expected) and (relation.has_header or is_later)]
-    usual = [name for name in own if names.plain(name) in ID_NAMES or is_one_name(name, expected)]
-    usual = usual if relation.has_header else own[:1]
-    if same and is_later:
-        return same[0]
-    for group in (same, usual):
-        held = {name: _held(relation, name)[0] for name in group}
-        if any(held.values()):
-            return max(held, key=held.__getitem__)
-    counts = {name: _held(relation, name) for name in own}
-    # Small numbers, such as stocks, hold some of a log's ids by chance, but they repeat.
-    held = {name: found for name, (found, distinct, filled) in counts.items() if found and 2 * distinct > filled}
+    same = [name for name in own if _letters(name).removesuffix("id") == _letters(expected).removesuffix("id")]
+    usual = list(dict.fromkeys(same + [name for name in own if names.plain(name) in ID_NAMES]))
+    usual = usual if relation.has_header or (is_later and same) else own[:1]
+    if is_later:
+        return (usual or own)[0]
+    held = {name: _share_held(relation, name) for name in usual}
+    if max(held.values(), default=0) < 0.9:
+        held |= {name: share for name in own if name not in held and (share := _share_held(relation, name)) > 0.5}
     best = [name for name in held if held[name] >= 0.9 * max(held.values())]
-    if not best or (best[0] == own[0] and not usual):
-        return (same or usual or own)[0]
+    if not best or best[0] in usual:
+        return (best or own)[0]
+    # Any column of small numbers may hold a log's ids by chance.
     if len(best) > 1 or (usual and names.mostly(str.isdecimal, relation.sampled(best[0]))):
+        best += [name for name in usual if held[name]]
         problem = f"{relation.name}: the log's item ids could be in {' or '.join(map(repr, best))}"
         raise Unclear(problem, *(f"catalog_id={relation.spelt(name)}" for name in best))
     return best[0]
 
 
-def _held(relation: Relation, name: str) -> tuple[int, int, int]:
-    """How many of the log's ids a column has in any form, its distinct cells, and its filled ones."""
-    bare = "regexp_replace(lower(trim({}::VARCHAR)), '^0+\\B|[.]0+$', '', 'g')"
-    return relation.database.row(
-        f"""SELECT count(DISTINCT cell) FILTER (cell IN (SELECT {bare.format("id")} FROM logged)), count(DISTINCT cell),
-        count(cell) FROM (SELECT {bare.format(identifier(name))} AS cell FROM ({relation.query}))"""
+def _share_held(relation: Relation, name: str) -> float:
+    """How many of the log's ids a column has in any form, of as many as it could have."""
+    cell, id = (
+        f"regexp_replace(lower(trim({each}::VARCHAR)), '^0+\\B|[.]0+$', '', 'g')" for each in (identifier(name), "id")
+    )
+    return relation.database.value(
+        f"""SELECT count(DISTINCT cell) FILTER (cell IN (SELECT {id} FROM logged))
+            / least(count(*), (SELECT count(*) FROM logged)) FROM (SELECT {cell} AS cell FROM ({relation.query}))"""
     )
 
 
@@ -180,9 +174,8 @@ def _check_ids(
             f"{known[loose[place]].as_py()[:60]!r}; write them alike"
         )
     # Amazon's reviews have both asin and parent_asin, and its catalogue the second.
-    others = (
-        [each for each in usage.log_columns if each != item_column and _letters(each) == _letters(id)] if usage else []
-    )
+    others = [each for each in (usage.log_columns if usage else ()) if each != item_column]
+    others = [each for each in others if _letters(each) == _letters(id)]
     if others and has_entry.mean() < 0.95 and (HINTS["item"].search(_letters(id)) or _letters(id) in ID_NAMES - {"id"}):
         problem = f"{name} lacks {np.count_nonzero(~has_entry):,} of the items in the log's {item_column!r}"
         choices = [typed_option("columns.item", each) for each in [others[0], item_column][: 1 + (codes >= 0).any()]]

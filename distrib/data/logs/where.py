@@ -3,7 +3,6 @@
 import json
 
 from distrib.data.database import identifier, literal
-from distrib.data.limits import MAX_COLUMNS
 from distrib.data.logs.names import BLANK_CELLS
 from distrib.data.logs.numbers import decimal_mark, number_from
 from distrib.data.logs.relation import Relation
@@ -12,6 +11,8 @@ WHOLE = "0|-?[1-9][0-9]{0,17}"
 FRACTIONAL = "-?(0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}([,.\u00a0\u202f][0-9]{3}){1,2})([.,][0-9]+)?"
 # Such as Google's ids of visitors. A double would round them.
 TOO_PRECISE = "[0-9]{5,}[.][0-9]{9,}"
+# JSON objects with more keys than this stay text, as their keys are free text too.
+MOST_KEYS = 256
 
 
 def typed_rows(relation: Relation) -> str:
@@ -19,7 +20,7 @@ def typed_rows(relation: Relation) -> str:
     return f"SELECT {columns} FROM ({relation.query}) AS source"
 
 
-def typed(relation: Relation, name: str) -> str:
+def typed(relation: Relation, name: str, most_keys: int = MOST_KEYS) -> str:
     """SQL for a column of `source`. Text is a number only if all of it is, blanks aside; 007 is not."""
     column, kind, rows = f"source.{identifier(name)}", relation.kinds[name], f"({relation.query}) AS source"
     if kind == "BLOB":
@@ -27,11 +28,11 @@ def typed(relation: Relation, name: str) -> str:
     if kind == "JSON":
         shape = relation.database.value(f"SELECT json_group_structure({column})::VARCHAR FROM {rows}") or '"NULL"'
         shape = shape.replace('"NULL"', '"VARCHAR"').replace('"UBIGINT"', '"BIGINT"').replace('"HUGEINT"', '"VARCHAR"')
-        # Objects whose keys are free text stay JSON.
         records: list[list[str]] = []
         json.loads(shape, object_hook=lambda record: records.append([*record]))
         is_regular = all(keys and len({key.lower() for key in keys if key}) == len(keys) for keys in records)
-        return f"from_json({column}, {literal(shape)})" if is_regular and shape.count(":") < MAX_COLUMNS else column
+        is_regular &= sum(map(len, records)) <= most_keys and shape != '"JSON"'
+        return f"from_json({column}, {literal(shape)})" if is_regular else f"{column}::VARCHAR"
     if kind != "VARCHAR":
         return column
     filled = f"CASE WHEN lower({column}) NOT IN {BLANK_CELLS} THEN {column} END"
