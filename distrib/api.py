@@ -12,6 +12,7 @@ from distrib.commands.printing import printing_events
 from distrib.data.dataset import Dataset
 from distrib.files import S3Path
 from distrib.options import build, flatten
+from distrib.shortage import naming_shortages
 
 if TYPE_CHECKING:
     from distrib.serving.recommender import Recommender, RuleKeywords
@@ -79,6 +80,7 @@ class PrepareKeywords(ReadingKeywords, total=False):
 
 
 @printing_events()
+@naming_shortages()
 def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpack[PrepareKeywords]) -> Dataset:
     """Turns a log, in files or in memory, into a dataset at `out`."""
     from distrib.commands import prepare as command
@@ -93,6 +95,7 @@ def prepare(log: Log, out: Location, *, overwrite: bool = False, **options: Unpa
 
 
 @printing_events()
+@naming_shortages()
 def train(
     data: Dataset | Log,
     out: Location,
@@ -118,6 +121,7 @@ def train(
         return load(command.train(command.parse(others | given | {"data": location})).path)
 
 
+@naming_shortages()
 def load(run: Location, *, device: Device = "cpu") -> "Recommender":
     """Opens a finished run for serving in this process."""
     with without_collecting():
@@ -127,6 +131,7 @@ def load(run: Location, *, device: Device = "cpu") -> "Recommender":
 
 
 @printing_events()
+@naming_shortages()
 def update(
     run: "Recommender | Location",
     log: Log | None = None,
@@ -156,6 +161,7 @@ def update(
 
 
 @printing_events()
+@naming_shortages()
 def backtest(
     log: Log,
     out: Location,
@@ -188,6 +194,7 @@ def backtest(
 
 
 @printing_events()
+@naming_shortages()
 def evaluate(
     run: "Recommender | Location",
     log: Log | None = None,
@@ -208,6 +215,7 @@ def evaluate(
 
 
 @printing_events()
+@naming_shortages()
 def related(
     run: "Recommender | Location",
     out: Location,
@@ -225,6 +233,7 @@ def related(
 
 
 @printing_events()
+@naming_shortages()
 def audience(run: "Recommender | Location", out: Location, *, items: Ids, **options: Any) -> None:
     """Writes the users who are most likely to want each item to `out`. It takes the options of `popshift audience`."""
     from distrib.commands import audience as command
@@ -234,6 +243,7 @@ def audience(run: "Recommender | Location", out: Location, *, items: Ids, **opti
 
 
 @printing_events()
+@naming_shortages()
 def export(
     run: "Recommender | Location",
     out: Location,

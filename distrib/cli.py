@@ -14,6 +14,7 @@ from distrib import console, options
 from distrib.commands.importing import spare_pandas, without_collecting
 from distrib.commands.printing import printing_events, say
 from distrib.errors import LiftTooLow, UserError
+from distrib.shortage import naming_shortages
 
 # distrib/commands/NAME.py has the function NAME, which takes one options dataclass whose docstring is its help.
 COMMANDS = {
@@ -58,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
+@naming_shortages()
 def dispatch(arguments: list[str]) -> None:
     if not arguments or arguments[0] in _HELP:
         listing = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())

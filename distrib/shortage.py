@@ -30,7 +30,8 @@ def naming_shortages(place: object = None) -> Iterator[None]:
         yield
     except Exception as error:
         causes = list(_causes(error))
-        if not any(isinstance(cause, Shortage) for cause in causes):
+        # Of nested outputs the outermost is the one that the user named.
+        if (place and isinstance(error, Shortage)) or not any(isinstance(cause, Shortage) for cause in causes):
             for cause in reversed(causes):
                 if message := _described(cause, place):
                     raise Shortage(message) from error

@@ -82,7 +82,7 @@ def open_database(scratch: Path, timezone: str = "UTC") -> Iterator[Database]:
         "python_enable_replacements": False,
     }
     with (
-        naming_shortages(scratch.parent),
+        naming_shortages(),
         tempfile.TemporaryDirectory(
             prefix=".popshift-", dir=resources.spill_folder(scratch) if os.environ.get("TMPDIR") else scratch
         ) as spill,

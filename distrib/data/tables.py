@@ -16,6 +16,7 @@ from distrib.data.logs.readers import TABLE
 from distrib.data.preparation.prepare import build_dataset
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
+from distrib.resources import spill_folder
 
 _UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -48,7 +49,7 @@ def located(table: Any) -> Iterator[Any]:
     if isinstance(table, str | os.PathLike | files.S3Path):
         yield table
         return
-    with tempfile.TemporaryDirectory(prefix="popshift-") as folder:
+    with tempfile.TemporaryDirectory(prefix="popshift-", dir=spill_folder()) as folder:
         pq.write_table(arrow_of(table), Path(folder) / "table.parquet")
         yield Path(folder) / "table.parquet"
 

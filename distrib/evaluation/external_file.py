@@ -20,6 +20,7 @@ from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import located
 from distrib.errors import UserError
+from distrib.resources import spill_folder
 
 _NAMES = {"user": USUAL_NAMES["user"], "item": USUAL_NAMES["item"], "order": [{"rank"}, {"score"}]}
 _LAST_PLACE = 2**31 - 1
@@ -36,9 +37,9 @@ class Entries(NamedTuple):
 
 @contextmanager
 def read_entries(location: str, dataset: Dataset) -> Iterator[Entries]:
-    with tempfile.TemporaryDirectory(prefix="popshift-") as folder:
+    with tempfile.TemporaryDirectory(prefix="popshift-", dir=spill_folder()) as folder:
         with open_database(Path(folder)) as database:
-            by_rank = _stage(database, location)
+            by_rank = _load(database, location)
             for side in SIDES:
                 ids = database.table(f"SELECT DISTINCT {side}_id FROM listed")[0].combine_chunks()
                 codes = codes_of(dataset.ids(side), ids)
@@ -54,19 +55,19 @@ def read_entries(location: str, dataset: Dataset) -> Iterator[Entries]:
 def read_pairs(source: Any) -> pa.Table:
     """user_id and item_id as text, from a file or a table of lists that need no order."""
     with scratch_database() as database, located(source) as location:
-        _stage(database, str(location), ordered=False)
+        _load(database, str(location), ordered=False)
         return database.table("SELECT user_id, item_id FROM listed WHERE user_id <> '' AND item_id <> ''")
 
 
-def _stage(database: Database, location: str, ordered: bool = True) -> bool:
+def _load(database: Database, location: str, ordered: bool = True) -> bool:
     """Makes the view `listed`: ids as text, and `key`, which is lowest for the best. True if the keys are ranks."""
-    reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "staged", set()
+    reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "parts", set()
     folder.mkdir()
     for number, source in enumerate(find_sources(location, with_outputs=True)):
         try:
             with reader.open(source) as relation:
                 if relation:
-                    orders.add(_stage_part(relation, folder / f"{number}.parquet", ordered))
+                    orders.add(_copy_part(relation, folder / f"{number}.parquet", ordered))
         except Unclear as error:
             if isinstance(error.__cause__, UnicodeError):
                 raise UserError(f"{source} is neither Parquet nor UTF-8 text") from error
@@ -80,7 +81,7 @@ def _stage(database: Database, location: str, ordered: bool = True) -> bool:
     return orders == {"rank"}
 
 
-def _stage_part(relation: Relation, staged: Path, ordered: bool) -> str:
+def _copy_part(relation: Relation, target: Path, ordered: bool) -> str:
     database, file = relation.database, relation.name
     needs = "user_id, item_id, and rank or score" if ordered else "user_id and item_id"
     names = {role: _column(file, list(relation.kinds), _NAMES[role], needs) for role in (_NAMES if ordered else SIDES)}
@@ -94,7 +95,7 @@ def _stage_part(relation: Relation, staged: Path, ordered: bool) -> str:
         raise UserError(f"{file} has the {order} {(cell or '')[:40]!r}; every {order} must be {wanted}")
     ids = [f"{relation.text(names[side])} AS {side}_id" for side in SIDES]
     key = number if order == "rank" else f"-{number}"
-    database.run(f"COPY (SELECT {', '.join(ids)}, {key} AS key FROM ({relation.query})) TO {literal(staged)}")
+    database.run(f"COPY (SELECT {', '.join(ids)}, {key} AS key FROM ({relation.query})) TO {literal(target)}")
     return order
 
 

@@ -20,6 +20,7 @@ from distrib.ranking.ranker import Ranker
 from distrib.ranking.reranker import Reranker
 from distrib.ranking.rules import Caps, Rules, boosts
 from distrib.ranking.scorer import Scorer
+from distrib.resources import spill_folder
 from distrib.runs.run import Run
 
 
@@ -49,7 +50,7 @@ def score_further_log(run: Run, log: str, popularity: float, rules: Rules, ks: S
     from distrib.jobs.update import resume_walk
     from distrib.jobs.walk import Walk
 
-    with tempfile.TemporaryDirectory(prefix="popshift-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="popshift-", dir=spill_folder()) as scratch:
         folder, learnt = Path(scratch) / "dataset", run.trained("served").splits
         world.on_all(lambda: extend(run.dataset, learnt, log, folder) and None, patient=True)
         walk = Walk(Path(scratch), run.options, world)

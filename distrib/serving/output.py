@@ -51,7 +51,7 @@ class Target:
         world, output = self._world, self._output()
         with ExitStack() as held:
 
-            def stage() -> Location:
+            def new_draft() -> Location:
                 held.enter_context(output.held())
                 if not self._in_parts:
                     return held.enter_context(output.workspace()) / "top"
@@ -60,13 +60,13 @@ class Target:
 
             def publish() -> None:
                 if self._in_parts:
-                    files.check_parts(staging, {name: size for each in sizes for name, size in each.items()})
-                    files.write_bytes(staging / MARKER, b"")
-                output.publish(staging)
+                    files.check_parts(draft, {name: size for each in sizes for name, size in each.items()})
+                    files.write_bytes(draft / MARKER, b"")
+                output.publish(draft)
                 held.close()
 
-            staging = world.on_first(stage)
-            writer = _Csv(staging, schema, world) if self.is_csv else _Parquet(staging, self._in_parts, schema, world)
+            draft = world.on_first(new_draft)
+            writer = _Csv(draft, schema, world) if self.is_csv else _Parquet(draft, self._in_parts, schema, world)
             counts = np.zeros(2, np.int64)
 
             def write(table: pa.Table) -> None:
@@ -87,8 +87,8 @@ class Target:
 class _Parquet:
     """Each rank writes its own files."""
 
-    def __init__(self, staging: Location, in_parts: bool, schema: pa.Schema, world: World) -> None:
-        self._staging, self._in_parts, self._schema, self._world = staging, in_parts, schema, world
+    def __init__(self, draft: Location, in_parts: bool, schema: pa.Schema, world: World) -> None:
+        self._draft, self._in_parts, self._schema, self._world = draft, in_parts, schema, world
         self._open: tuple[str, pa.NativeFile, pq.ParquetWriter] | None = None
         self._sizes: dict[str, int] = {}
         self._bytes = 0
@@ -111,7 +111,7 @@ class _Parquet:
             self.finish()
 
     def _path(self, name: str) -> Location:
-        return self._staging / name if self._in_parts else self._staging
+        return self._draft / name if self._in_parts else self._draft
 
     def _append(self, table: pa.Table) -> None:
         if not self._open:

@@ -140,7 +140,7 @@ class Checkpoints:
     def _on_all(self, work: Callable[[], Any], spoilt: Location | None = None) -> list[Any]:
         """`spoilt` is what to remove if the work fails."""
         try:
-            return self._world.on_all(naming_shortages(self._folder)(work))
+            return self._world.on_all(naming_shortages()(work))
         except (UserError, OSError) as error:
             if spoilt and self._world.is_first:
                 with suppress(OSError, UserError):
