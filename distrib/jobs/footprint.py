@@ -8,8 +8,10 @@ from typing import NamedTuple
 from distrib.console import logger
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
+from distrib.data.parts import SHUFFLED_ROW_GROUP
 from distrib.errors import UserError
 from distrib.jobs import settings
+from distrib.kernels.index import INDEX_SHARE
 from distrib.models.model import Model
 from distrib.models.needs import Needs, Sizes
 from distrib.models.table import Table
@@ -17,6 +19,7 @@ from distrib.parallel.placement import FIRST_RANK, by_speed, has_torchrec, why_n
 from distrib.parallel.sharding import USABLE_SHARE, Hardware, Sharding, even_shardings
 from distrib.parallel.tables import rows_per_rank
 from distrib.parallel.world import World
+from distrib.ranking.scorer import ITEMS_SHARE
 from distrib.runs.options import TrainOptions
 from distrib.runs.share import FILES_AT_ONCE, PIECE_BYTES
 from distrib.training.checkpoints import MOST_COPIED_BYTES
@@ -24,6 +27,8 @@ from distrib.training.checkpoints import MOST_COPIED_BYTES
 _FLOAT = 4
 # With fewer, the interpreter's part of a step, which every rank repeats, is most of it.
 _FEWEST_ROWS_A_RANK = 1024
+# The loader holds about a row group for each of a step's groups, as read and as cut into steps. A GPU's holds several.
+_BYTES_A_ROW_READ = {"cpu": 100, "cuda": 400}
 # Counts, codes, orders and scores that a rank holds for every user and item.
 _BYTES_A_NODE = {"user": 40, "item": 100}
 
@@ -54,20 +59,23 @@ class Workload:
 
 
 class Footprint(NamedTuple):
-    """Bytes on the fullest rank. The first three are on its device, and the others on the host."""
+    """Bytes on the fullest rank, with its part of what a node's ranks share. The first four are on its device."""
 
     tables: int
     step: int
     ranking: int
+    gpu_indexes: int  # what a draw reads, unless it is so large that the host draws
     host_tables: int  # those that its GPU has no room for
     indexes: int
+    loading: int
     saving: int
 
     def peaks(self, device: str) -> tuple[int, int]:
         """On the GPU and on the host. A checkpoint is written behind the steps that follow a ranking."""
         if device == "cuda":
-            return self.tables + max(self.step, self.ranking), self.host_tables + self.indexes + self.saving
-        return 0, self.tables + self.indexes + max(self.step + self.saving, self.ranking)
+            on_host = self.host_tables + self.indexes + self.loading + self.saving
+            return self.tables + self.gpu_indexes + max(self.step, self.ranking), on_host
+        return 0, self.tables + self.indexes + max(self.step + self.loading + self.saving, self.ranking)
 
     def fits(self, hardware: Hardware, share: float = 1) -> bool:
         on_gpu, on_host = self.peaks(hardware.device)
@@ -88,8 +96,21 @@ def estimate(
     needs = workload.needs(trainers)
     indexes = needs.index_bytes + sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
     step = _step_floats(workload, needs, placement == "sharded" or is_shared, trainers)
-    ranking = needs.ranking_floats + rows_per_rank(workload.nodes["item"], num_ranks) * needs.item_width
-    return Footprint(tables, step * _FLOAT, ranking * _FLOAT, host_tables, indexes, saving)
+    ranking = needs.ranking_floats + _ranked_floats(workload.nodes["item"], needs.item_width, hardware)
+    gpu_indexes = needs.gpu_bytes_a_row * workload.num_rows
+    gpu_indexes *= gpu_indexes <= INDEX_SHARE * (hardware.gpu_bytes - tables)
+    layout = settings.layout_of(workload.options)
+    rows_read = min(math.ceil(layout.num_groups / trainers) * SHUFFLED_ROW_GROUP, workload.num_rows // trainers)
+    loading = rows_read * _BYTES_A_ROW_READ[hardware.device]
+    return Footprint(tables, step * _FLOAT, ranking * _FLOAT, gpu_indexes, host_tables, indexes, loading, saving)
+
+
+def _ranked_floats(num_items: int, width: int, hardware: Hardware) -> int:
+    """Of all items if they fit, in one copy for a node's CPU ranks. The CPU's kernel adds a byte for each float."""
+    on_cpu = hardware.device == "cpu"
+    sharers, room = (hardware.local_ranks, hardware.host_bytes) if on_cpu else (1, hardware.gpu_bytes)
+    holders = sharers if num_items * width * _FLOAT <= ITEMS_SHARE * room * sharers else hardware.num_ranks
+    return rows_per_rank(num_items, holders) * (width + width // _FLOAT * on_cpu)
 
 
 def _held(specs: Sequence[Table], shardings: Mapping[str, Sharding], num_ranks: int, rank: int) -> tuple[int, int]:

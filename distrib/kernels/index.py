@@ -10,7 +10,7 @@ from distrib.errors import UserError
 from distrib.kernels.forms import use_numba
 
 # An index may take this share of the device's free memory. Building it, the step and ranking need the rest.
-_SHARE = 0.25
+INDEX_SHARE = 0.25
 
 
 class IndexTooLarge(UserError):
@@ -46,7 +46,7 @@ class Index:
 
 
 def check_room(size: int, device: torch.device) -> None:
-    if size > _SHARE * free_bytes(device):
+    if size > INDEX_SHARE * free_bytes(device):
         raise IndexTooLarge(f"an index of {size / 1e9:.3g} GB is too large for the device's free memory")
 
 

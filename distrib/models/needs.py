@@ -21,3 +21,4 @@ class Needs(NamedTuple):
     ranking_floats: int = 0  # what ranking holds whole on every rank
     item_width: int = 0  # of an item's vector in ranking
     index_bytes: int = 0  # on the host, besides mapped files
+    gpu_bytes_a_row: int = 8  # of the log, that a draw reads on a GPU; by default the seen mask's

@@ -56,6 +56,7 @@ class LightGCN(Backbone):
             of_method.ranking_floats + 3 * min(sizes.nodes.values()) * of_method.item_width,
             of_method.item_width,
             of_method.index_bytes + sizes.num_rows * _BYTES_AN_EDGE[form],
+            of_method.gpu_bytes_a_row + 16,  # an edge each way
         )
 
     def reach(self, nodes: Nodes, rows: Rows, fixed: bool) -> tuple[Nodes, Any]:

@@ -25,12 +25,14 @@ from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
 from distrib.models.losses import bpr
 from distrib.models.method import PairwiseMethod, PairwiseOptions
+from distrib.models.needs import Needs, Sizes
 from distrib.models.scoring import ItemTerms, Link, Read
 from distrib.models.table import Table
 from distrib.options import option
 
 _TAUS_IN_SPAN = 30
 _RAW_QUALITY = -1.0
+_CONFORMITY_BYTES = 28
 
 
 @dataclass(kw_only=True)
@@ -63,6 +65,10 @@ class TIDE(PairwiseMethod):
             self.table("quality", "item", dim=1, rate=options.quality_rate, init_mean=_RAW_QUALITY, init_std=0.0),
             self.table("beta", "item", dim=1, rate=options.beta_rate, init_mean=raw_beta, init_std=0.0),
         ]
+
+    def needs(self, sizes: Sizes) -> Needs:
+        needs = super().needs(sizes)
+        return needs._replace(gpu_bytes_a_row=needs.gpu_bytes_a_row + _CONFORMITY_BYTES)
 
     def draw(self, rows: Rows) -> Draw:
         drawn = super().draw(rows)
