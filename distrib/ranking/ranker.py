@@ -159,11 +159,11 @@ class Ranker:
         own.world = self._holders
         return own
 
-    def as_logs(self, scores: np.ndarray) -> np.ndarray:
-        """Personal scores as log-chances, up to a constant for each user. Counts and products are chances as it is."""
+    def as_logs(self, scores: Tensor) -> Tensor:
+        """Personal scores as log-chances, up to a constant for each user. Counts and products are chances already."""
         if self.item_index is not None and self.item_index.link == "identity":
             return scores
-        return np.where(scores > -np.inf, np.log(scores.clip(1e-30)), -np.inf)
+        return scores.clamp(min=1e-30).log().where(scores > -torch.inf, -torch.inf)
 
     @cached_property
     def directions(self) -> topk.ItemIndex:
@@ -233,6 +233,32 @@ class Ranker:
                 pairs = (torch.from_numpy(each).to(vectors.device, torch.int64) for each in places)
                 found[own] = self.item_index.pair_scores(vectors, next(pairs), next(pairs), terms).cpu().numpy()
         return np.where(personal, self.world.sum(found), scores)
+
+    def all_scores(
+        self,
+        users: np.ndarray,
+        masked: Sequence[str],
+        extra: UserHistories | None = None,
+        left_out: UserHistories | None = None,
+        dtype: torch.dtype = torch.float64,
+    ) -> Tensor:
+        """[users, `items`], with −inf for those that `top` leaves out. The ranker must be `alone`."""
+        (personal, extra), places = self.personal(users, extra), places_of(self.items, len(self.scorer.places))
+        rows = np.flatnonzero(personal & (self.item_index is not None))
+        if len(rows) < len(users):
+            common = self.fallback.pair_scores(users, rows, self.items)
+            scores = torch.tensor(common, dtype=dtype, device=self.world.device).repeat(len(users), 1)
+        if self.item_index is not None and len(rows):
+            found = self.item_index.all_scores(
+                *self.scorer.user_terms(users[rows], self.mode, _take(extra, rows)), dtype
+            )
+            scores = (
+                found if len(rows) == len(users) else scores.index_copy_(0, torch.tensor(rows).to(found.device), found)
+            )
+        for mask in masks_of(self.history, users, masked, left_out):
+            owners, columns = np.arange(len(users)).repeat(np.diff(mask.offsets)), places[mask.items]
+            scores[owners[columns >= 0], columns[columns >= 0]] = -torch.inf
+        return scores
 
     def _best(
         self,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.batches import offsets_of
+from distrib.data.batches import offsets_of, run_starts
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
 from distrib.ranking.ranker import Lists, Ranker, masks_of
@@ -14,8 +14,8 @@ from distrib.ranking.rules import Caps, Rules
 
 # How many times longer than the list its pool is, and the least. Diversity chooses within the pool.
 _DEPTH, _SHORTEST_POOL = 3, 60
-# So many numbers stay in a core's cache while a pool's vectors are compared, and so many pairs are masked at once.
-_CACHED_NUMBERS, _PAIRS_AT_ONCE = 1 << 20, 1 << 22
+# So many numbers stay in a core's cache while a pool's vectors are compared.
+_CACHED_NUMBERS, _SCORES_AT_ONCE = 1 << 20, 1 << 23
 
 
 class _Asked(NamedTuple):
@@ -62,20 +62,26 @@ class Reranker:
             return self._pool(asked, k, masked)
         depth = min(max(_DEPTH * k, _SHORTEST_POOL), len(self.items))
         pool = self._pool(asked, depth, masked)
-        items, scores = self._picked(pool.items, pool.scores, k, np.zeros(len(pool.items), np.int64))
+        lists = self._picked(pool, k)
         # A list can be short only because the caps have closed all of its pool.
-        short = np.flatnonzero((items[:, -1] < 0) & (pool.items[:, -1] >= 0) & (depth < len(self.items)))
-        for rows in _chunks(short, _PAIRS_AT_ONCE // len(self.items)):
-            while self._caps and len(rows):
-                listed = items[rows] >= 0
-                so_far = UserHistories(offsets_of(listed.sum(1)), items[rows][listed])
-                rest = self._pool(
-                    asked.take(rows).without(so_far).without(self._caps.closed(items[rows])), depth, masked
-                )
-                both = np.hstack([items[rows], rest.items]), np.hstack([scores[rows], rest.scores])
-                items[rows], scores[rows] = self._picked(*both, k, so_far.lengths)
-                rows = rows[(items[rows, -1] < 0) & (rest.items[:, -1] >= 0)]
-        return Lists(items, scores, pool.fallback)
+        short = np.flatnonzero((lists.items[:, -1] < 0) & (pool.items[:, -1] >= 0) & (depth < len(self.items)))
+        longest = len(self.items) if asked.among is None else int(asked.among.lengths.max())
+        for rows in _chunks(short, _SCORES_AT_ONCE // max(longest, 1)):
+            self._fill(lists, rows, asked.take(rows), masked, longest)
+        return lists
+
+    def _fill(self, lists: Lists, rows: np.ndarray, asked: _Asked, masked: Sequence[str], longest: int) -> None:
+        """Goes on with these lists, by score alone, from all the items that their users may have."""
+        assert self._caps
+        if asked.among is None:
+            scores = self._ranker.all_scores(asked.users, masked, asked.extra, asked.left_out).cpu().numpy()
+            members = self._caps.members(self.items)
+            pools = [(self.items, own, members) for own in scores]
+        else:
+            found = self._pool(asked, longest, masked)
+            pools = [(items, own, self._caps.members(items)) for items, own in zip(*found[:2], strict=True)]
+        for row, pool in zip(rows, pools, strict=True):
+            self._caps.fill(lists.items[row], lists.scores[row], *pool)
 
     def _only(self, asked: _Asked) -> _Asked:
         if self._rules.only == "new":
@@ -91,9 +97,10 @@ class Reranker:
         ranker, (users, extra, left_out, among) = self._ranker, asked
         if among is None:
             return ranker.top(users, k, masked, extra, left_out)
-        keys = np.unique(_keys(among))
+        keys = np.sort(_keys(among))
+        keys = keys[run_starts(keys)]
         for mask in masks_of(self.history, users, masked, left_out):
-            keys = keys[~np.isin(keys, _keys(UserHistories(mask.offsets, mask.items)))]
+            keys = keys[~_is_among(keys, _keys(UserHistories(mask.offsets, mask.items)))]
         rows, items = np.divmod(keys, 1 << 32)
         scores = ranker.pair_scores(users, rows, items, extra)
         order = np.lexsort((ranker.scorer.places[items], -scores, rows))
@@ -108,15 +115,14 @@ class Reranker:
         )
         return lists
 
-    def _picked(self, items: np.ndarray, scores: np.ndarray, k: int, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Lists of k from pools [n, depth], whose first `kept` places stay as they are."""
+    def _picked(self, pool: Lists, k: int) -> Lists:
         width = 16 if self._directions is None else self._directions.vectors.shape[1]
-        chunks = _chunks(np.arange(len(items)), _CACHED_NUMBERS // (items.shape[1] * width))
-        places = np.concatenate([self._places(items[rows], scores[rows], k, kept[rows]) for rows in chunks])
-        items, scores = np.take_along_axis(items, places, 1), np.take_along_axis(scores, places, 1)
-        return np.where(places >= 0, items, -1), np.where(places >= 0, scores, -np.inf)
+        chunks = _chunks(np.arange(len(pool.items)), _CACHED_NUMBERS // (pool.items.shape[1] * width))
+        places = np.concatenate([self._places(pool.items[rows], pool.scores[rows], k) for rows in chunks])
+        items, scores = np.take_along_axis(pool.items, places, 1), np.take_along_axis(pool.scores, places, 1)
+        return Lists(np.where(places >= 0, items, -1), np.where(places >= 0, scores, -np.inf), pool.fallback)
 
-    def _places(self, items: np.ndarray, scores: np.ndarray, k: int, kept: np.ndarray) -> np.ndarray:
+    def _places(self, items: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
         """Each next place goes to the highest (1 − d) · score − d · likeness that the caps allow.
 
         The score runs from 0 to 1 over the pool, and the likeness is the highest cosine with an item above.
@@ -133,7 +139,7 @@ class Reranker:
             room = self._caps.limits[groups]
         places = np.full((len(items), k), -1)
         for place in range(k):
-            best = np.where(place < kept, place, (gains - diversity * likeness).argmax(1))
+            best = (gains - diversity * likeness).argmax(1)
             places[:, place] = np.where(gains[rows, best] > -np.inf, best, -1)
             gains[rows, best] = -np.inf
             if self._caps:
@@ -160,5 +166,12 @@ def _keys(lists: UserHistories) -> np.ndarray:
     return lists.owners << 32 | lists.items
 
 
+def _is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin` takes ten times as long."""
+    others = np.sort(np.append(others, 2**62))
+    return others[others.searchsorted(keys)] == keys
+
+
 def _common(left: UserHistories, right: UserHistories) -> UserHistories:
-    return UserHistories.of_pairs(*np.divmod(np.intersect1d(_keys(left), _keys(right)), 1 << 32), len(left))
+    kept = _is_among(_keys(left), _keys(right))
+    return UserHistories(offsets_of(kept)[left.offsets], left.items[kept])

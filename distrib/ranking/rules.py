@@ -1,7 +1,9 @@
 """A shop's rules for its lists, as options, and what they say of each item."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,6 @@ import pyarrow.compute as pc
 from distrib.console import logger
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import Dataset
-from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.options import option
 
@@ -71,7 +72,6 @@ class Caps(NamedTuple):
 
     groups: np.ndarray  # [items + 1, most]; −1 pads, and the last row is that of the item −1
     limits: np.ndarray  # [groups + 1]; the last is never reached
-    members: UserHistories  # each group's items
 
     @classmethod
     def of(cls, dataset: Dataset, at_most: Mapping[str, int]) -> "Caps":
@@ -90,16 +90,34 @@ class Caps(NamedTuple):
         places = np.arange(len(items)) - items.searchsorted(items)
         padded = np.full((dataset.num_items + 1, places.max(initial=0) + 1), -1, np.int32)
         padded[items, places] = groups
-        members = UserHistories.of_pairs(groups, items, len(limits))
-        return cls(padded, np.array([*limits, np.iinfo(np.int64).max]), members)
+        return cls(padded, np.array([*limits, np.iinfo(np.int64).max]))
 
-    def closed(self, lists: np.ndarray) -> UserHistories:
-        """For each list, the items of the groups that it has filled."""
-        groups = self.groups[lists].reshape(len(lists), -1)
-        keys, counts = np.unique((np.arange(len(lists))[:, None] << 32 | groups)[groups >= 0], return_counts=True)
-        rows, full = np.divmod(keys[counts >= self.limits[keys & 0xFFFFFFFF]], 1 << 32)
-        found = self.members.take(full)
-        return UserHistories(found.offsets[rows.searchsorted(np.arange(len(lists) + 1))], found.items)
+    def members(self, items: np.ndarray) -> Callable[[int], np.ndarray]:
+        """Gives a group's places among these items."""
+        groups = self.groups[items]
+        return cache(lambda group: np.flatnonzero(groups == group) // groups.shape[1])
+
+    def fill(
+        self,
+        listed: np.ndarray,
+        listed_scores: np.ndarray,
+        items: np.ndarray,
+        scores: np.ndarray,
+        members: Callable[[int], np.ndarray],
+    ) -> None:
+        """Gives one list's empty places to the best of `items` that the caps allow. It uses `scores` up."""
+        counts, earlier = Counter[int](), set(listed.tolist())
+        for place in range(len(listed)):
+            while listed[place] < 0:
+                if scores[best := scores.argmax()] == -np.inf:
+                    return
+                if items[best] not in earlier:
+                    listed[place], listed_scores[place] = items[best], scores[best]
+                scores[best] = -np.inf
+            for group in self.groups[listed[place]].tolist():
+                counts[group] += 1
+                if counts[group] == self.limits[group]:
+                    scores[members(group)] = -np.inf
 
 
 def _catalog(dataset: Dataset, option: str) -> Catalog:

@@ -69,6 +69,13 @@ class ItemIndex:
         dense = torch.cat([self._exact(users[own], wanted) for own, wanted in parts])[:, 0]
         return dense + _sums(rows, columns, self._entries(terms))
 
+    def all_scores(self, users: Tensor, terms: Sequence[PairTerms], dtype: torch.dtype) -> Tensor:
+        """[users, columns], from inner products in float32."""
+        (rows, columns, values), (scale, bias) = self._entries(terms), self._terms[dtype]
+        scores = _linked((users @ self.vectors.T).to(dtype), self.link)
+        scores = (scores if self.scale is None else scores.mul_(scale)).add_(bias)
+        return scores.view(-1).index_add_(0, rows * len(bias) + columns, values.to(dtype)).view_as(scores)
+
     def _best(self, users: Tensor, k: int, entries: Entries, count: int) -> tuple[Tensor, Tensor]:
         """float32 picks `count` finalists, and float64 ranks them. A list that could lack an item is made again."""
         finalists, rough = self._finalists(users, entries, count)

@@ -9,37 +9,35 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from distrib import console
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
-from distrib.ranking.ranker import blocks
 from distrib.serving.pairs import NO_PAIRS, best_of, pairs_table, ranks_of
 from distrib.serving.served import Served
 
-# The user's best items stand for all of them in the share.
-_BEST = 300
+_SCORES_AT_ONCE = 1 << 23
 # Busy users calm down and quiet ones wake up, so the power is below 1. The half-life is a share of the log's span.
 _ACTIVITY_POWER, _HALF_LIFE = 0.7, 0.5
 
 
 def audience_table(served: Served, items: Sequence[str], k: int) -> pa.Table:
     """Whole on every rank."""
-    ranker, everything = served.ranker(None, 0.0, served.allowed(items, None, None)), served.ranker(None, 0.0)
-    world, count, had = served.world, ranker.history.num_users, served.dataset.splits
-    best, floors = NO_PAIRS, np.full(served.dataset.num_items, -np.inf)
-    sized = ((each.stop - each.start, each) for each in blocks(count, max(len(ranker.items), _BEST)))
-    for block in console.counted("Scoring", count, "user", sized):
-        users = np.arange(block.start, block.stop)
-        lists, top = ranker.top(users, len(ranker.items), had), everything.top(users, _BEST, had)
-        users, totals = world.share(users), np.logaddexp.reduce(everything.as_logs(top.scores), axis=1)
-        levels = _ACTIVITY_POWER * np.log(_activity(ranker.history, users)) - np.nan_to_num(totals, neginf=0)
-        scores = ranker.as_logs(lists.scores) + levels[:, None]
-        rows, places = np.nonzero(scores > floors[lists.items])
-        best = best_of([best, (lists.items[rows, places], users[rows], scores[rows, places])], k)
+    ranker, wanted = served.ranker(None, 0.0, whole=True).alone(), served.allowed(items, None, None)
+    assert wanted is not None
+    columns, own = np.flatnonzero(wanted[ranker.items]), served.world.share(np.arange(ranker.history.num_users))
+    best, floors, step = NO_PAIRS, np.full(len(wanted), -np.inf), max(_SCORES_AT_ONCE // len(ranker.items), 1)
+    parts = (own[start : start + step] for start in range(0, len(own), step))
+    for users in console.counted("Scoring", len(own), "user", ((len(each), each) for each in parts)):
+        logs = ranker.as_logs(ranker.all_scores(users, served.dataset.splits, dtype=torch.float32))
+        shares = (logs[:, columns] - logs.logsumexp(1, keepdim=True)).cpu().numpy()
+        scores = shares + _ACTIVITY_POWER * np.log(_activity(ranker.history, users))[:, None]
+        rows, places = np.nonzero(scores > floors[ranker.items[columns]])
+        best = best_of([best, (ranker.items[columns[places]], users[rows], scores[rows, places])], k)
         is_last = ranks_of(best[0]) == k
         floors[best[0][is_last]] = best[2][is_last]
-    return pairs_table(best_of(world.gather(best), k), served.item_ids, "user_id", served.user_ids)
+    return pairs_table(best_of(served.world.gather(best), k), served.item_ids, "user_id", served.user_ids)
 
 
 def _activity(history: History, users: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@ p is the model's chance of i for a visitor who has only j, so it decides where j
 """
 
 import numpy as np
+import torch
 from scipy import sparse
-from scipy.special import log_softmax
 
 from distrib.data.batches import joined, offsets_of, run_starts
 from distrib.data.dataset import NANOSECONDS
@@ -49,7 +49,10 @@ class Together:
         ranker, depth = self._ranker, min(max(_SHORTEST_POOL, 2 * k), len(self._ranker.items))
         alone = histories_of(self._history, np.arange(len(items) + 1), items, None, np.ones(len(items), np.float32))
         expected = ranker.top(np.full(len(items), -1), depth, (), alone, alone)
-        items, logs = ranker.world.share(items), log_softmax(ranker.as_logs(expected.scores).clip(-1e30), axis=1)
+        items, logs = (
+            ranker.world.share(items),
+            ranker.as_logs(torch.from_numpy(expected.scores)).clamp(min=-1e30).log_softmax(1).numpy(),
+        )
         chances, counts = self._matrix(expected.items, np.exp(logs) + 1e-30), self._matrix(*self._counts(items, depth))
         both = (counts + _PRIOR_BASKETS * chances).tocoo()
         # An item outside the model's list is taken to be as likely as the last in it.

@@ -83,7 +83,7 @@ def test_the_lists_are_the_commands(name, mode, request):
         assert model.recommend_many(users, 9, mode=mode, **options, **files).to_pylist() == rows
         items, scores = by_user(rows), by_user(rows, "score")
         for user in users:
-            expected = distrib.Ranking(items[user], scores[user], user == "stranger")
+            expected = distrib.Ranking(items[user], pytest.approx(scores[user], rel=1e-12), user == "stranger")
             assert model.recommend(user, 9, mode=mode, **options, **files) == expected
     assert model.recommend_many().to_pylist() == recommended(run)
     assert model.recommend_many([]).num_rows == 0
