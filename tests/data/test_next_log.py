@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from log_files import SECOND, START, csv_text, from_text, moment, sample_rows, write
 
-from distrib.data.database import open_database
+from distrib.data.database import open_database, scratch_database
 from distrib.data.logs.carried import read_more, read_next
 from distrib.errors import UserError
 
@@ -89,3 +89,11 @@ def test_a_history_needs_only_users_and_items_and_keeps_its_order(first, tmp_pat
         {"user_id": "1", "item_id": item, "liked": liked, "time": LATER * SECOND}
         for item, liked in [("001", False), ("002", True)]
     ]
+
+
+def test_a_new_event_is_pointed_out_where_all_count_alike(tmp_path):
+    dataset = from_text(tmp_path, csv_text([(*row[:2], "view") for row in ROWS], ["user", "item", "event"]))
+    day = pa.table({"user": [1, 1, 1], "item": ["001", "002", "003"], "event": ["view", "share", "dislike"]})
+    with scratch_database() as database:
+        assert "had no 'dislike', 'share'" in read_next(database, dataset, day).notes[0]
+        assert database.rows("SELECT positive FROM log ORDER BY item_id") == [(True,), (True,), (False,)]

@@ -144,6 +144,9 @@ class _NextReader(LogReader):
             self.database.run(f"CREATE VIEW log AS {NO_ROWS}")
             return Log(self.first_columns, {}, 0, {}, 0, self.files_skipped, [], self.dataset.has_weights)
         log = dataclasses.replace(self.finish(), has_weights=self.dataset.has_weights)
+        known = self.options.weights or self.dataset.manifest["settled"].get("events")
+        if known and (new := [event for event in self.settled.get("events", ()) if event not in known]):
+            log.notes.append(f"the first log had no {events.listed(new)}; weights= can give such events the weight 0")
         in_1970 = f"SELECT avg((time BETWEEN 0 AND {365 * 86400 * NANOSECONDS})::INTEGER) > 0.5 FROM log"
         if self.is_dated and log.has_times and self.database.value(in_1970):
             raise UserError(f"{self.name}: the times in {log.columns['time']!r} would be in 1970; {ADVICE}")

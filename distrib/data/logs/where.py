@@ -9,8 +9,8 @@ from distrib.data.logs.relation import Relation
 
 WHOLE = "0|-?[1-9][0-9]{0,17}"
 FRACTIONAL = "-?(0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}([,.\u00a0\u202f][0-9]{3}){1,2})([.,][0-9]+)?"
-# Such as Google's ids of visitors. A double would round them.
-TOO_PRECISE = "[0-9]{5,}[.][0-9]{9,}"
+# Google's ids of visitors, which end in an epoch time, and times in nanoseconds. A double would round them.
+TOO_PRECISE = "[0-9]+[.]1[0-9]{9}|[0-9]{7,}[.][0-9]{9,}"
 # JSON objects with more keys than this stay text, as their keys are free text too.
 MOST_KEYS = 256
 
