@@ -14,7 +14,7 @@ from types import FrameType
 
 _EVERY_SECONDS = 0.01
 _PART = re.compile(
-    r"/distrib/(data/logs|data/preparation|ranking|evaluation|training|jobs|runs|files|serving|report|models/robust)/"
+    r"/distrib/(data/logs|data/preparation|ranking|evaluation|training|jobs|runs|files|serving|report|models/signals)/"
 )
 
 

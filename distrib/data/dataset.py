@@ -213,6 +213,11 @@ class Dataset:
         return self.is_walked and self.has_times and not self.is_per_user
 
     @cached_property
+    def lists_own_items(self) -> bool:
+        """Whether a list may hold items that the user has liked: with repeats, or where `seen=` leaves some out."""
+        return self.repeats or any(index.seen is not None for index in self.indexes.values())
+
+    @cached_property
     def indexes(self) -> dict[str, SplitIndex]:
         return {name: SplitIndex(self.stored.within(f"index/{name}"), self) for name in self.splits}
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from distrib.data import rows_by_user
-from distrib.data.batches import Block, joined_lists, offsets_of, order_by, ranges_of, take
+from distrib.data.batches import Block, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import NANOSECONDS, Dataset, Side, SplitIndex
 from distrib.data.sharing import ALONE, Sharing
@@ -24,6 +24,7 @@ from distrib.resources import on_cores
 Result = TypeVar("Result")
 
 HEAD, MID, TAIL = range(3)
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
 class History:
@@ -138,9 +139,16 @@ class History:
         """
         return rows_by_user.liked(self.dataset, self.splits, users)
 
-    def of_all_users(self, work: Callable[[UserHistories], Result]) -> Iterator[Result]:
-        """For successive ranges of the warm users, side by side."""
-        return self._in_ranges(slice(0, self.num_users), work, with_times=True)
+    def with_ties_shuffled(self, histories: UserHistories) -> UserHistories:
+        """Rows of one time are stored by their items' codes, which would seem to be an order. A hash replaces it."""
+        times, items, keys = histories.times, histories.items, self.keys("item")
+        if times is None or not (times[1:] == times[:-1]).any():
+            return histories
+        starts = run_starts(histories.owners, times)
+        hashes = (((items if keys is None else keys[items]) + times) * _GOLDEN).view(np.uint64) >> np.uint64(32)
+        order = (starts.repeat(np.diff(starts, append=len(times))) << 32 | hashes.view(np.int64)).argsort(kind="stable")
+        weights = None if histories.weights is None else histories.weights[order]
+        return UserHistories(histories.offsets, items[order], times, weights)
 
     def by_user(self, with_times: bool = True) -> UserHistories:
         """`of_users` of all the warm users, read-only. It is kept, and a node's ranks hold one copy between them."""
@@ -160,7 +168,8 @@ class History:
     def _in_ranges(self, users: slice, work: Callable[[UserHistories], Result], with_times: bool) -> Iterator[Result]:
         def of(some: slice) -> Result:
             codes = users.start + np.arange(some.start, some.stop)
-            return work(rows_by_user.liked(self.dataset, self.splits, codes, with_times, to_learn=True))
+            histories = rows_by_user.liked(self.dataset, self.splits, codes, with_times, to_learn=True)
+            return work(self.with_ties_shuffled(histories))
 
         # An older dataset is sorted here, and not by every thread.
         rows_by_user.columns_of(self.dataset, np.arange(0))

@@ -39,6 +39,12 @@ class UserHistories:
         known = (users >= 0) & (users < len(self))
         return self._cut(self.offsets[users * known], self.offsets[(users + 1) * known])
 
+    def between(self, start: int, stop: int) -> "UserHistories":
+        """Those users', with no copy."""
+        rows = slice(self.offsets[start], self.offsets[stop])
+        times, weights = (None if column is None else column[rows] for column in (self.times, self.weights))
+        return UserHistories(self.offsets[start : stop + 1] - rows.start, self.items[rows], times, weights)
+
     def latest(self, count: int) -> "UserHistories":
         return self._cut(np.maximum(self.offsets[:-1], self.offsets[1:] - count), self.offsets[1:])
 

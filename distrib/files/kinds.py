@@ -22,6 +22,7 @@ _GROWING = {
     "run": [
         r"metrics\.json",
         *(rf"{top}/(\w+-\d{{9,}}/{_WEIGHTS}|{TEMPORARY}/.*)?" for top in ("checkpoints", "models")),
+        rf"counts/([0-9a-f]{{16}}/(manifest\.json|[\w.]+\.npy)?|{TEMPORARY}(/.*)?)?",
         r"tensorboard/(\w+/events\.out\.tfevents\.[^/]+)?",
         r"profile/\w+-rank-\d{5}\.json",
     ],

@@ -121,7 +121,7 @@ def _walk(
     if len(records) == len(periods):
         return records
     if records:
-        trained = Trained.found_in(folder / "checkpoints", StoredModel(**records[-1]["model"]))
+        trained = Trained.found_in(folder / "checkpoints", StoredModel.read(records[-1]["model"]))
         walk.start_at(history.dataset, trained, Chosen(**records[-1]["chosen"]))
         logger.info(f"Resuming {options.method.name} with seed {options.seed} after period {len(records)}.")
     else:
@@ -132,7 +132,10 @@ def _walk(
             walk.adjust(latest, baselines[len(records)])
         walk.learn([latest], latest)
         record = period.record(walk.ranker())
-        record |= {"model": dataclasses.asdict(walk.trained.stored), "chosen": dataclasses.asdict(walk.chosen)}
+        record |= {
+            "model": dataclasses.asdict(walk.kept(with_counts=False).stored),
+            "chosen": dataclasses.asdict(walk.chosen),
+        }
         records.append(record)
         world.on_first(partial(_keep, record, path, walk.trained))
     world.on_first(lambda: checkpoints.prune(folder / "checkpoints"))

@@ -62,7 +62,7 @@ class BacktestJob(DataJob):
         terms = {"methods": [training.method.name for training in trainings]} | terms
         for training in trainings:
             terms |= {f"{training.method.name}'s {key}": value for key, value in fixed_options(training).items()}
-        return terms | {"code": [code_digest(training.method.name) for training in trainings]}
+        return terms | {"code": [code_digest(training.method) for training in trainings]}
 
     def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:
         manifest = BacktestManifest.read(folder)

@@ -24,7 +24,7 @@ def carry_over(
             if len(rows := sources[start:stop]):
                 accumulators = stored.array(old.name, "accumulators", rows)
                 shard.fill(start, stored.array(old.name, "weights", rows), accumulators)
-    earlier.load_dense(stored, learner.dense.state())
+    stored.load_dense(learner.dense.state())
 
 
 def same_rows(old_specs: Sequence[Table], new_specs: Sequence[Table]) -> bool:

@@ -110,7 +110,7 @@ class TrainJob(DataJob):
         self.label, self._check = options.method.name, check
 
     def terms(self) -> dict[str, Any]:
-        return _without_limits(self.options) | {"code": code_digest(self.options.method.name)}
+        return _without_limits(self.options) | {"code": code_digest(self.options.method)}
 
     def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:
         manifest = Run(folder).manifest
@@ -138,7 +138,7 @@ class TrainJob(DataJob):
         options, dataset = self.options, self.source.write(folder / "dataset")
         derived = settings.derive(options, History(dataset, ["train"]))
         self._check(TrainOptions.from_flat(options.flat() | derived), dataset)
-        code = code_digest(options.method.name)
+        code = code_digest(options.method)
         write_new_manifest(folder, options, dataset, source=self.source.signature, derived=derived, method_code=code)
 
     def resume(self, folder: Location) -> None:

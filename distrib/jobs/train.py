@@ -60,18 +60,18 @@ def _complete(run: Run, world: World, on_epoch: OnEpoch | None) -> None:
         logger.info(f"Learning the {' and '.join(splits)} rows too.")
         walk.learn(splits, f"{splits[-1]}_{fit.step}")
 
-    models: dict[Role, Trained] = {"held_out": walk.trained}
+    models: dict[Role, Trained] = {"held_out": walk.kept(with_counts=False)}
     metrics = score(unlearnt[:1] if dataset.is_walked else unlearnt) if unlearnt else {}
     metrics |= traits.score_traits(walk.scorer())
     if dataset.is_walked:
         learn(unlearnt[:-1])
-        unlearnt, models["before"] = unlearnt[-1:], walk.trained
+        unlearnt, models["before"] = unlearnt[-1:], walk.kept(with_counts=False)
         metrics = results.merged(metrics, score(unlearnt))
     if options.refit and dataset.is_refitted and unlearnt:
         if dataset.is_walked:
             walk.adjust(unlearnt[0])
         learn(unlearnt)
-    models["served"] = walk.trained
+    models["served"] = walk.kept()
     world.on_first(lambda: run.finish(models, scored, walk.chosen, metrics | {"train": summary}), patient=True)
 
 

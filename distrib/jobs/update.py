@@ -55,12 +55,12 @@ def _complete(parent: Run, run: Run, options: UpdateOptions, world: World) -> No
     )
     walk = Walk(run.path, settled, world)
     resume_walk(walk, parent, dataset)
-    models: dict[Role, Trained] = {"before": walk.trained}
+    models: dict[Role, Trained] = {"before": walk.kept()}
     night = nights.score_night(walk.ranker(), name, walk.baselines, [K], settled.train.scored_users)
     scored = walk.chosen
     walk.adjust(nights.NEW)
     walk.learn(dataset.splits[1:], f"update_{run.manifest.updates}", options.epochs, options.replay)
-    models["served"] = walk.trained
+    models["served"] = walk.kept()
     if walk.summary["steps"]:
         logger.info("Trained {epochs:.3g} epochs of new and replayed rows in {seconds:,.1f} s.".format(**walk.summary))
     else:

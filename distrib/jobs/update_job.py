@@ -81,7 +81,7 @@ class UpdateJob(Job):
             "run": str(parent.path),
             "fingerprint": parent.dataset.fingerprint,
             "weights": weights.checksums(parent.weights_path("served")),
-            "code": code_digest(parent.options.method.name),
+            "code": code_digest(parent.options.method),
             "input": options.input,
             "signature": input_signature(given, options.input and options.catalog) if given else None,
             "forget_users": options.forget_users and input_signature(options.forget_users),

@@ -29,7 +29,6 @@ from distrib.jobs.update_rows import continued_stream
 from distrib.kernels import randomness
 from distrib.models.model import Model
 from distrib.models.table import Table
-from distrib.parallel.dense import method_state
 from distrib.parallel.placement import FIRST_RANK
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
@@ -89,22 +88,29 @@ class Walk:
 
     def _calibrate(self, split: str) -> bool:
         """Fits the method's few score weights, if it has any, on a split that it has not learnt. True if they moved."""
-        if not list(self.model.method.buffers()):
+        blend = self.model.method.blend
+        if blend is None or not calibration.calibrate(self.scorer(), split, self._options.select):
             return False
-        scorer = self.scorer()
-        state = method_state(scorer.method)
-        before = {name: tensor.clone() for name, tensor in state.items()}
-        calibration.calibrate(scorer, split, self._options.select)
-        changed = {name: tensor.tolist() for name, tensor in state.items() if not tensor.equal(before[name])}
-        self.trained = dataclasses.replace(self.trained, buffers=self.trained.buffers | changed)
-        return bool(changed)
+        self.trained = dataclasses.replace(self.trained, weights=blend.fitted())
+        return True
+
+    def kept(self, with_counts: bool = True) -> Trained:
+        """Where it stands, to be stored. Counts that follow from the dataset alone need not be."""
+        if self.model.method.blend is not None:
+            self.scorer()
+        return self.trained if with_counts else dataclasses.replace(self.trained, counts=None)
 
     def start_at(self, dataset: Dataset, trained: Trained, chosen: Chosen) -> None:
         self._look_at(History(dataset, trained.splits))
         self.trained, self.chosen = trained, chosen
 
     def scorer(self) -> Scorer:
-        self._scorer = self._scorer or open_scorer(self.model, self.trained, self._world, self.chosen.half_life)
+        if self._scorer is None:
+            self._scorer = open_scorer(self.model, self.trained, self._world, self.chosen.half_life)
+            if (blend := self._scorer.blend) is not None:
+                self.trained = dataclasses.replace(
+                    self.trained, weights=blend.fitted(), counts=blend.counts, stored_counts=()
+                )
         return self._scorer
 
     def ranker(self) -> Ranker:
@@ -137,7 +143,10 @@ class Walk:
 
     def move_to(self, history: History, old_codes: Mapping[Side, np.ndarray] | None) -> None:
         """To the same rows in another dataset. `old_codes` has each code's earlier one, if some have gone."""
-        old = self.model.specs
+        old, counts = self.model.specs, self.kept().counts
+        # What forgotten users added to the counts cannot be taken out, so they are counted anew.
+        counts = None if old_codes or counts is None else dataclasses.replace(counts, splits=history.splits)
+        self.trained = dataclasses.replace(self.trained, counts=counts)
         self._look_at(history)
         self._carry("before", old, old_codes)
 
@@ -206,7 +215,8 @@ class Walk:
     def _run(self, phase: Phase) -> Outcome:
         outcome = Loop(phase).run()
         progress, stream = outcome.progress, phase.stream
-        self.trained = Trained(outcome.checkpoint, self.model.history.splits)
+        blended = (self.trained.weights, self.trained.counts) if phase.warm_start else ()
+        self.trained = Trained(outcome.checkpoint, self.model.history.splits, *blended)
         self.summary = {
             "steps": progress.step,
             "seconds": progress.seconds,

@@ -1,230 +1,129 @@
-"""Weighted sums of sparse vectors, each cut to its largest entries.
+"""Weighted sums of a sparse table's rows, each cut to its largest entries.
 
 Entries are compared by their level, a value's leading bits, which is a step of about 1%. A sum keeps the most levels
 that fit, so equal entries stay or go together whatever their ids.
 """
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distrib.kernels.cpu import byte_products
-from distrib.kernels.cpu.ahead import SlowKernel
-from distrib.kernels.cpu.cache_hints import prefetch, will_read
-from distrib.kernels.cpu.jit import inline_kernel, kernel, piece
-from distrib.kernels.cpu.vector_math import eight_places
-from distrib.resources import Spares
+from distrib.kernels import index
+from distrib.kernels.cpu import strongest, team
+from distrib.kernels.forms import use_numba
 
-_DROPPED_BITS = 17
-_NUM_LEVELS = 1 << (31 - _DROPPED_BITS)
-_ENTRIES_AT_ONCE = 1 << 24
-# Finding an entry's sum again costs as much as passing over this many ids.
-_IDS_AN_ENTRY = 3
-_LANES_FOR_A_PLACE, _WORD = 4, 64
-# A part's first bytes are asked for this far ahead, and its others one part ahead.
-_PARTS_AHEAD, _FIRST_BYTES = 4, 128
+_SUMS_A_TASK = 128
+_FLOATS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}
+_TINY = 1e-30
 
 
-class Summands(NamedTuple):
-    """Sum s has the parts [offsets[s], offsets[s + 1]). A part is a range of the entries, times a weight."""
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """Row r has the entries [offsets[r], offsets[r + 1]). Any later row is empty."""
 
-    offsets: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
-    weights: np.ndarray  # float32, not negative, as the entries' values are
-    left_out: np.ndarray  # an id that the part's sum must not hold, or −1
+    offsets: np.ndarray  # int64
+    ids: np.ndarray  # int32
+    values: np.ndarray  # float32, positive
+    # Verifies ranges of stored entries before they are read.
+    check: Callable[[np.ndarray, np.ndarray], object] | None = None
 
+    def ranges(self, rows: np.ndarray) -> strongest.Ranges:
+        starts, stops = self.offsets.take(rows, mode="clip"), self.offsets.take(rows + 1, mode="clip")
+        if self.check:
+            self.check(starts, stops)
+        return strongest.Ranges(self.ids, self.values, starts, stops)
 
-def on_host(
-    parts: Summands, ids: np.ndarray, values: np.ndarray, num_ids: int, limit: int, id_shift: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and values [sums, limit], in no order, on one thread. The id −1 with the value 0 pads.
-
-    `ids` are int32, and are stored `id_shift` too high.
-    """
-    shape = len(parts.offsets) - 1, limit
-    best_ids, best_values = np.empty(shape, np.int32), np.empty(shape, np.float32)
-    offsets, starts, stops, left_out = (np.array(each, np.int64) for each in (*parts[:3], parts.left_out))
-    ids, values = ids.view(), values.view()
-    # Mapped or not, the kernel is then compiled once.
-    ids.flags.writeable = values.flags.writeable = False
-    own = offsets, starts, stops, parts.weights, left_out
-    with _scratch(num_ids, limit).lent() as scratch:
-        _sum(own, (ids, values, id_shift), num_ids, *scratch, best_ids, best_values)
-    return best_ids, best_values
+    def whole(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if self.check:
+            self.check(self.offsets[:1], self.offsets[-1:])
+        return self.offsets, self.ids, self.values
 
 
-def on_device(parts: Summands, ids: Tensor, values: Tensor, num_ids: int, limit: int) -> tuple[Tensor, Tensor]:
-    """The tensor form of `on_host`, for parts of one length."""
-    count, width = len(parts.offsets) - 1, int((parts.stops - parts.starts).max(initial=1))
-    best_ids, best_values = ids.new_full((count, limit), -1), values.new_zeros((count, limit))
-    owners = np.repeat(np.arange(count), np.diff(parts.offsets))
-    edges = np.unique(parts.offsets[owners[:: max(1, _ENTRIES_AT_ONCE // width)]])
-    for some in np.split(np.arange(len(owners)), edges[1:]):
-        owner, start, weight, left_out = (
-            torch.from_numpy(each[some]).to(ids.device)
-            for each in (owners, parts.starts, parts.weights, parts.left_out)
-        )
-        places = start[:, None] + torch.arange(width, device=ids.device)
-        keys, terms = owner[:, None] * num_ids + ids[places], weight[:, None] * values[places]
-        kept = (terms > 0) & ~torch.isin(keys, (owner * num_ids + left_out)[left_out >= 0])
-        summed = torch.sparse_coo_tensor(keys[kept][None], terms[kept], (count * num_ids,), check_invariants=False)
-        keys, sums = (summed := summed.coalesce()).indices()[0], summed.values()
-        levels = (sums.view(torch.int32) >> _DROPPED_BITS).long()
-        rungs, order = (keys // num_ids * _NUM_LEVELS + (_NUM_LEVELS - 1 - levels)).sort(stable=True)
-        owner = rungs // _NUM_LEVELS
-        first = torch.searchsorted(owner, owner)
-        fits = torch.searchsorted(rungs, rungs, right=True) - first <= limit
-        at = owner[fits], (torch.arange(len(order), device=ids.device) - first)[fits]
-        best_ids[at], best_values[at] = (keys[order[fits]] % num_ids).to(ids.dtype), sums[order[fits]]
-    return best_ids, best_values
+class SparseTable:
+    """The sum of one or two layers."""
 
+    def __init__(self, layers: Sequence[SparseRows], num_ids: int) -> None:
+        self.layers, self.num_ids = layers, num_ids
+        self._resident: dict[str, list[list[Tensor]] | None] = {}
 
-@lru_cache(maxsize=2)
-def _scratch(num_ids: int, limit: int) -> Spares[tuple[np.ndarray, ...]]:
-    lanes = -(-_LANES_FOR_A_PLACE * limit // _WORD) * _WORD
-    shape = 2, num_ids + 1 + lanes
-    return Spares(lambda: (np.zeros(shape, np.float32), np.empty(shape, np.int32), np.empty(shape, np.int16)))
+    def strongest(
+        self, offsets: Tensor, owners: Tensor, rows: Tensor, weights: Tensor, limit: int, with_own: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Ids and values [sums, limit], in no order, of Σ weight × the table's row. The id −1 with the value 0 pads.
 
+        Sum s has the `rows` [offsets[s], offsets[s + 1]), whose `owners` are s. Their own ids stay only `with_own`.
+        """
+        if use_numba(weights) or (layers := self._on(weights.device)) is None:
+            found = self._on_host(offsets.cpu().numpy(), rows.cpu().numpy(), weights.cpu().numpy(), limit, with_own)
+            return torch.from_numpy(found[0]).to(rows.device), torch.from_numpy(found[1]).to(rows.device)
+        count, most = offsets.shape[0] - 1, _FLOATS_AT_ONCE[rows.device.type]
+        if count == 1:
+            return self._on_device(layers, 1, owners, rows, weights, limit, with_own)
+        step, parts = max(1, most // (self.num_ids + self._width * len(rows) // max(count, 1) * 8)), []
+        bounds = [*offsets[:-1:step].tolist(), len(rows)]
+        for first, start, stop in zip(range(0, count, step), bounds, bounds[1:], strict=False):
+            own = owners[start:stop] - first, rows[start:stop], weights[start:stop]
+            parts.append(self._on_device(layers, min(step, count - first), *own, limit, with_own))
+        parts = parts or [(rows.new_zeros((0, limit)), weights.new_zeros((0, limit)))]
+        return torch.cat([ids for ids, _ in parts]), torch.cat([values for _, values in parts])
 
-@kernel
-def _sum(parts: tuple, entries: tuple, num_ids: int, *arrays: np.ndarray) -> None:
-    """`sums` is zero between rows, and its place `num_ids` takes whatever is no id."""
-    (offsets, starts, stops, weights, left_out), (ids, values, id_shift) = parts, entries
-    floats, integers, shorts, best_ids, best_values = arrays
-    sums, met, met_ids, chosen, limit = floats[0], floats[1], integers[0], integers[1], best_ids.shape[1]
-    for row in range(len(best_ids)):
-        count = 0
-        for part in range(offsets[row], offsets[row + 1]):
-            _add_part(part, starts, stops, weights[part], ids, values, id_shift, num_ids, sums)
-            count += stops[part] - starts[part]
-        for part in range(offsets[row], offsets[row + 1]):
-            sums[left_out[part]] = 0
-        sums[num_ids] = 0
-        is_sparse = count * _IDS_AN_ENTRY < num_ids
-        if is_sparse:
-            _meet_again(offsets[row], offsets[row + 1], starts, stops, ids, id_shift, num_ids, sums, met_ids, met)
-        found, count = (met, count) if is_sparse else (sums, num_ids)
-        kept = _choose(found, count, limit, len(sums) - num_ids - 1, shorts[0], shorts[1], chosen)
-        for number in range(kept):
-            best_ids[row, number] = met_ids[chosen[number]] - id_shift if is_sparse else chosen[number]
-            best_values[row, number] = found[chosen[number]]
-        for number in range(kept, limit):
-            best_ids[row, number], best_values[row, number] = -1, 0
-        for place in range(np.uint64(0 if is_sparse else num_ids)):
-            sums[place] = 0
+    def _on_host(
+        self, offsets: np.ndarray, rows: np.ndarray, weights: np.ndarray, limit: int, with_own: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        count, layers = len(offsets) - 1, [layer.ranges(rows) for layer in self.layers]
+        left_out = np.full(len(rows), -1) if with_own else rows
+        if count <= _SUMS_A_TASK:
+            return strongest.sums(offsets, weights, left_out, layers, self.num_ids, limit)
+        ids, values = np.empty((count, limit), np.int32), np.empty((count, limit), np.float32)
 
+        def work(some: slice) -> None:
+            bounds = offsets[some.start : some.stop + 1]
+            strongest.sums(bounds, weights, left_out, layers, self.num_ids, limit, (ids[some], values[some]))
 
-@piece
-def _add_part(
-    part: int,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    weight: float,
-    ids: np.ndarray,
-    values: np.ndarray,
-    id_shift: int,
-    num_ids: int,
-    sums: np.ndarray,
-) -> None:
-    entry, stop, ids_at, values_at = (
-        np.uint64(starts[part]),
-        np.uint64(stops[part]),
-        ids.ctypes.data,
-        values.ctypes.data,
-    )
-    ahead = 4 * starts[min(part + _PARTS_AHEAD, len(starts) - 1)]
-    will_read(ids_at, ahead, _FIRST_BYTES)
-    will_read(values_at, ahead, _FIRST_BYTES)
-    ahead = 4 * starts[min(part + 1, len(starts) - 1)] + _FIRST_BYTES
-    while entry + np.uint64(8) <= stop:
-        prefetch(ids_at, ahead)  # type: ignore[call-arg]
-        prefetch(values_at, ahead)  # type: ignore[call-arg]
-        ahead += 32
-        for target in eight_places(ids, entry, id_shift, num_ids):  # type: ignore[call-arg,var-annotated]
-            sums[target] += weight * values[entry]
-            entry += np.uint64(1)
-    while entry < stop:
-        sums[min(np.uint64(ids[entry] - id_shift), np.uint64(num_ids))] += weight * values[entry]
-        entry += np.uint64(1)
+        team.run(work, [[slice(first, first + _SUMS_A_TASK)] for first in range(0, count, _SUMS_A_TASK)])
+        return ids, values
 
+    def _on_device(
+        self,
+        layers: list[list[Tensor]],
+        count: int,
+        owners: Tensor,
+        rows: Tensor,
+        weights: Tensor,
+        limit: int,
+        with_own: bool,
+    ) -> tuple[Tensor, Tensor]:
+        # Past the ids come a place for what is no id, and enough zeros to choose from.
+        size = max(self.num_ids, limit) + 1
+        sums, firsts = weights.new_zeros(count * size), owners * size
+        for offsets, ids, values in layers:
+            starts, stops = (offsets[each.clamp(max=offsets.shape[0] - 1)].unsqueeze(1) for each in (rows, rows + 1))
+            places = starts + torch.arange(self._width, device=rows.device)
+            is_entry, places = places < stops, places.clamp(max=ids.shape[0] - 1)
+            terms = values[places] * weights.unsqueeze(1) * is_entry
+            sums = sums.scatter_add_(0, (firsts.unsqueeze(1) + ids[places]).flatten(), terms.flatten())
+        if not with_own:
+            sums = sums.scatter_(0, firsts + rows.clamp(max=size - 1), torch.zeros_like(weights))
+        values, ids = sums.view(count, size).topk(limit + 1)
+        left_behind = values[:, limit:].clamp(min=_TINY)
+        level = torch.pow(2.0, left_behind.log2().floor() - strongest.FRACTION_BITS)
+        fits = values[:, :limit] >= ((left_behind / level).floor() + 1) * level
+        return ids[:, :limit].where(fits, -1), values[:, :limit] * fits
 
-@piece
-def _meet_again(
-    first: int,
-    last: int,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    ids: np.ndarray,
-    id_shift: int,
-    num_ids: int,
-    sums: np.ndarray,
-    met_ids: np.ndarray,
-    met: np.ndarray,
-) -> None:
-    """Lists those parts' entries. The first of an id takes its sum, and leaves 0."""
-    count = place = np.uint64(0)
-    for part in range(first, last):
-        for entry in range(np.uint64(starts[part]), np.uint64(stops[part])):
-            met_ids[count] = ids[entry]
-            count += np.uint64(1)
-    for entry in range(count, count + np.uint64(8)):
-        met_ids[entry] = id_shift + num_ids
-    while place < count:
-        for target in eight_places(met_ids, place, id_shift, num_ids):  # type: ignore[call-arg,var-annotated]
-            met[place], sums[target] = sums[target], 0
-            place += np.uint64(1)
+    def _on(self, device: torch.device) -> list[list[Tensor]] | None:
+        """None where the device has no room for the table."""
+        if device.type not in self._resident:
+            self._resident[device.type], layers = None, [layer.whole() for layer in self.layers if len(layer.ids)]
+            with suppress(index.IndexTooLarge):
+                index.check_room(sum(array.nbytes for layer in layers for array in layer), device)
+                self._resident[device.type] = [[index.upload(array, device) for array in layer] for layer in layers]
+        return self._resident[device.type]
 
-
-@piece
-def _choose(
-    values: np.ndarray, count: int, limit: int, lanes: int, levels: np.ndarray, tops: np.ndarray, chosen: np.ndarray
-) -> int:
-    """Puts the places of the largest of `count` values in `chosen`, and says how many they are."""
-    end, bits = -(-count // lanes) * lanes, values.view(np.int32)
-    for place in range(np.uint64(count), np.uint64(end)):
-        values[place] = 0
-    # The values are dealt into lanes. More than `limit` lanes reach the floor, so only the few above it can stay.
-    for lane in range(np.uint64(lanes)):
-        tops[lane] = 0
-    for first in range(0, end, lanes):
-        for lane in range(np.uint64(lanes)):
-            level = np.int16(bits[np.uint64(first) + lane] >> _DROPPED_BITS)
-            levels[np.uint64(first) + lane], tops[lane] = level, max(tops[lane], level)
-    floor, above = _level_past(tops, lanes, limit), 0
-    for first in range(0, count, _WORD):
-        marks: int = byte_products.at_least(levels.ctypes.data + 2 * first, floor + 1)  # type: ignore[call-arg]
-        while marks:
-            chosen[above] = first + byte_products.lowest_bit(marks)  # type: ignore[call-arg]
-            marks, above = marks & (marks - 1), above + 1
-    for number in range(above):
-        tops[number] = levels[chosen[number]]
-    floor, kept = _level_past(tops, above, limit), 0
-    for number in range(above):
-        if tops[number] > floor:
-            chosen[kept] = chosen[number]
-            kept += 1
-    return kept
-
-
-@inline_kernel
-def _level_past(levels: np.ndarray, count: int, limit: int) -> int:
-    """The highest level that more than `limit` of the first `count` reach, or 0."""
-    found, step = 0, _NUM_LEVELS // 2 if count > limit else 0
-    while step:
-        reaching, tried = np.int32(0), np.int16(found + step)
-        for place in range(np.uint64(count)):
-            reaching = np.int32(reaching + (levels[place] >= tried))
-        found, step = found + (step if reaching > limit else 0), step // 2
-    return found
-
-
-def _example() -> None:
-    one = np.ones(1, np.float32)
-    on_host(Summands(np.arange(2), np.array([0]), np.array([1]), one, np.array([-1])), np.zeros(1, np.int32), one, 1, 1)
-
-
-SLOW = SlowKernel(_sum, _example)
+    @cached_property
+    def _width(self) -> int:
+        return max(int(np.diff(layer.offsets).max(initial=1)) for layer in self.layers)

@@ -19,6 +19,8 @@ from distrib.models import negatives
 from distrib.models.batch import Batch, Draw
 from distrib.models.needs import Needs, Sizes
 from distrib.models.scoring import ItemTerms, Read, Scoring
+from distrib.models.sequences import Sequences
+from distrib.models.signals.blend import Blend
 from distrib.models.table import Table
 from distrib.options import option
 
@@ -47,6 +49,12 @@ class Method(Scoring, torch.nn.Module):
         super().__init__()
         self.options = options
         self.history = history
+        self.sequences = Sequences(history)
+
+    @property
+    def blend(self) -> Blend | None:
+        """If the score is a weighted sum of signals. It then gives the users' part of the score too."""
+        return next((each for each in self.children() if isinstance(each, Blend)), None)
 
     @classmethod
     def derive(cls, options: Any, history: History) -> dict[str, Any]:

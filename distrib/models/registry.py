@@ -1,4 +1,4 @@
-"""Finds a method by its name. A run stores only the name, so opening one runs no code from it."""
+"""Finds a method, or a user's signal, by its name. A run stores only the name, so opening it runs no code from it."""
 
 import ast
 import hashlib
@@ -7,18 +7,19 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from distrib.errors import UserError
-from distrib.models.method import Method
+from distrib.models.method import Method, MethodOptions
+
+Base = TypeVar("Base")
 
 _BUILT_IN = Path(__file__).parent / "methods"
 
 
 def custom_methods() -> dict[str, Path]:
     """The users' own: each NAME.py with a NAME.yaml beside it, in the folder that POPSHIFT_METHODS names."""
-    folder = os.environ.get("POPSHIFT_METHODS")
-    sources = sorted(Path(folder).glob("*.py")) if folder else []
-    return {path.stem: path for path in sources if path.with_suffix(".yaml").exists()}
+    return {name: path for name, path in _custom_files().items() if path.with_suffix(".yaml").exists()}
 
 
 def method_names() -> list[str]:
@@ -31,32 +32,47 @@ def method_class(name: str) -> type[Method]:
     custom = custom_methods().get(name)
     if custom and (_BUILT_IN / custom.name).exists():
         raise UserError(f"{custom} has the name of a built-in method; rename it")
-    module = _import_file(custom, custom.read_bytes()) if custom else f"distrib.models.methods.{name}"
-    found = [
-        value
-        for value in vars(importlib.import_module(module)).values()
-        if isinstance(value, type) and issubclass(value, Method) and value.__module__ == module
-    ]
-    if len(found) != 1:
-        raise UserError(f"{name}.py must define exactly one subclass of Method; it defines {len(found)}")
-    return found[0]
+    return custom_class(name, Method) if custom else _only_class(f"distrib.models.methods.{name}", name, Method)
 
 
-def code_digest(name: str) -> str | None:
-    """Of a user's method and the modules beside it that it imports, less comments and layout. None for a built-in."""
-    if not (custom := custom_methods().get(name)):
-        return None
-    paths, digest = [custom], hashlib.sha256()
+def custom_class(name: str, base: type[Base]) -> type[Base]:
+    """The subclass of `base` that the user's NAME.py defines."""
+    if not (path := _custom_files().get(name)):
+        raise UserError(f"there is no {name}.py in the folder that POPSHIFT_METHODS names")
+    return _only_class(_import_file(path, path.read_bytes()), name, base)
+
+
+def code_digest(options: MethodOptions) -> str | None:
+    """Of a user's method or signals and the modules beside them that they import, less comments and layout."""
+    own = {name: path for name, path in _custom_files().items() if name in getattr(options, "signals", ())}
+    paths = [path for name, path in (custom_methods() | own).items() if name in own or name == options.name]
+    digest = hashlib.sha256()
     for path in paths:
         tree = ast.parse(path.read_bytes())
         digest.update(ast.unparse(tree).encode())
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for module in [getattr(node, "module", None) or each.name for each in node.names]:
-                    top = module.partition(".")[0]
-                    beside = [*custom.parent.glob(f"{top}.py"), *sorted(custom.parent.glob(f"{top}/**/*.py"))]
+                    top, folder = module.partition(".")[0], paths[0].parent
+                    beside = [*folder.glob(f"{top}.py"), *sorted(folder.glob(f"{top}/**/*.py"))]
                     paths += [each for each in beside if each not in paths and top != "distrib"]
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:16] if paths else None
+
+
+def _custom_files() -> dict[str, Path]:
+    folder = os.environ.get("POPSHIFT_METHODS")
+    return {path.stem: path for path in (sorted(Path(folder).glob("*.py")) if folder else [])}
+
+
+def _only_class(module: str, name: str, base: type[Base]) -> type[Base]:
+    found = [
+        value
+        for value in vars(importlib.import_module(module)).values()
+        if isinstance(value, type) and issubclass(value, base) and value.__module__ == module
+    ]
+    if len(found) != 1:
+        raise UserError(f"{name}.py must define exactly one subclass of {base.__name__}; it defines {len(found)}")
+    return found[0]
 
 
 def _import_file(path: Path, source: bytes) -> str:

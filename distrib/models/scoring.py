@@ -16,8 +16,8 @@ Link = Literal["identity", "softplus", "elu_plus_one"]
 Read = Callable[[str], Tensor]
 # The same for any nodes. All ranks call it together.
 ReadAt = Callable[[str, np.ndarray], Tensor]
-# For the CPU's kernels: read-only rows that include those nodes', and each node's place among them.
-Pick = Callable[[str, np.ndarray], tuple[np.ndarray, np.ndarray]]
+# Vectors that include those items', and each item's place among them. All ranks call it together.
+Pick = Callable[[str, Tensor], tuple[Tensor, Tensor]]
 
 
 class ItemTerms(NamedTuple):
@@ -49,7 +49,7 @@ class PairTerms(NamedTuple):
 
 class Scoring:
     modes: ClassVar[tuple[str, ...]] = ("default",)  # the ways to rank; the first is the default
-    # Every user's vector comes from `history_vectors`. Otherwise a history is folded in from `user_vectors`.
+    # Every user's vector comes from `history_vectors` or a blend. Otherwise a history is folded in.
     ranks_by_history = False
     # `item_terms` also serves the catalogue's items that have no liked row, and histories may hold them.
     ranks_new_items = False
@@ -72,10 +72,6 @@ class Scoring:
 
     def pair_terms(self, read_at: ReadAt, users: np.ndarray, histories: UserHistories, mode: str) -> PairTerms | None:
         """What a method that ranks by history adds to the scores of a few items for each user."""
-        return None
-
-    def compiled_terms(self, pick: Pick, histories: UserHistories) -> tuple[Tensor, list[PairTerms]] | None:
-        """Both of those, where the method has a faster form for the CPU."""
         return None
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distrib.data.sharing import Sharing
 from distrib.errors import UserError
 from distrib.kernels import forms
 from distrib.kernels.threads import torch_threads
@@ -38,7 +39,7 @@ class LostContact(SystemExit):
     """Another rank died or is stuck. Only new processes can go on, so this one exits with the message."""
 
 
-class World:
+class World(Sharing):
     """What is on the host travels on gloo, so that it never waits for the device."""
 
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1, local_size: int = 1) -> None:

@@ -13,11 +13,11 @@ from distrib import resources
 from distrib.data.sharing import ALONE, Sharing
 from distrib.data.user_histories import UserHistories
 from distrib.errors import Diverged
-from distrib.kernels.cpu.gather import distinct_ids
 from distrib.kernels.forms import use_numba
 from distrib.kernels.index import free_bytes
 from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
+from distrib.models.signals.history_rows import HistoryRows
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
 from distrib.ranking.fold_in import FoldIn
@@ -43,11 +43,14 @@ class Scorer:
             self._sources = model.vector_sources(tables.read)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
         self._is_compiled = is_large and use_numba(world.device)
-        plain = [name for name, source in self._sources.items() if self._is_compiled and is_plain(source)]
-        self._whole = {name: tables.whole(name) for name in plain}
         self._fold_ins: dict[str, FoldIn] = {}
         # Then every rank scores all the items for its own users. Otherwise it scores its own items for all users.
         self.divides_users = world.size == 1 or all(world.gather(tables.reads_alone and self._items_fit()))
+        self.blend, self._whole = self.method.blend, dict[str, Tensor]()
+        if self.blend is not None:
+            with self.history.divided(world.node):
+                self.blend.count(world)
+            self._whole = {name: self._every_item(name) for name in self.blend.history_tables if self.divides_users}
 
     @cached_property
     def rankable(self) -> np.ndarray:
@@ -64,9 +67,14 @@ class Scorer:
         """Each item's in `rankable`, or −1."""
         return places_of(self.rankable, self.history.dataset.num_items + 1)
 
-    def whole_on_device(self, table: str) -> Tensor | None:
-        """On a GPU, every node's vector, if they are a table's own rows and there is room for them."""
-        return self._tables.on_device(table) if is_plain(self._sources[table]) else None
+    def pick(self, table: str, items: Tensor) -> tuple[Tensor, Tensor]:
+        if table in self._whole:
+            return self._whole[table], items
+        distinct, places = items.unique(return_inverse=True)
+        return self.read_at(table, distinct.cpu().numpy()), places
+
+    def rows_of(self, histories: UserHistories) -> HistoryRows:
+        return HistoryRows.of(histories, self.history.end_time, self.world.device)
 
     def read_at(self, table: str, nodes: np.ndarray) -> Tensor:
         return self._sources[table](nodes)
@@ -88,13 +96,12 @@ class Scorer:
         method, terms = self.method, list[PairTerms]()
         if extra is not None and users.max() >= self.history.num_users:
             users = np.where(users < self.history.num_users, users, -1)
-        if method.ranks_by_history:
+        if self.blend is not None:
+            vectors, terms = self.blend.user_terms(self.pick, self.rows_of(self._histories(users, extra)))
+        elif method.ranks_by_history:
             histories = self._histories(users, extra)
-            if self._is_compiled and (found := method.compiled_terms(self._pick, histories)):
-                vectors, terms = found
-            else:
-                vectors = method.history_vectors(self.read_at, users, histories, mode).float()
-                terms += filter(None, [method.pair_terms(self.read_at, users, histories, mode)])
+            vectors = method.history_vectors(self.read_at, users, histories, mode).float()
+            terms += filter(None, [method.pair_terms(self.read_at, users, histories, mode)])
         elif extra is None or not len(extra.items):
             vectors = self._own_vectors(mode, users)
         else:
@@ -146,13 +153,17 @@ class Scorer:
         parts = self._in_chunks(self.world.share(np.arange(self.history.num_items)), self.method.item_traits)
         return {name: np.concatenate(self.world.gather(_join([part[name] for part in parts]))) for name in parts[0]}  # type: ignore[arg-type]
 
-    def _pick(self, table: str, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = self._whole.get(table)
-        if rows is None:
-            distinct, nodes = distinct_ids(nodes)
-            rows = self.read_at(table, distinct).numpy()
-            rows.flags.writeable = False
-        return rows, nodes
+    def _every_item(self, table: str) -> Tensor:
+        """The vectors of all the items that a history can hold. A node's ranks share one copy in its memory."""
+        device, history = self.world.device, self.history
+        if is_plain(self._sources[table]):
+            whole = self._tables.whole(table) if device.type == "cpu" else self._tables.on_device(table)
+            if whole is not None:
+                return torch.from_dlpack(whole) if isinstance(whole, np.ndarray) else whole
+        sharing = self.world.node if device.type == "cpu" else ALONE
+        items = np.arange(history.dataset.num_items if history.catalog else history.num_items)
+        own = torch.cat(self._in_chunks(np.array_split(items, sharing.size)[sharing.rank], lambda read, _: read(table)))
+        return torch.from_dlpack(sharing.joined(own.numpy())) if sharing.size > 1 else own
 
     def _histories(self, users: np.ndarray, extra: UserHistories | None) -> UserHistories:
         if extra is not None and users.max() < 0:

@@ -7,19 +7,24 @@ from typing import Any, Literal
 
 from distrib import files
 from distrib.errors import UserError
-from distrib.runs.migrate import migrated
+from distrib.runs.migrate import migrated, migrated_model
 
-FORMAT = 2
+FORMAT = 3
 # The fit on the train split; the walk's model at the start of the last split, if it is another; and the walk's end.
 Role = Literal["held_out", "before", "served"]
-Buffers = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class StoredModel:
     name: str  # of its folder
     splits: list[str]  # that it has learnt
-    buffers: Buffers = field(default_factory=dict)  # those that were calibrated after its checkpoint was written
+    # Of a blend: its fitted weights, and the folders of its counted tables. Without those they are counted again.
+    weights: dict[str, Any] | None = None
+    counts: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "StoredModel":
+        return cls(**migrated_model(stored))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +56,7 @@ class Manifest:
         stored.setdefault("scored_half_life", stored.get("half_life"))
         try:
             stored = migrated(stored)
-            models = {role: StoredModel(**model) for role, model in stored.pop("models", {}).items()}
+            models = {role: StoredModel.read(model) for role, model in stored.pop("models", {}).items()}
             return cls(**stored, models=models)
         except (TypeError, AttributeError, KeyError) as error:
             raise UserError(f"{folder / 'manifest.json'} is damaged: {error}") from error

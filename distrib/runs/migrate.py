@@ -1,7 +1,8 @@
-"""Runs of format 1's `robust`, which was the softmax method with its vectors averaged over the graph when ranking.
+"""Runs of earlier formats of `robust`, which give the same lists and update. Their files are not changed.
 
-Such a run opens as a run of `softmax` whose tables hold the averaged vectors. So it gives the same lists, and an update
-goes on from them. Its files are not changed.
+Format 1's was the softmax method with its vectors averaged over the graph when ranking. It opens as a run of `softmax`
+whose tables hold the averaged vectors. Format 2's had nine signals, and its checkpoints hold their weights and the
+neighbours. It opens as a blend whose other terms have no weight.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,19 +14,75 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from distrib.data.batches import Block, joined_lists
 from distrib.data.dataset import SIDES
 from distrib.data.history import History
 from distrib.files import Location
+from distrib.kernels.strongest import SparseRows
 from distrib.models.backbones.backbone import BackboneOptions
 from distrib.models.backbones.graph import Graph
 from distrib.models.backbones.inference import Inference
+from distrib.models.signals.blend import KINDS, Fitted
+from distrib.models.signals.counts import Counts, Layer
 from distrib.parallel.world import World
 from distrib.runs.weights import StoredWeights
+
+_SIGNALS_OF_FORMAT_2 = "taste", "content", "new_content", "trend", "count", "new", "near", "had", "habit"
+_WEIGHTS_OF_FORMAT_2 = "method:blend.weights"
+# An id was stored as the float with these bits added.
+_ID_SHIFT = 1 << 24
+
+
+def migrated_model(stored: dict[str, Any]) -> dict[str, Any]:
+    """An entry of the manifest's `models`. Its `buffers` replaced the checkpoint's."""
+    weights = stored.get("buffers", {}).get(_WEIGHTS_OF_FORMAT_2)
+    kept = {key: value for key, value in stored.items() if key != "buffers"}
+    return kept | {"weights": _by_name(weights)} if weights else kept
+
+
+def blend_of_format_2(stored: StoredWeights, history: History) -> tuple[Fitted | None, Callable[[], Counts | None]]:
+    """The weights in such a checkpoint, and a way to its neighbours."""
+    if (weights := stored.dense_arrays().get(_WEIGHTS_OF_FORMAT_2)) is None:
+        return None, lambda: None
+
+    def counts() -> Counts:
+        num_items, width = stored.shapes["neighbours"][0], stored.shapes["neighbours"][1] // 2
+        by_source = ((1 + history.item_weights) ** -0.7).astype(np.float32)
+
+        def entries(items: np.ndarray) -> tuple[np.ndarray, Block]:
+            rows = stored.array("neighbours", "weights", items)
+            ids, values = rows[:, :width].view(np.int32) - _ID_SHIFT, rows[:, width:] / by_source[items, None]
+            return (values > 0).sum(1), {"id": ids[values > 0], "value": values[values > 0]}
+
+        parts = map(entries, np.array_split(np.arange(num_items), num_items // 4096 + 1))
+        offsets, found = joined_lists(parts, {"id": "int32", "value": "float32"}, num_items * width)
+        return Counts(history.splits, (Layer.of(history, {"near": SparseRows(offsets, found["id"], found["value"])}),))
+
+    return _by_name(weights.tolist()), counts
+
+
+def _by_name(weights: list) -> Fitted:
+    """From [returning, visiting][base, length][signal]."""
+    return {
+        kind: {
+            "hits": 0.0,
+            "weights": {
+                name: {"base": base, "length": length}
+                for name, base, length in zip(_SIGNALS_OF_FORMAT_2, *own, strict=True)
+            },
+        }
+        for kind, own in zip(KINDS, weights, strict=True)
+    }
 
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     """A run's manifest as it is read. An unfinished fit of the old method cannot go on, so it stays as it is."""
-    if manifest["format"] > 1 or manifest["options"]["method.name"] != "robust" or not manifest.get("models"):
+    if manifest["format"] > 2 or manifest["options"]["method.name"] != "robust":
+        return manifest
+    if manifest["format"] == 2:
+        without = sorted({*manifest["options"]["method.without"], "order", "follows"})
+        return manifest | {"derived": manifest["derived"] | {"method.without": without}}
+    if not manifest.get("models"):
         return manifest
     old = manifest["options"] | manifest["derived"]
 

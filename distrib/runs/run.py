@@ -4,17 +4,15 @@ manifest.json    see manifest.py
 dataset/         its own copy of the dataset
 checkpoints/     to resume or extend it; serving does not need them
 models/          the weights that were scored and those that are served
+counts/          the counted tables of the default method
 metrics.json, tensorboard/
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
-
-import torch
-from torch import Tensor
 
 from distrib import files
 from distrib.data.dataset import Dataset
@@ -24,13 +22,16 @@ from distrib.evaluation.baselines import POPULAR, Baselines, HalfLives
 from distrib.evaluation.truth import learnt_before
 from distrib.files import Location
 from distrib.models.model import Model
+from distrib.models.signals.blend import Fitted
+from distrib.models.signals.counts import Counts, Layer
 from distrib.models.table import shapes_of
 from distrib.parallel.dense import method_state
 from distrib.parallel.world import World
 from distrib.ranking.scorer import Scorer
 from distrib.resources import free_host_bytes
-from distrib.runs.manifest import FORMAT, Buffers, Manifest, Role, StoredModel
-from distrib.runs.migrate import AveragedWeights
+from distrib.runs import counts
+from distrib.runs.manifest import FORMAT, Manifest, Role, StoredModel
+from distrib.runs.migrate import AveragedWeights, blend_of_format_2
 from distrib.runs.options import TrainOptions
 from distrib.runs.weights import StoredWeights
 
@@ -45,22 +46,23 @@ class Trained:
 
     checkpoint: Location
     splits: tuple[str, ...]
-    buffers: Buffers = field(default_factory=dict)  # these replace the checkpoint's
+    weights: Fitted | None = None  # of a blend
+    counts: Counts | None = None  # a blend's counted tables; they may be of fewer splits
+    stored_counts: tuple[Location, ...] = ()  # where they are, until they are read
     read: Callable[[Location, World], StoredWeights] = StoredWeights  # another where they need a migration
 
     @classmethod
     def found_in(cls, folder: Location, stored: StoredModel) -> "Trained":
-        return cls(folder / stored.name, tuple(stored.splits), stored.buffers)
+        layers = tuple(folder.parent / "counts" / name for name in stored.counts)
+        return cls(folder / stored.name, tuple(stored.splits), stored.weights, stored_counts=layers)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.counts.layers if self.counts else ()
 
     @property
     def stored(self) -> StoredModel:
-        return StoredModel(self.checkpoint.name, list(self.splits), self.buffers)
-
-    @torch.no_grad()
-    def load_dense(self, weights: StoredWeights, state: Mapping[str, Tensor]) -> None:
-        weights.load_dense(state)
-        for name, values in self.buffers.items():
-            state[name].copy_(torch.tensor(values, dtype=state[name].dtype))
+        return StoredModel(self.checkpoint.name, list(self.splits), self.weights, [each.name for each in self.layers])
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,9 @@ class Run:
         folder, checkpoints = self.path / "models", {model.checkpoint for model in models.values()}
         for checkpoint in checkpoints:
             files.copy_output(checkpoint, folder / checkpoint.name)
+        layers = {layer.name: layer for model in models.values() for layer in model.layers}
+        for layer in layers.values():
+            counts.write_layer(layer, self.path / "counts")
         files.write_json(self.path / "metrics.json", metrics)
         self.update_manifest(
             format=FORMAT,
@@ -187,6 +192,8 @@ class Run:
         )
         for stale in set(files.children(folder)) - {folder / checkpoint.name for checkpoint in checkpoints}:
             files.remove_output(stale, "checkpoint")
+        for stale in set(files.children(self.path / "counts")) - {self.path / "counts" / name for name in layers}:
+            files.remove_output(stale, counts.KIND)
 
 
 def loaded(folder: Location, use: Callable[[Run], Result]) -> Result:
@@ -197,9 +204,8 @@ def loaded(folder: Location, use: Callable[[Run], Result]) -> Result:
 
     def load() -> Result:
         run = Run.finished(folder)
-        size = sum(
-            map(files.bytes_below, (run.path / "dataset", run.path / "models" / run.manifest.models["served"].name))
-        )
+        served = run.trained("served")
+        size = sum(map(files.bytes_below, (run.path / "dataset", served.checkpoint, *served.stored_counts)))
         with files.private_copies(size <= min(_MOST_BYTES_COPIED, free_host_bytes(1) // 4)):
             return use(run)
 
@@ -224,5 +230,15 @@ def model_of(options: TrainOptions, history: History) -> Model:
 def open_scorer(model: Model, trained: Trained, world: World, half_life: float | None) -> Scorer:
     stored = trained.read(files.current(trained.checkpoint), world)
     stored.check_shapes(shapes_of(model.specs))
-    trained.load_dense(stored, method_state(model.method.to(world.device)))
+    stored.load_dense(method_state(model.method.to(world.device)))
+    if (blend := model.method.blend) is not None:
+        weights, counted = blend_of_format_2(stored, model.history)
+        layers: list[Layer] = []
+        if trained.stored_counts:
+            world.on_all(lambda: layers.extend(map(counts.read_layer, trained.stored_counts)), patient=True)
+        if weights := trained.weights or weights:
+            blend.load(weights)
+        blend.counts = (
+            blend.counts or trained.counts or (Counts(trained.splits, tuple(layers)) if layers else counted())
+        )
     return Scorer(model, stored, world, half_life)

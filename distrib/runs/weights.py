@@ -139,7 +139,8 @@ class StoredWeights:
         return {name: array for name, array in self._part(0).items() if ":" in name}
 
     def check_shapes(self, shapes: Mapping[str, list[int]]) -> None:
-        if shapes != self.shapes:
+        # Format 2 of a run kept the default's neighbours among its tables; see migrate.py.
+        if shapes != {name: shape for name, shape in self.shapes.items() if name in shapes or name != "neighbours"}:
             raise UserError(f"{self.folder} holds the tables {self.shapes}, but the model has {dict(shapes)}")
 
     def load_tables(self, tables: Tables) -> None:
@@ -151,6 +152,8 @@ class StoredWeights:
 
     @torch.no_grad()
     def load_dense(self, state: Mapping[str, Tensor]) -> None:
+        if missing := set(state) - set(self.dense_arrays()):
+            raise UserError(f"{self.folder} is of another model, which had no {min(missing)}; add overwrite=true")
         for name, tensor in state.items():
             tensor.copy_(torch.tensor(self.dense_arrays()[name]))
 

@@ -58,7 +58,7 @@ class StudyJob(DataJob):
 
     def terms(self) -> dict[str, Any]:
         ranges = {f"search.{key}": entry for key, entry in self._tune.space.items()}
-        own = {"prune": self._tune.budget.prune, "code": code_digest(self.options.method.name)}
+        own = {"prune": self._tune.budget.prune, "code": code_digest(self.options.method)}
         return _trial_options(self.options) | ranges | own
 
     def recorded(self, folder: Location) -> tuple[dict[str, Any], str | None, str]:

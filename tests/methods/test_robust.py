@@ -1,7 +1,7 @@
 """The default method: each part against its formula, and the whole on logs with planted tastes."""
 
 import io
-import math
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,12 @@ from support import TASTES, all_histories, assert_same_weights, on_ranks, popshi
 from tqdm import tqdm
 
 from distrib import console
-from distrib.data import batches
-from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
-from distrib.evaluation import calibration
-from distrib.kernels import forms, strongest
-from distrib.models.robust import neighbours, signals
+from distrib.evaluation.logit import Choices, fit_logit
+from distrib.kernels import forms
+from distrib.models.signals import order
+from distrib.models.signals.history_rows import HistoryRows
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.runs.run import Run
@@ -62,67 +61,6 @@ def tastes(ids):
     return ids.str[1:].astype(int) % TASTES
 
 
-@pytest.mark.parametrize("limit", [1, 7, 60])
-@pytest.mark.parametrize("count", [50, 700, 5000])
-def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
-    """With few ids the kernel passes over all of them, and with many it meets the entries again."""
-    monkeypatch.setattr(strongest, "_ENTRIES_AT_ONCE", 100)
-    random, offsets = np.random.default_rng(limit), np.array([0, 0, 1, 9, 9, 40, 44])
-    ids = random.integers(-1, count, 420, np.int32)
-    ids[-3:] = count - 1, -1, 0
-    # Small whole numbers, so that sums are exact in any order, and only equal ones share a level.
-    values = (random.integers(1, 4, 420) * (ids >= 0)).astype(np.float32)
-    starts, weights = 21 * random.integers(20, size=44), random.integers(3, size=44).astype(np.float32)
-    starts[0], weights[0] = 21 * 19, 1
-    parts = strongest.Summands(offsets, starts, starts + 21, weights, np.where(weights == 2, ids[starts], -1))
-    expected = np.zeros((6, count + 1))
-    for row, sums in enumerate(expected):
-        own = slice(offsets[row], offsets[row + 1])
-        for start, weight in zip(starts[own], weights[own], strict=True):
-            np.add.at(sums, ids[start : start + 21], weight * values[start : start + 21])
-        sums[parts.left_out[own]] = 0
-        sums[sums <= np.sort(np.append(sums, np.zeros(limit)))[-limit - 1]] = 0
-    for found_ids, found in (
-        map(torch.from_numpy, strongest.on_host(parts, ids, values, count, limit)),
-        map(torch.from_numpy, strongest.on_host(parts, ids + 1000, values, count, limit, id_shift=1000)),
-        strongest.on_device(parts, torch.from_numpy(ids), torch.from_numpy(values), count, limit),
-    ):
-        whole = torch.zeros(6, count + 1).scatter_add(1, found_ids.long() % (count + 1), found)
-        np.testing.assert_array_equal(whole, expected)
-
-
-@pytest.mark.usefixtures("several_cores")
-def test_the_neighbours_follow_their_formula_in_any_shard(shop_run, monkeypatch):
-    monkeypatch.setattr(neighbours, "WINDOW", 4)
-    monkeypatch.setattr(neighbours, "_WINDOWS_AT_ONCE", 1500)
-    monkeypatch.setattr(batches, "CACHED_ROWS", 400)
-    history, half_life = History(shop_run.dataset, ["train"]), 2e6
-    histories, count = all_histories(history), history.num_items
-    expected = np.zeros((count, count))
-    for user in range(history.num_users):
-        latest = {histories.items[row]: row for row in range(*histories.offsets[user : user + 2])}
-        rows = sorted(latest.values())
-        for place, source in enumerate(rows):
-            for target in set(rows[max(place - 4, 0) : place + 5]) - {source}:
-                recency = 0.5 ** ((history.end_time - histories.times[target]) / 1e9 / half_life) + 0.03
-                weight = histories.weights[source] * histories.weights[target] * recency / math.sqrt(len(rows))
-                expected[histories.items[source], histories.items[target]] += weight
-    recent = history.decayed_counts(half_life) + 0.03 * history.item_weights
-    recent *= history.item_weights.sum() / recent.sum()
-    expected /= (1 + history.item_weights[:, None]) ** 0.7 * (1 + recent) ** 0.5
-    table = np.zeros((count, 2 * count), np.float32)
-    for shard in ((0, 70), (70, 70), (70, count)):
-        for start, rows in neighbours.table_rows(history, *shard, count, half_life):
-            table[start : start + len(rows)] = rows
-    each_alone = UserHistories(np.arange(count + 1), np.arange(count, dtype=np.int32))
-    items, sums = neighbours.summed(
-        lambda _, rows: torch.from_numpy(table[rows]), each_alone, np.ones(count, np.float32), count, count, True
-    )
-    np.testing.assert_allclose(
-        torch.zeros(count, count).scatter_add(1, items.long() % count, sums), expected, rtol=1e-4
-    )
-
-
 @pytest.mark.parametrize("kernels", ["auto", "tensor"])
 def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
     small = ["method.dim=4", "method.context=3", "train.batch_size=24", "train.group_size=12"]
@@ -164,10 +102,21 @@ def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
                     torch.tensor(each[item]) for each in (catalog.features, catalog.feature_weights, catalog.vectors)
                 )
                 entries.append(described(next(own), next(own), torch.nn.functional.normalize(next(own), dim=0)))
-        expected += softmax_loss(group, users, tables["item"][rows.items[group]], 0.25)
-        expected += softmax_loss(group, readers, entries, 0.15)
+        expected += softmax_loss(group, users, tables["item"][rows.items[group]], chosen.method.temperature)
+        expected += softmax_loss(group, readers, entries, 0.6 * chosen.method.temperature)
+        encoder, followers = model.method.blend.signals["order"], []
+        for row, earlier in enumerate(drawn["earlier"][group]):
+            own, weights = histories.take(rows.users[group, row, None].numpy()), drawn["earlier_weights"][:, group, row]
+            before = own.items[own.times < rows.times[group, row].item()][::-1]
+            for item, weight, (start, stop) in zip(earlier.tolist(), weights[-1], pairwise(order._EDGES), strict=True):
+                assert not weight or (item in before[start:stop] and item != rows.items[group, row])
+            averages = torch.nn.functional.normalize(weights @ tables["item"][earlier])
+            values, gates = (averages.flatten() @ encoder.gated).chunk(2)
+            followers.append((averages * encoder.scales).sum(0) + values * gates.sigmoid())
+        temperature = order._TEMPERATURE * chosen.method.temperature
+        expected += order._ROWS_APART * softmax_loss(group, followers, tables["item"][rows.items[group]], temperature)
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
-    trained = [tables["item"], tables["feature"]]
+    trained = [tables["item"], tables["feature"], *model.method.parameters()]
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, trained) for loss in (found, expected)), atol=1e-5, rtol=1e-3
     )
@@ -180,14 +129,39 @@ def test_the_lists_are_the_best_by_the_weighted_signals(name, kernels, request):
     later = history.end_time + np.array([5, 5, 6, 7])
     extra = UserHistories(np.array([0, 0, 0, 1, 4]), np.array([2, 9, 14, scorer.rankable[-1]], np.int32), later)
     histories = history.of_users(users).followed_by(extra)
-    assert method.blend.kinds(histories).tolist() == [0, 0, 1, 1]
+    blend, rows = method.blend, scorer.rows_of(histories)
+    assert rows.is_visiting.tolist() == [False, False, True, True]
     with forms.chosen(kernels):
         lists = Ranker(scorer).top(users, 30, (), extra)
-    every = method.signals(scorer.read_at, histories, np.tile(scorer.rankable, (4, 1)))
-    scores = (every @ method.blend.of_users(histories).unsqueeze(2))[..., 0]
+    with torch.no_grad():
+        every = blend.values(scorer.read_at, scorer.pick, rows, np.tile(scorer.rankable, (4, 1)))
+    scores = (every @ blend.weights_of(rows).unsqueeze(2))[..., 0]
     np.testing.assert_allclose(lists.scores, scores.topk(30).values, atol=1e-4)
-    used = every.abs().amax((0, 1)) > 0
-    assert used.all() if name == "shop_run" else used.sum() == 4
+    assert every.abs().amax((0, 1)).all()
+    assert ({"content", "kind", "habit"} <= set(blend.signal_of_term)) == (name == "shop_run")
+
+
+def test_a_traced_visitor_scores_as_a_history_does(shop_run):
+    scorer, items = shop_run.scorer("served", CPU), np.array([2, 9, 2, 14, 205], np.int32)
+    visit = UserHistories(np.array([0, 5]), items, scorer.history.end_time + 1 + np.arange(5))
+
+    class Visitor(torch.nn.Module):
+        def forward(self, items):
+            vectors, terms = scorer.blend.user_terms(scorer.pick, HistoryRows.of_visitor(items, has_times=True))
+            return vectors, [(each.items, each.values) for each in terms]
+
+    def dense(terms):
+        return sum(torch.zeros(300).index_add(0, items.long() % 300, values) for items, values in terms)
+
+    with forms.chosen("tensor"), torch.no_grad():
+        Visitor()(torch.arange(3))
+        traced = torch.export.export(Visitor(), (torch.arange(3),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    (vectors, terms), found = (
+        scorer.user_terms(np.array([-1]), "default", visit),
+        traced.module()(torch.tensor(items).long()),
+    )
+    torch.testing.assert_close(found[0], vectors, atol=1e-4, rtol=0)
+    torch.testing.assert_close(dense(found[1]), dense(each[1:] for each in terms), atol=1e-4, rtol=0)
 
 
 def test_what_is_compiled_ahead_is_what_a_run_needs(plain_run, shop_run):
@@ -210,17 +184,21 @@ def test_long_work_fills_a_bar(dataset, tmp_path, monkeypatch):
     assert all(bar.n == bar.total for bar in bars)
 
 
-def test_calibration_finds_planted_weights_and_keeps_those_that_it_cannot_tell():
+def test_the_fit_finds_planted_weights_and_keeps_those_that_it_cannot_tell():
     torch.manual_seed(0)
-    found, planted, prior = torch.randn(3000, 30, 3), torch.tensor([2.0, -1.0, 0.0]), torch.tensor([0.5, 0.5, 0.7])
-    found[..., 2] = 4
+    values, traits = torch.randn(3000, 30, 3), torch.stack([torch.ones(3000), torch.randn(3000)], 1)
+    planted, prior = torch.tensor([[2.0, -1, 0], [0, 0.5, 0]]), torch.tensor([[0.5, 0.5, 0.7], [0, 0, 0]])
+    values[..., 2] = 4
     is_present = torch.rand(3000, 30) < 0.8
-    chosen = torch.multinomial((found @ planted + is_present.log()).softmax(1), 1)
-    gains = torch.zeros(3000, 30).scatter(1, chosen, 1.0)
-    fitted = calibration._fit(found, gains, is_present, prior, torch.tensor(50), CPU)
-    np.testing.assert_allclose(fitted, [2, -1, 0.7], atol=0.15)
-    few = slice(calibration.FEWEST_USERS - 1)
-    assert calibration._fit(found[few], gains[few], is_present[few], prior, torch.tensor(50), CPU).equal(prior)
+    scores = (values * (traits @ planted).unsqueeze(1)).sum(2) + is_present.log()
+    gains = torch.zeros(3000, 30).scatter(1, torch.multinomial(scores.softmax(1), 1), 1.0)
+    choices = Choices(values, traits, gains, is_present)
+    fitted, hits = fit_logit(choices, prior, 0, torch.tensor(50), CPU)
+    np.testing.assert_allclose(fitted, [[2, -1, 0.7], [0, 0.5, 0]], atol=0.15)
+    # An earlier period with as many hits, which said otherwise, has about half the say.
+    shift = torch.tensor([[0.4, 0, 0], [0, 0, 0]])
+    both, all_hits = fit_logit(choices, fitted + shift, hits, torch.tensor(0.01), CPU)
+    assert (hits, all_hits) == (3000, 6000) and 0.2 < both[0, 0] - fitted[0, 0] < 0.3
 
 
 def test_the_weights_that_score_a_period_know_nothing_of_it(plain_run, log, tmp_path):
@@ -235,8 +213,10 @@ def test_the_weights_that_score_a_period_know_nothing_of_it(plain_run, log, tmp_
     )
     assert ours["before"].equal(theirs["before"])
     assert not ours["before"].equal(plain_run.model("before").method.blend.weights)
-    taste = signals.NAMES.index("taste")
-    assert theirs["served"][0, 0, taste] < ours["served"][0, 0, taste] - 0.5
+    personal = [
+        term.name in ("taste", "taste.distinct", "order") for term in plain_run.model("served").method.blend.terms
+    ]
+    assert theirs["served"][0, 0, personal].sum() < ours["served"][0, 0, personal].sum() - 0.5
 
 
 def test_a_visitor_gets_their_taste_and_a_known_history_its_users_list(plain_run, log, tmp_path):
@@ -267,10 +247,39 @@ def test_repeats_learn_what_is_bought_again(log, tmp_path):
 
 
 def test_a_signal_that_is_left_out_keeps_no_weight(dataset, tmp_path):
-    run = train(dataset, tmp_path / "run", *SMALL, "train.max_steps=2", "method.without=[near]")
-    assert not run.scorer("served", CPU).method.blend.weights[..., signals.NEAR].any()
+    run = train(dataset, tmp_path / "run", *SMALL, "train.max_steps=2", "method.without=[near,trend]")
+    weights = run.manifest.models["served"].weights["returning"]["weights"]
+    assert "near" not in weights and weights["count"]["base"]
+    assert not any(weight for name in ("trend", "trend.slow") for weight in weights[name].values())
     with pytest.raises(UserError, match="method.without has luck"):
         train(dataset, tmp_path / "other", "method.without=[luck]")
+
+
+def test_what_comes_next_is_learnt_in_its_direction(tmp_path):
+    """Each user walks round a ring of items, so the item before a visitor's is as near as the one after."""
+    random = np.random.default_rng(0)
+    users, steps = np.repeat(np.arange(600), 8), np.tile(np.arange(8), 600)
+    times = 1_700_000_000 + random.integers(10**7, size=600)[users] + 60 * steps
+    rows = pd.DataFrame(
+        {"user_id": users, "item_id": (random.integers(60, size=600)[users] + steps) % 60, "timestamp": times}
+    )
+    rows.to_parquet(tmp_path / "log.parquet")
+    pd.DataFrame({"user_id": 1000 + np.arange(60), "item_id": np.arange(60)}).to_csv(tmp_path / "one.csv", index=False)
+    found = {}
+    for name, without in {"order": "follows", "follows": "order", "neither": "order,follows"}.items():
+        run = train(tmp_path / "log.parquet", tmp_path / name, "split=last", *SMALL, f"method.without=[{without}]")
+        lists = lists_of(run, tmp_path, f"history={tmp_path / 'one.csv'}", "k=1")
+        found[name] = ((lists.item_id - lists.user_id + 1000) % 60).isin([1, 2]).mean()
+    assert min(found["order"], found["follows"]) > 0.9 > 0.7 > found["neither"]
+
+
+def test_an_unsold_item_ranks_with_its_kind_from_counts_alone(shop, tmp_path):
+    run = train(
+        shop[0], tmp_path / "run", *shop[1], *SMALL, "train.max_steps=1", "method.without=[content,new_content]"
+    )
+    (tmp_path / "items.txt").write_text("".join(f"i{number}\n" for number in UNSOLD if number % 3))
+    lists = lists_of(run, tmp_path, f"items={tmp_path / 'items.txt'}", "k=2")
+    assert (tastes(lists.item_id) == tastes(lists.user_id)).mean() > 0.9
 
 
 @pytest.mark.sharded

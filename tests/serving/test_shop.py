@@ -8,7 +8,8 @@ from served_lists import by_user, recommended
 from support import TASTES, popshift, train
 
 import distrib
-from distrib.models.robust import signals
+from distrib.kernels import forms
+from distrib.models.signals import history_rows
 from distrib.ranking import scorer
 
 NEW_ITEMS = [f"i{item}" for item in range(1000, 1000 + 2 * TASTES)]
@@ -69,15 +70,16 @@ def test_only_the_seen_events_leave_an_item_out(shop, events):
 
 @pytest.mark.parametrize("name", ["shop", "robust_run"])
 def test_the_kernels_give_the_tensor_forms_scores(name, request, monkeypatch):
-    monkeypatch.setattr(signals, "LATEST_ROWS", 12)
+    monkeypatch.setattr(history_rows, "LATEST_ROWS", 12)
     run, scores = request.getfixturevalue(name), []
     # Baskets of rows at one time, items again, and in the shop a new item.
     items = [f"i{item}" for item in (1, 6, 6, 1002, 11, 1, 3)]
     history = {"user_id": ["u1"] * 7 + ["ann"] * 7, "item_id": items * 2, "timestamp": [*[2 * 10**9] * 4, 1, 2, 2] * 2}
-    for fewest in (0, 2**60):
-        monkeypatch.setattr(scorer, "FEWEST_SCANNED", fewest)
-        model = distrib.load(run.path)
-        tables = [model.recommend_many(k=1000, history=each, exclude=[]) for each in (None, history)]
+    monkeypatch.setattr(scorer, "FEWEST_SCANNED", 0)
+    for kernels in ("auto", "tensor"):
+        with forms.chosen(kernels):
+            model = distrib.load(run.path)
+            tables = [model.recommend_many(k=1000, history=each, exclude=[]) for each in (None, history)]
         scores.append(
             [table.sort_by([("user_id", "ascending"), ("item_id", "ascending")])["score"] for table in tables]
         )

@@ -28,21 +28,21 @@ def maximum(context: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
-def eight_places(context: Any, ids: Any, first: Any, shift: Any, most: Any) -> Any:
-    """Of int32 ids from `first` on, each less `shift`; or `most` where that is negative or larger.
+def eight_places(context: Any, ids: Any, first: Any, most: Any) -> Any:
+    """Of int32 ids from `first` on, each; or `most` where it is negative or larger.
 
     In many virtual machines a load waits to learn where earlier stores go. With eight places known, it seldom waits.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data, kind = context.make_array(signature.args[0])(context, builder, arguments[0]).data, ir.IntType(32)
-        shift, most = (builder.trunc(each, kind) for each in arguments[2:])
+        most = builder.trunc(arguments[2], kind)
         at = builder.gep(data, [arguments[1]])
-        places = [builder.sub(builder.load(builder.gep(at, [kind(place)])), shift) for place in range(8)]
+        places = [builder.load(builder.gep(at, [kind(place)])) for place in range(8)]
         places = [builder.select(builder.icmp_unsigned("<", each, most), each, most) for each in places]
         return context.make_tuple(builder, signature.return_type, places)
 
-    return types.UniTuple(types.uint32, 8)(ids, types.uint64, types.int64, types.int64), generate
+    return types.UniTuple(types.uint32, 8)(ids, types.uint64, types.int64), generate
 
 
 @inline_kernel

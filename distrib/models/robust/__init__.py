@@ -1,1 +1,0 @@
-"""The parts of the default method, which methods/robust.py puts together."""

@@ -1,0 +1,60 @@
+"""The cosine between the item's vector and the sum of the history's.
+
+L = SM(Σ_j v_j, v_i) over a few of the user's other items j
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from distrib.kernels.index import upload
+from distrib.models.batch import Batch
+from distrib.models.losses import softmax
+from distrib.models.scoring import Pick, Read
+from distrib.models.signals.history_rows import HistoryRows
+from distrib.models.signals.signal import Term, VectorSignal
+
+_ITEMS_SAMPLED, _RIDGE = 8192, 0.02
+
+
+class Taste(VectorSignal):
+    name, reads = "taste", ("item",)
+    terms = (Term("taste", 2.5, 1.7, 2.5, is_positive=True),)
+
+    def loss(self, batch: Batch) -> Tensor:
+        # A row with no other item has no loss, and serves only as a negative.
+        weights = batch.weights * batch["is_other"].amax(2)
+        users, items = batch.bag("item", "context", batch["is_other"]), batch.pick("item", "item")
+        loss = softmax(users, items, items)
+        return loss.mean(batch, self.options.temperature, negative_offsets=batch["offsets"], weights=weights)
+
+    def item_vectors(self, read: Read, items: np.ndarray) -> Tensor:
+        return normalize(read("item"))
+
+    def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
+        return rows.direction(pick, "item")
+
+
+class DistinctTaste(VectorSignal):
+    """`taste`, with the directions that many items share turned down, as a regression on the items would have them."""
+
+    name, shares, reads = "taste.distinct", "taste", ("item",)
+    terms = (Term("taste.distinct", 0.7, 0.4, 0.7),)
+    _whitening: Tensor | None = None
+
+    def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
+        if self._whitening is None:
+            self._whitening = self._inverse_covariance(pick, rows.items.device)
+        return normalize(rows.direction(pick, "item") @ self._whitening)
+
+    def _inverse_covariance(self, pick: Pick, device: torch.device) -> Tensor:
+        """Of a sample of the items' directions, each at the root of its count."""
+        history, keys = self.history, self.history.keys("item")
+        order = np.arange(history.num_items) if keys is None else keys[: history.num_items]
+        items = np.flatnonzero(order % (history.num_items // _ITEMS_SAMPLED + 1) == 0)
+        vectors, places = pick("item", upload(items, device))
+        scaled = normalize(vectors[places]) * upload(history.item_counts[items, None] ** 0.25, device)
+        covariance = scaled.T @ scaled
+        ridge = torch.eye(len(covariance), device=device) * (_RIDGE * covariance.diagonal().mean() + 1e-30)
+        return torch.linalg.inv((covariance + ridge) / (covariance + ridge).trace()).float()

@@ -1,0 +1,46 @@
+"""A layer of counted tables on disk: a folder with TABLE.offsets.npy, TABLE.ids.npy and TABLE.values.npy."""
+
+from functools import partial
+
+import numpy as np
+
+from distrib import files
+from distrib.kernels.strongest import SparseRows
+from distrib.models.signals.counts import Layer
+
+KIND, FORMAT = "counts", 1
+_ARRAYS = "offsets", "ids", "values"
+
+
+def write_layer(layer: Layer, parent: files.Location) -> None:
+    """One that was read from a run is linked or copied as it is."""
+    if files.kind_of(folder := parent / layer.name) == KIND:
+        return
+    if layer.stored is not None:
+        files.copy_output(layer.stored, folder)
+        return
+    with files.drafted_folder(folder, KIND, overwrite=True) as written:
+        arrays = {
+            written / f"{table}.{name}.npy": array
+            for table, rows in layer.tables.items()
+            for name, array in zip(_ARRAYS, rows.whole(), strict=True)
+        }
+        files.side_by_side(lambda path: np.save(path, arrays[path]), list(arrays))
+        facts = {"tables": list(layer.tables), "rows": layer.num_rows, "end_time": layer.end_time}
+        files.write_json(written / "manifest.json", {"popshift": KIND, "format": FORMAT, **facts})
+
+
+def read_layer(folder: files.Location) -> Layer:
+    stored, none = files.Snapshot(folder, KIND, FORMAT), np.empty(0, np.int64)
+    tables = {}
+    for table in stored.manifest["tables"]:
+        offsets, *entries = (stored[f"{table}.{name}.npy"] for name in _ARRAYS)
+        ids, values = (file.covering(none, none) for file in entries)
+        tables[table] = SparseRows(offsets.array(), ids, values, partial(_check, stored, entries))
+    return Layer(folder.name, tables, stored.manifest["rows"], stored.manifest["end_time"], folder)
+
+
+def _check(held: files.Snapshot, entries: list[files.CheckedFile], starts: np.ndarray, stops: np.ndarray) -> None:
+    """`held` keeps a copy from S3 alive."""
+    for file in entries:
+        file.covering(starts, stops)

@@ -1,0 +1,142 @@
+"""The counted tables against their formula, as a walk adds to them, and as a run stores them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import popshift, small_log, train
+
+from distrib.data import batches
+from distrib.data.dataset import Dataset
+from distrib.data.history import History
+from distrib.data.sharing import ALONE, Sharing
+from distrib.errors import UserError
+from distrib.kernels import forms, strongest
+from distrib.kernels.strongest import SparseRows, SparseTable
+from distrib.models.signals import cooccurrence
+from distrib.models.signals.cooccurrence import Counting, Window
+from distrib.parallel.world import World
+from distrib.runs.run import Run
+
+CPU = World(torch.device("cpu"))
+BOTH_WAYS = Counting((Window("table", ((4, 4, 1.0),), 199, 199),), 0.7, 0.5, 1, 0.5, half_life=2e6, pairs_once=True)
+FORWARDS = Counting((Window("table", ((0, 2, 0.5), (0, 5, 0.25)), 199, 199),), 0.7, 0.3, 5)
+
+
+@pytest.fixture(scope="module")
+def repeats(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repeats")
+    rows = pd.read_parquet(small_log(folder / "log.parquet", users=101, rows=3000)).drop(columns="rating")
+    rows.assign(amount=1 + np.arange(len(rows)) % 3).to_parquet(folder / "log.parquet")
+    popshift(
+        "prepare", f"input={folder / 'log.parquet'}", f"out={folder / 'data'}", "repeats=true", "columns.weight=amount"
+    )
+    return Dataset(folder / "data")
+
+
+def dense(rows, count):
+    table = np.zeros((count, count))
+    table[np.arange(len(rows.offsets) - 1).repeat(np.diff(rows.offsets)), rows.ids] = rows.values
+    return table
+
+
+def by_formula(counting, history, origin, since=None):
+    """Only pairs with a row from the time `since` on."""
+    histories, expected = history.by_user(), np.zeros((history.num_items,) * 2)
+    for user in range(history.num_users):
+        rows = range(*histories.offsets[user : user + 2])
+        rows = sorted({histories.items[row]: row for row in rows}.values()) if counting.pairs_once else list(rows)
+        for place, source in enumerate(rows):
+            for before, after, weight in counting.windows[0].reaches:
+                for target in rows[max(place - before, 0) : place + after + 1]:
+                    if since is None or histories.times[max(source, target)] >= since:
+                        age = (origin - histories.times[target]) / 1e9
+                        recency = 0.5 ** (age / counting.half_life) + 0.03 if counting.half_life else 1
+                        value = weight * histories.weights[source] * histories.weights[target] * recency
+                        expected[histories.items[source], histories.items[target]] += (
+                            value / len(rows) ** counting.length_power
+                        )
+    np.fill_diagonal(expected, 0)
+    recent = history.decayed_counts(counting.half_life) + 0.03 * history.item_weights
+    return expected / (counting.smoothing + recent * history.item_weights.sum() / recent.sum()) ** counting.target_power
+
+
+@pytest.mark.parametrize("limit", [1, 7, 60])
+@pytest.mark.parametrize("count", [50, 700, 5000])
+def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
+    """With few ids the kernel passes over all of them, and with many it meets the entries again."""
+    monkeypatch.setitem(strongest._FLOATS_AT_ONCE, "cpu", 3 * count)
+    monkeypatch.setattr(strongest, "_SUMS_A_TASK", 4)
+    random, offsets, layers = np.random.default_rng(limit), np.array([0, 0, 1, 9, 9, 40, 44]), []
+    for num_rows in (20, 12):
+        lengths = random.integers(22, size=num_rows)
+        ids = np.concatenate([random.permutation(count)[:length] for length in lengths]).astype(np.int32)
+        # Small whole numbers, so that sums are exact in any order, and only equal ones share a level.
+        layers.append(SparseRows(batches.offsets_of(lengths), ids, random.integers(1, 3, len(ids)).astype(np.float32)))
+    rows, weights = random.integers(22, size=44), random.integers(3, size=44).astype(np.float32)
+    owners, expected = np.arange(6).repeat(np.diff(offsets)), np.zeros((6, count + 1))
+    for layer in layers:
+        for owner, row, weight in zip(owners, rows, weights, strict=True):
+            own = slice(*layer.offsets.take([row, row + 1], mode="clip"))
+            expected[owner, layer.ids[own]] += weight * layer.values[own]
+    expected[owners, rows] = 0
+    for sums in expected:
+        sums[sums <= np.sort(np.append(sums, np.zeros(limit)))[-limit - 1]] = 0
+    for kernels in ("auto", "tensor"):
+        with forms.chosen(kernels):
+            asked = map(torch.from_numpy, (offsets, owners, rows, weights))
+            ids, found = SparseTable(layers, count).strongest(*asked, limit, with_own=False)
+        np.testing.assert_array_equal(
+            torch.zeros(6, count + 1).scatter_add(1, ids.long() % (count + 1), found), expected
+        )
+
+
+@pytest.mark.usefixtures("several_cores")
+@pytest.mark.parametrize("counting", [BOTH_WAYS, FORWARDS])
+def test_a_table_follows_its_formula_whichever_rank_counts_it(repeats, counting, monkeypatch):
+    monkeypatch.setattr(cooccurrence, "_WINDOWS_AT_ONCE", 500)
+    monkeypatch.setattr(batches, "CACHED_ROWS", 400)
+    history, parts = History(repeats, ["train"]), []
+    for rank in range(3):
+        ranks = Sharing()
+        ranks.rank, ranks.size = rank, 3
+        own = cooccurrence.count_all(counting, history, ranks)["table"]
+        parts.append(dense(own, history.num_items)[: len(own.offsets) - 1])
+    assert min(map(len, parts)) > 20
+    np.testing.assert_allclose(np.vstack(parts), by_formula(counting, history, history.end_time), rtol=1e-4)
+
+
+@pytest.mark.parametrize("counting", [BOTH_WAYS, FORWARDS])
+def test_a_later_split_adds_the_pairs_that_it_makes(repeats, counting):
+    origin, earlier, expected = History(repeats, ["train"]).end_time, {}, np.zeros((199, 199))
+    for stop in (2, 3):
+        history = History(repeats, repeats.splits[:stop])
+        earlier, count = cooccurrence.count_last_split(counting, history, ALONE, origin, earlier), history.num_items
+        expected[:count, :count] += by_formula(counting, history, origin, repeats.time_spans[history.splits[-1]][0])
+        np.testing.assert_allclose(dense(earlier["table"], 199), expected, rtol=1e-4)
+
+
+def test_nights_link_the_base_until_it_has_drifted_and_damage_is_found(tmp_path):
+    rows = pd.read_parquet(small_log(tmp_path / "all.parquet"))
+    rows[:7400].to_parquet(tmp_path / "log.parquet")
+    runs = [train(tmp_path / "log.parquet", tmp_path / "0", "method.dim=8", "train.epochs=1")]
+    for night, day in enumerate([rows[7400:7800], rows[7800:8200], rows[8200:]], 1):
+        day.to_parquet(tmp_path / "day.parquet")
+        options = f"input={tmp_path / 'day.parquet'}", f"out={tmp_path / str(night)}", "device=cpu", "accept=true"
+        popshift("update", f"run={runs[-1].path}", *options)
+        runs.append(Run(tmp_path / str(night)))
+    names = [run.manifest.models["served"].counts for run in runs]
+    assert [len(each) for each in names] == [1, 2, 2, 1] and names[0][0] == names[2][0] != names[3][0]
+    base = [run.path / "counts" / names[0][0] / "near.ids.npy" for run in runs[:3]]
+    assert base[0].samefile(base[2])
+    # The tables of the models that a run does not serve are counted again, and give the scores that were recorded.
+    assert not runs[0].manifest.models["before"].counts
+    popshift("evaluate", f"run={runs[0].path}", f"out={tmp_path / 'again.json'}", "device=cpu")
+    assert pd.read_json(tmp_path / "again.json", typ="series")["test"]["ndcg@20"] == pytest.approx(
+        runs[0].metrics["test"]["ndcg@20"]
+    )
+    content = bytearray(base[0].read_bytes())
+    content[len(content) // 2] ^= 1
+    base[0].write_bytes(content)
+    with pytest.raises(UserError, match="near.ids.npy is damaged"):
+        popshift("recommend", f"run={runs[0].path}", f"out={tmp_path / 'lists.csv'}", "device=cpu")
