@@ -44,7 +44,7 @@ class FoldIn:
         ages = (extra.offsets[1:] - 1)[extra.owners] - np.arange(len(extra.items))
         items, places = np.unique(extra.items, return_inverse=True)
         sums = _bags(self._item_vectors(items), places, extra.offsets[:-1], extra.weights_or_ones * DECAY**ages)
-        folded = normalize(sums @ self._map) * self._length
+        folded = self._of_sums(sums)
         if (warm := users >= 0).any():
             own = self._user_vectors(users * warm).double()
             counts = self._history.user_counts[users] * warm
@@ -52,6 +52,14 @@ class FoldIn:
             lengths = own.norm(dim=1, keepdim=True).lerp(self._length, shares)
             folded = torch.where(shares > 0, normalize(own.lerp(folded, shares)) * lengths, own)
         return folded.float()
+
+    def of_visitor(self, vectors: Tensor) -> Tensor:
+        """[1, D], from the vectors of one user's items, oldest first. It is all tensors, so that it can be traced."""
+        places = torch.ones_like(vectors[:, 0]).cumsum(0)
+        return self._of_sums((DECAY ** (places[-1] - places)).unsqueeze(0) @ vectors)
+
+    def _of_sums(self, sums: Tensor) -> Tensor:
+        return normalize(sums @ self._map.to(sums)) * self._length
 
 
 def _bags(vectors: Tensor, places: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> Tensor:

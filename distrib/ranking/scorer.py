@@ -105,15 +105,18 @@ class Scorer:
         elif extra is None or not len(extra.items):
             vectors = self._own_vectors(mode, users)
         else:
-            if mode not in self._fold_ins:
-                own, of_items = partial(self._own_vectors, mode), partial(self._item_vectors, mode)
-                self._fold_ins[mode] = FoldIn(self.history, own, of_items)
-            vectors = self._fold_ins[mode].vectors(users, extra)
+            vectors = self.fold_in(mode).vectors(users, extra)
         # A sum is not finite if any of its terms is not.
         parts = [vectors.numpy() if vectors.is_cpu else vectors, *(each.values for each in terms)]
         if not math.isfinite(sum(float(part.sum()) for part in parts)):
             raise Diverged(NOT_FINITE)
         return vectors, terms
+
+    def fold_in(self, mode: str) -> FoldIn:
+        if mode not in self._fold_ins:
+            own, of_items = partial(self._own_vectors, mode), partial(self._item_vectors, mode)
+            self._fold_ins[mode] = FoldIn(self.history, own, of_items)
+        return self._fold_ins[mode]
 
     def item_index(self, items: np.ndarray, mode: str, sharing: Sharing = ALONE) -> ItemIndex:
         """Of this rank's own items. Ranks that name the same ones may share the work and the vectors."""

@@ -72,7 +72,7 @@ class ItemIndex:
     def all_scores(self, users: Tensor, terms: Sequence[PairTerms], dtype: torch.dtype) -> Tensor:
         """[users, columns], from inner products in float32."""
         (rows, columns, values), (scale, bias) = self._entries(terms), self._terms[dtype]
-        scores = _linked((users @ self.vectors.T).to(dtype), self.link)
+        scores = linked((users @ self.vectors.T).to(dtype), self.link)
         scores = (scores if self.scale is None else scores.mul_(scale)).add_(bias)
         return scores.view(-1).index_add_(0, rows * len(bias) + columns, values.to(dtype)).view_as(scores)
 
@@ -109,7 +109,7 @@ class ItemIndex:
             if self.link == "identity" and self.scale is None:
                 scores = torch.addmm(bias[tile], users, self.vectors[tile].T)
             else:
-                scores = torch.addcmul(bias[tile], scale[tile], _linked(users @ self.vectors[tile].T, self.link))
+                scores = torch.addcmul(bias[tile], scale[tile], linked(users @ self.vectors[tile].T, self.link))
             # Terms of other tiles add 0, which keeps every shape known to the host.
             places = rows * scores.shape[1] + (columns - start) % scores.shape[1]
             scores.view(-1).index_add_(0, places, values.where(columns // width == start // width, 0))
@@ -123,7 +123,7 @@ class ItemIndex:
         scale, bias = self._terms[torch.float64]
         parts = columns.split(max(1, self._tile // max(1, users.numel())), 1)
         dots = torch.cat([(self.vectors[part] * users.double()[:, None]).sum(2) for part in parts], 1)
-        return scale[columns] * _linked(dots, self.link) + bias[columns]
+        return scale[columns] * linked(dots, self.link) + bias[columns]
 
     def _entries(self, terms: Sequence[PairTerms]) -> Entries:
         device, none = self.vectors.device, self._column_of_item[:0]
@@ -185,7 +185,7 @@ def keep_best(items: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return items.gather(1, order[:, :k]), scores[:, :k]
 
 
-def _linked(dots: Tensor, link: Link) -> Tensor:
+def linked(dots: Tensor, link: Link) -> Tensor:
     if link == "identity":
         return dots
     return dots.relu() + (dots.abs().neg_().exp_().log1p_() if link == "softplus" else dots.clamp(max=0).exp_())

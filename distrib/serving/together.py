@@ -12,7 +12,7 @@ from scipy import sparse
 from distrib.data.batches import joined, offsets_of, run_starts
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.user_histories import UserHistories
-from distrib.kernels import strongest
+from distrib.kernels.cpu import strongest
 from distrib.ranking.ranker import Ranker
 from distrib.serving.new_rows import histories_of
 from distrib.serving.pairs import Pairs, best_of
@@ -81,8 +81,11 @@ class Together:
     def _counts(self, items: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
         own = self._by_item[:, items]
         starts, stops = self._offsets[own.indices], self._offsets[own.indices + 1]
-        parts = strongest.Summands(own.indptr, starts, stops, own.data, items.repeat(np.diff(own.indptr)))
-        return strongest.on_host(parts, self._items, self._weights, self._by_item.shape[1], depth)
+        baskets, left_out = (
+            strongest.Ranges(self._items, self._weights, starts, stops),
+            items.repeat(np.diff(own.indptr)),
+        )
+        return strongest.sums(own.indptr.astype(np.int64), own.data, left_out, [baskets], len(self._recent), depth)
 
     def _matrix(self, items: np.ndarray, values: np.ndarray) -> sparse.csr_array:
         rows, places = np.nonzero(items >= 0)
