@@ -58,6 +58,13 @@ def test_a_kernel_is_loaded_only_if_it_is_whole_and_for_this_processor_and_sourc
     assert run(script) == "40 2.5 0"
 
 
+def test_a_numba_without_the_private_names_only_compiles_each_time(installed):
+    script = installed / "twice.py"
+    assert run(script) == "8 0.5 0"
+    script.write_text(f"from numba.core.compiler import CompileResult as C; del C._rebuild, C._reduce\n{_TWICE}")
+    assert run(script) == "8 0.5 0"
+
+
 def test_with_a_read_only_install_and_home_kernels_are_kept_in_the_temporary_folder(installed, tmp_path):
     require_root_and("unshare")
     script, read_only = installed / "twice.py", ["unshare", "--mount", "sh", "-c"]

@@ -1,5 +1,6 @@
 """An upload that fails says so, and leaves the old output as it was."""
 
+import multiprocessing
 import threading
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -86,6 +87,14 @@ def test_a_damaged_copy_is_not_kept_on_the_node(s3_bucket, tmp_path, monkeypatch
         files.Snapshot(out, "export", 1)
     files.write_bytes(out / "a", NEW["a"])
     assert files.Snapshot(out, "export", 1)["a"].checked().read_at(3, 0) == NEW["a"]
+
+
+def test_a_forked_worker_writes_through_connections_of_its_own(s3_bucket):
+    home = files.location_of(s3_bucket)
+    files.write_bytes(home / "parent", b"1")
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.starmap_async(publish, [(home / name, NEW) for name in "ab"]).get(60)
+    assert held(home / "a") == held(home / "b") == NEW
 
 
 def test_an_interrupted_upload_leaves_no_part_of_itself(s3_bucket, tmp_path, monkeypatch):
