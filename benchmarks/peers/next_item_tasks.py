@@ -25,7 +25,8 @@ def sasrec(rows: pd.DataFrame, k: int, seed: int, patience: int, most_epochs: in
     seed_everything(seed)
     started, valid = time.perf_counter(), rows[rows.part == 1]
     learnt, net = Dataset.construct(rows[rows.part == 0]), SASRecModel(**model, get_trainer_func=_trainer)
-    seconds, curve, best = time.perf_counter() - started, [], {"valid": -1.0, "epoch": 0}
+    seconds, curve = time.perf_counter() - started, list[dict[str, Any]]()
+    best: dict[str, Any] = {"valid": -1.0, "epoch": 0}
     while len(curve) < min(most_epochs, best["epoch"] + patience):
         started = time.perf_counter()
         net.fit_partial(learnt, 1, 1)

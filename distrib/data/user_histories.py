@@ -45,6 +45,13 @@ class UserHistories:
         times, weights = (None if column is None else column[rows] for column in (self.times, self.weights))
         return UserHistories(self.offsets[start : stop + 1] - rows.start, self.items[rows], times, weights)
 
+    def where(self, kept: np.ndarray) -> "UserHistories":
+        """The same users, with only the rows that are marked."""
+        if kept.all():
+            return self
+        times, weights = (None if column is None else column[kept] for column in (self.times, self.weights))
+        return UserHistories(offsets_of(kept)[self.offsets], self.items[kept], times, weights)
+
     def latest(self, count: int) -> "UserHistories":
         return self._cut(np.maximum(self.offsets[:-1], self.offsets[1:] - count), self.offsets[1:])
 

@@ -8,12 +8,14 @@ from distrib.evaluation.metrics import NEXT_ITEM_K
 from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.scoring import ListSource, score_split, score_users
 from distrib.evaluation.truth import Truth
+from distrib.evaluation.visit_scores import score_visits
 from distrib.ranking.ranker import Ranker
+from distrib.ranking.reranker import Reranker
 from distrib.ranking.scorer import Scorer
 
 Results = dict[str, Any]
 # From a scorer, a mode and a dial.
-RankerOf = Callable[[Scorer, str | None, float], ListSource]
+RankerOf = Callable[[Scorer, str | None, float], Ranker | Reranker]
 
 
 def score_model(
@@ -28,7 +30,12 @@ def score_model(
     """The baselines learn from the same rows as the model."""
     truths = [Truth(scorer.history.dataset, split) for split in splits]
     rivals, (first, *others) = baselines.rankers(scorer.history, scorer.world), scorer.method.modes
-    results = compare(ranker_of(scorer, first, dial), rivals, truths, ks, limit)
+    ranker = ranker_of(scorer, first, dial)
+    results = compare(ranker, rivals, truths, ks, limit)
+    for truth in truths:
+        # The weights were fitted on valid's visits, so only later ones are scored.
+        if truth.split != "valid" and (visits := score_visits(scorer, ranker, rivals, truth, ks)):
+            results["visits"] = {truth.split: visits}
     if others:
         results["modes"] = {first: {split: results[split] for split in splits}}
     for mode in others:

@@ -13,19 +13,25 @@ from distrib.evaluation.periods import mean_over_seeds
 from distrib.evaluation.scoring import ListSource, score_users
 from distrib.evaluation.truth import Truth
 from distrib.evaluation.visits import ROWS_SHOWN, Visits
+from distrib.models.signals.near import neighbours_of
 from distrib.ranking.ranker import Lists, Ranker
+from distrib.ranking.reranker import Reranker
+from distrib.ranking.scorer import Scorer
 
 MODEL, ITEM_TO_ITEM = "model", "item_to_item"
 RIVALS = (ITEM_TO_ITEM, POPULAR, BUY_AGAIN)
 MOST_VISITS = 5000
 
 
-def score_visits(ranker: Ranker, baselines: dict[str, ListSource], truth: Truth, ks: Sequence[int]) -> dict[str, Any]:
+def score_visits(
+    scorer: Scorer, ranker: Ranker | Reranker, baselines: dict[str, ListSource], truth: Truth, ks: Sequence[int]
+) -> dict[str, Any]:
     """The metrics of `model` and of each baseline, its `lift`, and the `sums` that pool lifts. Empty without visits."""
     truth.survey(ranker.world)
     if not truth.dataset.has_periods or not len((visits := Visits(truth, MOST_VISITS)).users()):
         return {}
-    rivals = {name: _Baseline(each, visits, name == BUY_AGAIN) for name, each in baselines.items()}
+    rivals = {ITEM_TO_ITEM: _Baseline(baselines[POPULAR], visits, True, _related(scorer))}
+    rivals |= {name: _Baseline(each, visits, name == BUY_AGAIN) for name, each in baselines.items()}
     own = score_users(_Shown(ranker, visits), visits, ks)
     theirs = {name: score_users(rival, visits, ks) for name, rival in rivals.items()}
     sums = paired_sums(own.ndcg, {name: scored.ndcg for name, scored in theirs.items()})
@@ -40,10 +46,22 @@ def visits_over_seeds(seeds: Sequence[Any]) -> dict[str, Any]:
     return mean | {"lift": lift_of(mean["sums"])}
 
 
+def _related(scorer: Scorer) -> Callable[[UserHistories], np.ndarray]:
+    """From some users' rows to those items' neighbours, strongest first."""
+    with scorer.history.divided(scorer.world.node):
+        neighbours = neighbours_of(scorer.history, scorer.blend or (), scorer.world)
+
+    def of(rows: UserHistories) -> np.ndarray:
+        items, values = (each.cpu().numpy() for each in neighbours.pairs(scorer.rows_of(rows))[0])
+        return np.take_along_axis(items, np.lexsort((items, -values[..., 0])), 1)
+
+    return of
+
+
 class _Shown:
     """The lists that `history=` would give."""
 
-    def __init__(self, ranker: Ranker, visits: Visits) -> None:
+    def __init__(self, ranker: Ranker | Reranker, visits: Visits) -> None:
         self.history, self.world, self.items = ranker.history, ranker.world, ranker.items
         self._ranker, self._visits = ranker, visits
 

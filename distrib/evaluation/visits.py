@@ -3,7 +3,7 @@
 import numpy as np
 
 from distrib.data import rows_by_user
-from distrib.data.batches import offsets_of, order_by
+from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
 from distrib.evaluation.truth import Pairs, Truth
 from distrib.kernels import randomness
@@ -24,14 +24,15 @@ class Visits(Truth):
         # A history does not say which of a pair's rows were hits, so under `hits=` no shown item counts again.
         self.shown_can_recur = dataset.repeats and not dataset.manifest["options"].get("hits")
         users = randomness.sample(users[self._index.user_counts[users] > 1], limit)
-        rows = _in_order(rows_by_user.liked(dataset, (truth.split,), users), users)
+        rows = History(dataset, self.learnt).with_ties_shuffled(rows_by_user.liked(dataset, (self.split,), users))
         owners, keys = rows.owners, users[rows.owners] << 32 | rows.items
         is_first = np.arange(len(keys)) - rows.offsets[owners] < np.minimum(rows.lengths - 1, ROWS_SHOWN)[owners]
-        self._later = np.setdiff1d(keys[~is_first], keys[is_first & (not self.shown_can_recur)])
+        self._first = keys[is_first]
+        self._later = keys[~is_first] if self.shown_can_recur else np.setdiff1d(keys[~is_first], self._first)
         is_shown = is_first if is_known is None else is_first & is_known[rows.items]
         pairs = self.pairs(users)
         kept = np.intersect1d(pairs.rows[pairs.liked], owners[is_shown])
-        self._users, self._shown = users[kept], _picked(rows, np.flatnonzero(is_shown)).take(kept)
+        self._users, self._shown = users[kept], rows.where(is_shown).take(kept)
 
     def users(self, limit: int | None = None, below: int | None = None) -> np.ndarray:
         assert limit is None and below is None
@@ -39,7 +40,8 @@ class Visits(Truth):
 
     def pairs(self, users: np.ndarray) -> Pairs:
         pairs = super().pairs(users)
-        return pairs.where(np.isin(users[pairs.rows] << 32 | pairs.items, self._later))
+        keys = users[pairs.rows] << 32 | pairs.items
+        return pairs._replace(repeated=pairs.repeated | np.isin(keys, self._first)).where(np.isin(keys, self._later))
 
     def shown(self, users: np.ndarray) -> UserHistories:
         return self._shown.take(self._users.searchsorted(users))
@@ -47,16 +49,3 @@ class Visits(Truth):
     def left_out(self, users: np.ndarray) -> UserHistories | None:
         """What cannot be a hit for having been shown, and so is kept out of their lists."""
         return None if self.shown_can_recur else self.shown(users)
-
-
-def _in_order(rows: UserHistories, users: np.ndarray) -> UserHistories:
-    """Rows of one time are stored by their items' codes, which would put new items last. A hash orders them."""
-    assert rows.times is not None
-    shuffled = (rows.items + users[rows.owners]) * 2654435761 % 2**16
-    return _picked(rows, order_by(rows.owners, rows.times, shuffled))
-
-
-def _picked(rows: UserHistories, places: np.ndarray) -> UserHistories:
-    offsets = offsets_of(np.bincount(rows.owners[places], minlength=len(rows)))
-    times, weights = (None if column is None else column[places] for column in (rows.times, rows.weights))
-    return UserHistories(offsets, rows.items[places], times, weights)

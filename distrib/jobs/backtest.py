@@ -19,6 +19,7 @@ from distrib.evaluation.metrics import K
 from distrib.evaluation.scoring import ListSource, score_split, score_users
 from distrib.evaluation.truth import Truth
 from distrib.evaluation.value import item_values
+from distrib.evaluation.visit_scores import score_visits
 from distrib.jobs import backtest_lists, backtest_results, footprint
 from distrib.jobs.backtest_job import BacktestJob, BacktestManifest
 from distrib.jobs.backtest_options import Backtest
@@ -131,7 +132,8 @@ def _walk(
         if records:
             walk.adjust(latest, baselines[len(records)])
         walk.learn([latest], latest)
-        record = period.record(walk.ranker())
+        ranker, rivals = walk.ranker(), walk.baselines.rankers(walk.model.history, world)
+        record = period.record(ranker) | {"visits": score_visits(ranker.scorer, ranker, rivals, period.truth, [K])}
         record |= {
             "model": dataclasses.asdict(walk.kept(with_counts=False).stored),
             "chosen": dataclasses.asdict(walk.chosen),

@@ -13,7 +13,6 @@ from distrib.errors import UserError
 from distrib.evaluation import results
 from distrib.evaluation.periods import ScoredPeriod
 from distrib.evaluation.results import Results
-from distrib.evaluation.scoring import ListSource
 from distrib.jobs import nights
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
@@ -59,7 +58,7 @@ def score_further_log(run: Run, log: str, popularity: float, rules: Rules, ks: S
         return _as_before(nights.score_night(ranker, run.options.method.name, walk.baselines, ks, None))
 
 
-def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> ListSource:
+def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> Ranker | Reranker:
     dataset, ranker = scorer.history.dataset, Ranker(scorer, mode, whole=rules.need_reranking).dialed(dial)
     ranker = ranker.boosted(boosts(dataset, rules.boost)) if rules.boost else ranker
     if not rules.need_reranking:

@@ -212,7 +212,7 @@ class Ranker:
         """Who has a row that the model can use, and those rows of `extra`."""
         if extra is None or self.item_index is None:
             return _is_warm(users, self.history), extra
-        extra = _only(extra, self.scorer.is_rankable[extra.items])
+        extra = extra.where(self.scorer.is_rankable[extra.items])
         return _is_warm(users, self.history) | (extra.offsets[1:] > extra.offsets[:-1]), extra
 
     def pair_scores(
@@ -311,13 +311,6 @@ def _is_warm(users: np.ndarray, history: History) -> np.ndarray:
 
 def _take(histories: UserHistories | None, rows: np.ndarray) -> UserHistories | None:
     return histories if histories is None or len(rows) == len(histories) else histories.take(rows)
-
-
-def _only(histories: UserHistories, kept: np.ndarray) -> UserHistories:
-    if kept.all():
-        return histories
-    times, weights = (None if column is None else column[kept] for column in (histories.times, histories.weights))
-    return UserHistories(offsets_of(kept)[histories.offsets], histories.items[kept], times, weights)
 
 
 def masks_of(

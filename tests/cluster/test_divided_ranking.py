@@ -53,7 +53,10 @@ def test_three_ranks_serve_and_score_as_one_does(alone, tmp_path, items_share, s
     for run in runs:
         lists, expected = (pq.read_table(each / f"{run.name}-lists").to_pydict() for each in (tmp_path, folder))
         assert lists.pop("score") == pytest.approx(expected.pop("score"), rel=1e-5) and lists == expected
-        scores, expected = (json.loads((each / f"{run.name}.json").read_text())["test"] for each in (tmp_path, folder))
+        metrics = [json.loads((each / f"{run.name}.json").read_text()) for each in (tmp_path, folder)]
+        for rival, sums in metrics[1]["visits"]["test"]["sums"].items():
+            assert metrics[0]["visits"]["test"]["sums"][rival] == pytest.approx(sums) and min(sums) > 0
+        scores, expected = (each["test"] for each in metrics)
         assert "preference_users" in expected
         for name, value in expected.items():
             assert isinstance(value, dict) or scores[name] == pytest.approx(value), name

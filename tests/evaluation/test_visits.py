@@ -3,11 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from support import popshift, train
 
 import distrib
+from distrib.data.history import History
 from distrib.evaluation.truth import Truth
 from distrib.evaluation.visits import Visits
+from distrib.parallel.world import World
 
+CPU = World(torch.device("cpu"))
 GROUPS, ITEMS = 12, 240
 
 
@@ -50,6 +55,8 @@ def test_the_first_rows_are_shown_and_the_rest_are_to_be_found(repeats, tmp_path
         for place, user in enumerate(users)
     }
     assert found == visits_by_loops(rows, dataset.bounds["test"][0] / 1e9, repeats)
+    is_shown = np.isin(pairs.rows << 32 | pairs.items, shown.owners << 32 | shown.items)
+    assert is_shown.any() == repeats and pairs.repeated[is_shown].all()
     assert 0 < len(sample := Visits(Truth(dataset, "test"), 20).users()) <= 20 and np.isin(sample, users).all()
     known = Visits(Truth(dataset, "test"), 10_000, item_ids % 2 == 0)
     shown = known.shown(known.users())
@@ -62,3 +69,56 @@ def test_rows_of_one_time_are_not_shown_by_their_codes(tmp_path):
     users = visits.users()
     shown, pairs = visits.shown(users), visits.pairs(users)
     assert 0.3 < np.mean(shown.items[shown.offsets[:-1]][pairs.rows] < pairs.items) < 0.7
+
+
+def ndcg(items, wanted):
+    gains = 1 / np.log2(np.arange(20) + 2)
+    return gains[: len(items)] @ [item in wanted for item in items] / gains[: len(wanted)].sum()
+
+
+@pytest.mark.parametrize(("method", "repeats"), [("robust", False), ("softmax", True)])
+def test_a_visit_is_scored_on_the_list_that_history_gives(method, repeats, tmp_path, capsys):
+    (rows := sessions()).to_parquet(tmp_path / "log.parquet")
+    options = [f"method={method}", f"repeats={repeats}", "refit=false", "train.epochs=4", "method.dim=16"]
+    run = train(tmp_path / "log.parquet", tmp_path / "run", *options)
+    scores, start = run.metrics["visits"]["test"], run.dataset.bounds["test"][0] / 1e9
+    visits, later = visits_by_loops(rows, start, repeats), rows[rows.timestamp >= start]
+    later = later if repeats else later.drop_duplicates(["user_id", "item_id"], keep="last")
+    shown = pd.concat(later[later.user_id == user][: len(items)] for user, (items, _) in visits.items())
+    lists = distrib.load(run.path).recommend_many(history=shown, exclude=[] if repeats else ["train", "valid"])
+    lists = lists.to_pandas().groupby("user_id").item_id.agg(list)
+    by_user = pd.Series({user: ndcg(lists[user], wanted) for user, (_, wanted) in visits.items()})
+    is_new = ~by_user.index.isin(rows.user_id[rows.timestamp < start])
+    assert (scores["model"]["users"], scores["model"]["cold"]["users"]) == (len(visits), is_new.sum())
+    assert scores["model"]["ndcg@20"] == pytest.approx(by_user.mean())
+    assert scores["model"]["cold"]["ndcg@20"] == pytest.approx(by_user[is_new].mean())
+    assert scores["model"]["cold"]["ndcg@20"] > 2 * run.metrics["test"]["cold"]["ndcg@20"]
+    assert f"visits: {method}" in capsys.readouterr().out
+    assert distrib.evaluate(run.path)["visits"] == run.metrics["visits"]
+
+    popular = run.baselines.rankers(History(run.dataset, ["train", "valid"]), CPU)["popular"]
+    order = run.dataset.ids("item").to_numpy()[popular.top(np.array([-1]), ITEMS, ()).items[0]]
+    past, expected = rows[rows.timestamp < start].groupby("user_id").item_id.agg(list), []
+    for user, (items, wanted) in visits.items():
+        had = [] if repeats else [*items, *past.get(user, [])]
+        expected.append(ndcg(order[~np.isin(order, had)][:20], wanted))
+    assert scores["popular"]["ndcg@20"] == pytest.approx(np.mean(expected))
+
+    assert scores["item_to_item"]["ndcg@20"] > 2 * scores["popular"]["ndcg@20"] and ("buy_again" in scores) == repeats
+
+    popshift("report", f"runs=[{run.path}]", "dials=[0]", f"out={tmp_path}/report.html")
+    assert f"{scores['model']['cold']['ndcg@20']:.4f}" in (tmp_path / "report.html").read_text()
+
+
+def test_a_backtest_scores_the_visits_of_each_period(tmp_path, capsys):
+    options = {"train.epochs": 2, "method.dim": 8}
+    metrics = distrib.backtest(
+        sessions(), tmp_path / "out", methods=["bpr", "robust"], periods=2, seeds=2, options=options
+    )
+    # The default's own table and the one that is counted for another method are the same.
+    for own, counted in zip(metrics["visits"]["robust"], metrics["visits"]["bpr"], strict=True):
+        assert own["item_to_item"] == counted["item_to_item"]
+    first, second = metrics["visits"]["bpr"]
+    assert first["model"]["users"] == first["popular"]["users"] > 0 and first["model"] != second["model"]
+    assert "Shown a user's first rows, " in capsys.readouterr().out
+    assert "Visitors" in (tmp_path / "out" / "report.html").read_text()

@@ -29,7 +29,7 @@ from distrib.models.signals.content import Content, NewContent
 from distrib.models.signals.follows import Follows
 from distrib.models.signals.habit import Habit
 from distrib.models.signals.kind import Kind, OwnKind
-from distrib.models.signals.near import Near
+from distrib.models.signals.near import NEIGHBOURS, Near
 from distrib.models.signals.order import Order
 from distrib.models.signals.popularity import Popularity, PopularityThen, default_time_scale
 from distrib.models.signals.signal import Signal
@@ -53,7 +53,7 @@ class RobustOptions(EmbeddingOptions):
     dense_rate: float = option("Adagrad's learning rate for the encoder of the history.", 0.02, above=0)
     temperature: float = option("The softmax's τ.", 0.25, above=0)
     context: int = option("How many of the user's other items stand for them in a step.", 8, minimum=1, maximum=256)
-    neighbours: int = option("How many neighbours each item keeps.", 256, minimum=1, maximum=2048)
+    neighbours: int = option("How many neighbours each item keeps.", NEIGHBOURS, minimum=1, maximum=2048)
     time_scale: float | None = option(
         "The middle one of the scales of time, in seconds. By default it is 1/500 of the log's span.", None, above=0
     )

@@ -1,12 +1,19 @@
 """The items that other users had around the history's, within 50 rows either way. Recent rows count more."""
 
+from collections.abc import Iterable
+from types import SimpleNamespace
+
 from torch import Tensor
 
+from distrib.data.history import History
+from distrib.data.sharing import Sharing
 from distrib.models.signals.cooccurrence import Counting, Window
-from distrib.models.signals.counts import CountedSignal
+from distrib.models.signals.counts import CountedSignal, brought_up
 from distrib.models.signals.history_rows import HistoryRows
-from distrib.models.signals.signal import Term
+from distrib.models.signals.popularity import default_time_scale
+from distrib.models.signals.signal import Signal, Term
 
+NEIGHBOURS = 256
 _REACH = 50
 _HALF_LIFE = 100  # in time scales
 
@@ -29,3 +36,13 @@ class Near(CountedSignal):
 
     def row_weights(self, rows: HistoryRows) -> Tensor:
         return rows.by_place.unsqueeze(0)
+
+
+def neighbours_of(history: History, signals: Iterable[Signal], ranks: Sharing) -> Near:
+    """The one among a model's signals, or else the one that the default would have counted. All ranks call it."""
+    if own := next((signal for signal in signals if isinstance(signal, Near)), None):
+        return own
+    options = SimpleNamespace(neighbours=NEIGHBOURS, time_scale=default_time_scale(History(history.dataset, ["train"])))
+    near = Near(SimpleNamespace(options=options, history=history, sequences=None))
+    brought_up(None, [near], history, ranks)
+    return near
