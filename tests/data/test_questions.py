@@ -97,6 +97,18 @@ QUESTIONS = {
         {"rows_read": 240, "users": 12, "items": 30, "has_times": True},
     ),
     "baskets": (parquet(user=range(40), item=[[n % 7, 7 + n % 5] for n in range(40)]), None, [], {"items": 12}),
+    "baskets as text": (
+        table(user=0, items=lambda row: neighbours(row).split()),
+        None,
+        [],
+        {"rows_read": 720, "items": 30},
+    ),
+    "a record of properties": (
+        lines({"anonymousId": row[0], "properties": {"product_id": row[1], "price": 1.5}} for row in ROWS),
+        None,
+        [],
+        {"users": 12, "items": 30},
+    ),
     "a third column": (table(False, user=0, item=1, plays=lambda row: row[3] % 97), None, [], {"has_ratings": False}),
     "two times": (table(user=0, item=1, opened_at=dated("%F"), paid_at=dated("%F")), None, [], {"has_times": True}),
     "table or lists": ("".join(f"{n} {n % 7} {n % 5 + 1}\n" for n in range(1, 120, 2)), None, [], {"rows_read": 60}),

@@ -19,6 +19,7 @@ SHOWN_COLUMNS = 3
 # Fewer rows than this may all have one user or one item by chance.
 MIN_ROWS_TO_VARY = 20
 HINTS = {"user": re.compile("|".join([*names.USERS, "email"])), "item": re.compile("|".join([*names.ITEMS, "sku"]))}
+LISTED_ID = "[A-Za-z0-9_./:#+=-]+"
 ASIN = re.compile(r"[0-9]{9}[0-9X]|B0[0-9A-Z]{8}")
 AMAZON_REVIEWER = re.compile(r"A[0-9A-Z]{9,}")
 
@@ -51,17 +52,17 @@ def stands_apart(first: Sequence[str], rest: Cells) -> bool:
     return any(mostly(is_value, filled_cells(rest, place)) for place in words)
 
 
-def choose_columns(relation: Relation, options: SplitOptions) -> dict[str, str]:
+def choose_columns(relation: Relation, options: SplitOptions, is_first: bool = False) -> dict[str, str]:
     """The column of each role that the file has."""
     chosen, doubts = _guess(relation, options)
-    reshaping = None if options.select else _reshaping(relation, chosen, doubts)
+    reshaping = _reshaping(relation, chosen, doubts) if is_first and not options.select else None
     if not doubts and not reshaping:
         return {role: chosen[role] for role in ROLES if role in chosen}
     problem, shown = "", relation
     if not relation.has_header and "user" in doubts:
         problem = "it has no header, and its columns can be read in more than one way"
     if reshaping:
-        problem = f"{reshaping[0]!r} holds several items in one cell"
+        problem = f"{reshaping[0]!r} holds lists or records, and no single item"
     if reshaping and NESTED.match(relation.kinds[reshaping[0]]):
         shown = Relation(relation.database, relation.name, f"WITH log AS ({typed_rows(relation)}) {reshaping[1]}")
         doubts = _guess(shown, options)[1]
@@ -162,20 +163,17 @@ def _reshaping(relation: Relation, chosen: dict[str, str], doubts: Doubts) -> tu
     """A column whose cells are lists of items, and the query that gives each of them a row."""
     item = chosen.get("item", "")
     is_lacking = "item" in doubts and not HINTS["item"].search(plain(item))
-    for name, kind in relation.kinds.items():
-        if not (name == item or (is_lacking and re.search("item|product|event", plain(name)))):
-            continue
-        if not NESTED.match(kind) or not mostly(lambda cell: cell.startswith("["), relation.sampled(name)):
-            continue
-        column = identifier(name)
-        return name, f"SELECT * EXCLUDE ({column}), unnest({column}, recursive := true) AS item FROM log"
-    for separator in " ,;|" if item else ():
-        rows = [cell.split(separator) for cell in relation.sampled(item)]
-        firsts, later = {row[0] for row in rows}, {part for row in rows for part in row[1:]}
-        # Unlike the words of a title or the parts of a key, listed ids have digits and come in any place.
-        if len(firsts & later) > max(3, len(firsts) / 3) and all(re.search("[0-9]", part) for part in firsts | later):
-            parts = f"unnest(string_split({identifier(item)}, chr({ord(separator)})))"
-            return item, f"SELECT * REPLACE ({parts} AS {identifier(item)}) FROM log"
+    for name in (name for name, kind in relation.kinds.items() if NESTED.match(kind)):
+        words = "".join([name, *relation.sampled(name)[:1]]).lower()
+        if name == item or (is_lacking and re.search("item|product|sku|event", words)):
+            column = identifier(name)
+            return name, f"SELECT * EXCLUDE ({column}), unnest({column}, recursive := true) AS item FROM log"
+    rows = [re.findall(LISTED_ID, cell) for cell in (relation.sampled(item) if item else ()) if cell.isascii()]
+    firsts, later = {row[0] for row in rows if row}, {part for row in rows for part in row[1:]}
+    # Unlike the words of a title or the parts of a key, listed ids have digits and come in any place.
+    if len(firsts & later) > max(3, len(firsts) / 3) and all(re.search("[0-9]", part) for part in firsts | later):
+        parts = f"unnest(regexp_extract_all({identifier(item)}, $${LISTED_ID}$$))"
+        return item, f"SELECT * REPLACE ({parts} AS {identifier(item)}) FROM log"
     return None
 
 

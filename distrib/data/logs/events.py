@@ -92,7 +92,9 @@ def weights_option(weights: dict[str, float]) -> str:
 
 
 def is_among(events: Iterable[str] | None) -> str:
-    return "true" if events is None else f"coalesce(event IN ({', '.join(map(literal, events)) or 'NULL'}), false)"
+    if events is None:
+        return "true"
+    return f"coalesce(event IN ({shown}), false)" if (shown := ", ".join(map(literal, events))) else "false"
 
 
 def listed(events: Iterable[str]) -> str:

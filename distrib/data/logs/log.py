@@ -150,7 +150,7 @@ class LogReader:
             self.settled |= {"events": [*found.rows], "rated_events": sorted({*found.rows} - {*found.unrated})}
         database.run(f"CREATE VIEW log AS {self._clean_rows(rows, found)}")
         if self.is_first_log:
-            self._check_amount(account)
+            self._check_amount(account, rows)
             events.check_first(found, self.name, columns.get("event", ""), options)
         for side, ids in placeholders.items():
             if options.missing is None and (ids := self._unknown(side, ids)):
@@ -163,7 +163,7 @@ class LogReader:
         return Log(columns, self.settled, *counts, account.notes, has_weights, str(found) * bool(found.rows))
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
-        return choose_columns(relation, self.options)
+        return choose_columns(relation, self.options, is_first=True)
 
     def _unknown(self, side: Side, ids: list[str]) -> list[str]:
         """Those that no earlier log has shown to be ids."""
@@ -240,7 +240,7 @@ class LogReader:
     def _clean_rows(self, rows: str, found: events.Events) -> str:
         options, columns = self.options, self.columns
         weight = weights.weight_of(options, "weight" in columns, found)
-        positive = f"reason IS NULL AND {weight} > 0 AND NOT {events.is_among(found.negative)}"
+        positive = f"{weight} > 0 AND NOT {events.is_among(found.negative)}" + " AND reason IS NULL" * self.is_history
         if "rating" in columns:
             is_label = names.is_label(columns["rating"]) and options.min_rating is None
             # Among events that are all unrated, a rating is as rare in any of them as in a log without events.
@@ -253,17 +253,20 @@ class LogReader:
                 {events.is_among(options.hits)} AS hit, {events.is_among(options.seen)} AS seen
             FROM {rows} WHERE reason IS NULL{seen_only}"""
 
-    def _check_amount(self, account: drops.Account) -> None:
+    def _check_amount(self, account: drops.Account, rows: str) -> None:
         if not account.rows_read:
             raise UserError(f"{self.name} has no rows")
         if not account.rows_wanted:
             filters = " and ".join(f"{key}=" for key in account.dropped)
             raise UserError(f"{filters} left none of {account.rows_read:,} rows")
         kept = account.rows_read - sum(account.dropped.values())
-        other = "FROM log WHERE item_id <> (SELECT item_id FROM log LIMIT 1) LIMIT 1"
+        other = (
+            f"SELECT 1 FROM {rows} WHERE item_id <> (SELECT item_id FROM {rows} WHERE item_id <> '' LIMIT 1) LIMIT 1"
+        )
         if kept >= MIN_ROWS_TO_VARY and not self.database.rows(other):
             raise UserError(f"{self.name} has only one item in {self.columns['item']!r}; name another columns.item=")
-        if "rating" in self.columns and self.options.min_rating is None:
+        is_open = "rating" in self.columns and self.options.min_rating is None
+        if is_open and 2 * self.database.value(f"SELECT count(*) - count(rating) FROM {rows}") > kept:
             unrated, usual = self.database.row(
                 "SELECT countif(isnan(rating) AND NOT positive), avg(rating) FILTER (isfinite(rating)) FROM log"
             )

@@ -4,7 +4,7 @@ from distrib.data.database import Database
 
 _SPACES = " \u00a0\u202f"
 CURRENCIES = "$¢£¥฿₠-₿＄￥"
-_SIGNS = f"{CURRENCIES}%{_SPACES}"
+_SIGNS = f"{CURRENCIES}%+{_SPACES}"
 AMOUNT = rf"[{_SIGNS}]*[-−(]?[{_SIGNS}]*[0-9]([0-9,.]|[{_SPACES}][0-9]{{3}})*([eE][-+]?[0-9]+)?[-)]?[{_SIGNS}]*"
 
 
