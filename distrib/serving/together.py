@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from distrib.data.batches import joined, offsets_of, run_starts
+from distrib.data.batches import joined, offsets_of, ranges_of, run_starts
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.user_histories import UserHistories
 from distrib.kernels.cpu import strongest
@@ -33,7 +33,8 @@ class Together:
         """It offers the ranker's items."""
         self._ranker, self._history = ranker, ranker.history
         count, history = ranker.history.dataset.num_items, ranker.history
-        rows = joined(list(history.of_all_users(self._baskets)))
+        users = (np.arange(some.start, some.stop) for some in ranges_of(history.user_counts))
+        rows = joined([self._baskets(history.of_users(some)) for some in users])
         offsets, is_offered = np.append(np.flatnonzero(rows["opens"]), len(rows["item"])), np.zeros(count, bool)
         self._by_item = sparse.csr_array(
             (rows["weight"] * rows["recency"], rows["item"], offsets), (len(offsets) - 1, count)
