@@ -45,10 +45,11 @@ def test_seen_events_mean_nothing_with_repeats(tmp_path):
     assert "drop one" in refusal(write(tmp_path / "log.csv", TEXT), tmp_path / "out", *OPTIONS, "repeats=true")
 
 
-def test_rare_purchases_keep_their_events_weight(tmp_path):
+@pytest.mark.parametrize("weight, ratio", [(3, 3), (1000, 5)])
+def test_rare_purchases_keep_their_events_weight_up_to_five_times(weight, ratio, tmp_path):
     log = shop_log(users=3000) | {"event": np.where(np.arange(6000) % 400, "view", "buy")}
-    weights = all_histories(History(built(tmp_path, log, weights={"view": 1, "buy": 5}), ["train"])).weights
-    assert weights.max() / weights.min() == pytest.approx(5) and weights.mean() == pytest.approx(1)
+    weights = all_histories(History(built(tmp_path, log, weights={"view": 1, "buy": weight}), ["train"])).weights
+    assert weights.max() / weights.min() == pytest.approx(ratio) and weights.mean() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("spread", [0.05, 1, 12])

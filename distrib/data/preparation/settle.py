@@ -107,13 +107,13 @@ class Settling:
     def run(self, piles: Piles, returned: Block | None = None) -> None:
         """`returned` has the earlier splits' rows of the pairs that have a return."""
         contents = self._contents
-        if contents.is_bounded and contents.has_weights:
+        if contents.has_weights:
             piles.update(lambda rows: returns.undo(rows, contents.repeats, returned))
         if contents.is_bounded:
             self._find_limits(piles)
         piles.update(self._judge)
         if contents.has_weights and not contents.weights:
-            contents.weights = self._weights.settled(contents.is_bounded, contents.has_amounts, contents.has_events)
+            contents.weights = self._weights.settled(contents.has_amounts, contents.has_events)
         late = contents.splits.index(LATE) if LATE in contents.splits else -1
         for place, times in self._times.items():
             self._known_users += len(times)

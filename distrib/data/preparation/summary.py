@@ -25,10 +25,8 @@ def summarize(dataset: Dataset) -> str:
     if aside := manifest["set_aside"]:
         kinds = ", ".join(f"{count:,} {SET_ASIDE[reason]}" for reason, count in aside.items())
         lines.append(f"So that no one user decides the model, some rows are seen but not learned from: {kinds}")
-    if "power" in (weights := manifest["weights"] or {}):
-        lines.append("Amounts from {floor:.3g} to {cap:.3g} count by their power of {power:.2g}".format(**weights))
-    elif weights and 1 != weights["cap"] < 1e38:
-        lines.append(f"A row's weight counts up to {weights['cap']:.4g}")
+    if (power := (manifest["weights"] or {}).get("power", 1)) < 1:
+        lines.append(f"The weights are far apart, so they are learned at their power of {power:.2g}")
     header = ["split", "rows", "liked", "users", "items", "cold users", "cold items", "repeated", "shift (KL)"]
     header += ["from (UTC)", "to"] if dataset.has_times else []
     lines.append(console.table(header, [_row(manifest, name) for name in dataset.splits]))

@@ -6,7 +6,8 @@ from distrib.data.batches import Block, run_starts
 from distrib.data.dataset import scaled_weights
 from distrib.data.preparation.spans import FEWEST_USERS, witnesses
 
-_TIMES_MEAN = 10
+# Events' weights are learned as given up to this ratio. Wider ones predicted even the heaviest event less well.
+_WIDEST_RATIO = 5
 # An amount says more of the pack and the purse than of liking, so amounts are raised to the power that leaves their
 # logarithms this standard deviation. Multiplied by events' weights, which the user chose, they keep twice as much.
 _SPREAD_OF_AMOUNTS = 0.15
@@ -28,19 +29,20 @@ class Weights:
             self._sums += np.bincount(bins, weights, len(self._sums))
             self._counts += np.bincount(bins, minlength=len(self._sums))
 
-    def settled(self, is_bounded: bool, has_amounts: bool, has_events: bool) -> dict[str, float]:
+    def settled(self, has_amounts: bool, has_events: bool) -> dict[str, float]:
         largest, counts = np.concatenate(self._largest), self._counts[self._counts > 0]
         values = self._sums[self._counts > 0] / counts
         settled = {"cap": float(np.finfo(np.float32).max), "scale": 1.0}
         if not len(largest):
             return settled
-        if is_bounded and len(largest) >= FEWEST_USERS:
+        if len(largest) >= FEWEST_USERS:
             cap = float(np.sort(largest)[-witnesses(len(largest))])
             if has_amounts:
                 settled |= _narrowed(np.log(values.clip(max=cap)), counts, _SPREAD_OF_AMOUNTS * (1 + has_events))
                 settled |= {"cap": min(cap, settled["cap"]), "in_counts": has_events}
             else:
-                settled["cap"] = min(cap, _TIMES_MEAN * float(np.average(values.clip(max=cap), weights=counts)))
+                ratio = max(cap / values[0], _WIDEST_RATIO)
+                settled |= {"cap": cap, "power": float(np.log(_WIDEST_RATIO) / np.log(ratio))}
         return settled | {"scale": 1 / float(np.average(scaled_weights(values, settled), weights=counts))}
 
 
