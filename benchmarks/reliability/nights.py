@@ -34,15 +34,15 @@ _HOUR, _DAY = 3600, 86_400
 # By log: the seconds in a night, how many nights, how many last ones are left out, and whether items are had again.
 # A log's last day is cut short, and Globo's ends in a trail of a few users.
 _WALKS = {
-    "online-retail": (_DAY, 270, 1, True),
-    "globo-news": (2 * _HOUR, 100, 12, False),
-    "tmall-events": (_DAY, 80, 0, True),
-    "grocery": (_DAY, 45, 1, True),
-    "movietweetings": (_DAY, 80, 1, False),
-    "yelp-2019": (_DAY, 45, 1, False),
-    "amazon-toys": (_DAY, 60, 1, False),
+    "online-retail": (_DAY, 150, 1, True),
+    "globo-news": (2 * _HOUR, 50, 12, False),
+    "tmall-events": (_DAY, 50, 0, True),
+    "grocery": (_DAY, 40, 1, True),
+    "movietweetings": (_DAY, 50, 1, False),
+    "yelp-2019": (_DAY, 20, 1, False),
+    "amazon-toys": (_DAY, 50, 1, False),
 }
-_BROKEN_NIGHTS = 3
+_BROKEN_NIGHTS = 2
 
 
 @dataclass(kw_only=True)

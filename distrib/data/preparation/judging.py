@@ -13,8 +13,8 @@ from distrib.data.dataset import NANOSECONDS
 from distrib.data.preparation.pairs import pair_keys, runs
 
 DAY = 86_400 * NANOSECONDS
-# Fewer rows than this show nothing, and spoil nothing.
-FEWEST_ROWS = 10
+# Fewer rows than this spoil nothing. Under the second number, one launch or one mailing can be the whole night.
+FEWEST_ROWS, _FEWEST_FOR_IDS = 10, 100
 SIZES_KEPT = 28
 _STRETCHES, _FEWEST_STRETCHES, _SHORTEST_STRETCH = 12, 3, 300
 # A share is off if, with so many standard errors added, it is under this part of the recent stretches' lowest.
@@ -67,7 +67,7 @@ def far_ahead(night: Block, span: list[int]) -> Fault | None:
 
 def odd_ids(night: Block, past: Block, held: Block | None, has_times: bool) -> Fault | None:
     """Sets each share beside those of recent stretches of the log that are as long, and as far from the rows before."""
-    if size(past) < _SHORTEST_STRETCH:
+    if size(night) < _FEWEST_FOR_IDS or size(past) < _SHORTEST_STRETCH:
         return None
     rows = _Rows(past, night)
     stretches = [rows.shares(*places) for places in _stretches(night, past)]

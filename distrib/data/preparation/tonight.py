@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from distrib.data.batches import Block, Piles, joined, order_by, size, take
+from distrib.data.batches import Block, Piles, joined, size, take
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import row_groups
 from distrib.data.preparation import judging
@@ -60,7 +60,10 @@ class Judge:
             kept = (times >= start) & (rows["user"] % stride == 0)
             parts.append(take({"user": rows["user"], "item": rows["item"], "time": times}, kept))
         rows = joined(parts)
-        return take(rows, order_by(rows["time"]) if self._span else np.random.default_rng(0).permutation(size(rows)))
+        return take(
+            rows,
+            rows["time"].argsort(kind="stable") if self._span else np.random.default_rng(0).permutation(size(rows)),
+        )
 
     def _latest(self, count: int) -> Iterable[Block]:
         """At least so many rows, if it has them. Older row groups are not read."""
