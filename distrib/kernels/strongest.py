@@ -18,7 +18,9 @@ from distrib.kernels.cpu import strongest, team
 from distrib.kernels.forms import use_numba
 
 _SUMS_A_TASK = 128
-_FLOATS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}
+_FLOATS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 30}
+# With what `topk` works in, and room for the rest of ranking.
+_BYTES_A_FLOAT = 16
 _TINY = 1e-30
 
 
@@ -64,6 +66,7 @@ class SparseTable:
         count, most = offsets.shape[0] - 1, _FLOATS_AT_ONCE[rows.device.type]
         if count == 1:
             return self._on_device(layers, 1, owners, rows, weights, limit, with_own)
+        most = int(min(most, index.free_bytes(rows.device) / _BYTES_A_FLOAT))
         step, parts = max(1, most // (self.num_ids + self._width * len(rows) // max(count, 1) * 8)), []
         bounds = [*offsets[:-1:step].tolist(), len(rows)]
         for first, start, stop in zip(range(0, count, step), bounds, bounds[1:], strict=False):

@@ -15,7 +15,7 @@ from distrib.models.scoring import Link, PairTerms
 
 # Finalists beyond k, so that float32 seldom leaves a list in doubt.
 MARGIN = 12
-TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
+TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 29}
 _FEWEST_USERS_IN_TILE, _GROUP = 256, 32
 _SCANNED_USERS = 1024
 

@@ -10,6 +10,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.user_histories import UserHistories
+from distrib.kernels.forms import use_numba
 from distrib.kernels.index import upload
 from distrib.models.scoring import Pick
 
@@ -37,6 +38,8 @@ class HistoryRows:
     @classmethod
     def of(cls, histories: UserHistories, end_time: int, device: torch.device) -> "HistoryRows":
         offsets, times, lengths, count = histories.offsets, histories.times, histories.lengths, len(histories.items)
+        if count and not use_numba(device):
+            return cls._made_on(device, histories, end_time)
         owners = np.arange(len(lengths)).repeat(lengths)
         latest_ages, is_visiting = np.zeros(len(lengths), np.float32), np.zeros(len(lengths), bool)
         if times is None:
@@ -54,6 +57,24 @@ class HistoryRows:
         items, weights = histories.items.astype(np.int64), histories.weights_or_ones
         arrays = offsets, owners, items, weights, later, ties, ages, latest_ages, is_visiting
         return cls(*(upload(each, device) for each in arrays), is_long=lengths.max(initial=0) > LATEST_ROWS)  # type: ignore[misc,arg-type]
+
+    @classmethod
+    def _made_on(cls, device: torch.device, histories: UserHistories, end_time: int) -> "HistoryRows":
+        """The same in tensors, so that a GPU's host only hands the rows over."""
+        offsets, items = upload(histories.offsets, device), upload(histories.items, device).long()
+        lengths, ones, latest = offsets.diff(), torch.ones_like(items), (offsets[1:] - 1).clamp(min=0)
+        owners = torch.repeat_interleave(lengths, output_size=len(items))
+        weights = ones.float() if histories.weights is None else upload(histories.weights, device)
+        later, ties, ages, is_visiting = ones - 1, ones, (ones - 1).float(), lengths < 0
+        if histories.times is not None:
+            times = upload(histories.times, device)
+            runs = torch.nn.functional.pad(times[1:] != times[:-1], (1, 1)).index_fill_(0, offsets, True).cumsum(0)
+            starts, stops = (torch.searchsorted(runs, runs[:-1], right=right) for right in (False, True))
+            later, ties = offsets[1:][owners] - stops, stops - starts
+            ages = ((float(end_time) - times.double()) / NANOSECONDS).float()
+            is_visiting = (times[latest] > end_time) & (lengths > 0)
+        of_users = ages[latest] * (lengths > 0), is_visiting, bool(histories.lengths.max() > LATEST_ROWS)
+        return cls(offsets, owners, items, weights, later, ties, ages, *of_users)
 
     @classmethod
     def of_visitor(cls, items: Tensor, has_times: bool) -> "HistoryRows":
