@@ -21,7 +21,8 @@ class PackedRun(NamedTuple):
     def of(cls, run: Run) -> "PackedRun":
         paths = []
         if isinstance(run.path, Path):
-            folders = (run.path / "dataset", Path(str(run.weights_path("served"))))
+            served = run.trained("served")
+            folders = [Path(str(each)) for each in (run.path / "dataset", served.checkpoint, *served.stored_counts)]
             paths = [*run.path.glob("*.json"), *(path for folder in folders for path in folder.rglob("*"))]
             paths = [path for path in paths if path.is_file() and "shuffled" not in path.parent.name]
         paths = paths if sum(path.stat().st_size for path in paths) <= MOST_BYTES else []

@@ -127,7 +127,7 @@ def test_a_pickled_recommender_needs_no_folder(robust_run, tmp_path, monkeypatch
     whole = pickle.dumps(model)
     monkeypatch.setattr(packed, "MOST_BYTES", 0)
     by_name = pickle.dumps(model)
-    assert len(by_name) < 10_000 and pickle.loads(by_name).recommend("u1") == model.recommend("u1")
+    assert len(by_name) < len(whole) / 10 and pickle.loads(by_name).recommend("u1") == model.recommend("u1")
     shutil.rmtree(tmp_path / "run")
     monkeypatch.undo()
     copy = pickle.loads(pickle.dumps(pickle.loads(whole)))
