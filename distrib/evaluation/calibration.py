@@ -27,7 +27,7 @@ from distrib.ranking.scorer import Scorer
 FEWEST_USERS = 50
 _MOST_USERS, _MOST_VISITS = 4000, 2000
 _CANDIDATES, _NEW_CANDIDATES = 200, 30
-_HALVINGS_IN_SPLIT = 4
+_HALVINGS_IN_SPLIT = 2
 # A period's hits count this much of the next period's.
 _SHARE_OF_EARLIER = 0.6
 _USERS_AT_ONCE = 512

@@ -81,7 +81,12 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     if manifest["format"] == 2:
         without = sorted({*manifest["options"]["method.without"], "order", "follows"})
-        return manifest | {"derived": manifest["derived"] | {"method.without": without}}
+        options, derived = dict(manifest["options"]), manifest["derived"] | {"method.without": without}
+        # It keeps the defaults of its day, and the command that made it still counts as the same.
+        for key, (then, now) in {"method.temperature": (0.25, None), "method.context": (8, 12)}.items():
+            if options[key] == then:
+                options[key], derived[key] = now, then
+        return manifest | {"options": options, "derived": derived}
     if not manifest.get("models"):
         return manifest
     old = manifest["options"] | manifest["derived"]

@@ -76,9 +76,9 @@ def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
     def described(features, weights, ready):
         return weights @ tables["feature"][features] + ready @ tables["feature"][catalog.num_features :]
 
-    def softmax_loss(group, users, items, temperature):
+    def softmax_loss(group, users, items, temperature, first=0):
         total, codes, weights, times = 0, rows.items[group], rows.weights[group], rows.times[group].double() / 1e9
-        for row, user in enumerate(users):
+        for row, user in enumerate(users, first):
             chances = weights / (1 + (times - times[row]).abs() / chosen.method.time_scale) * (torch.arange(12) != row)
             odds = [torch.cosine_similarity(user, item, 0).div(temperature).exp() for item in items]
             others = [other for other, item in enumerate(items) if codes[other] != codes[row] and item.any()]
@@ -91,22 +91,22 @@ def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
     for group in range(2):
         users, readers, entries = [], [], []
         for row, (user, item, context) in enumerate(
-            zip(rows.users[group], rows.items[group], drawn["context"][group], strict=True)
+            zip(rows.users[group, :6], rows.items[group, :6], drawn["context"][group], strict=True)
         ):
             assert set(context.tolist()) <= set(histories.take(user[None].numpy()).items)
             users.append(tables["item"][context[context != item]].sum(0))
-            if row < 6:
-                names = ("context_features", "context_feature_weights", "context_ready")
-                readers.append(described(*(drawn[name][group, row] for name in names)))
-                own = (
-                    torch.tensor(each[item]) for each in (catalog.features, catalog.feature_weights, catalog.vectors)
-                )
-                entries.append(described(next(own), next(own), torch.nn.functional.normalize(next(own), dim=0)))
+            names = ("context_features", "context_feature_weights", "context_ready")
+            readers.append(described(*(drawn[name][group, row] for name in names)))
+            own = (torch.tensor(each[item]) for each in (catalog.features, catalog.feature_weights, catalog.vectors))
+            entries.append(described(next(own), next(own), torch.nn.functional.normalize(next(own), dim=0)))
         expected += softmax_loss(group, users, tables["item"][rows.items[group]], chosen.method.temperature)
         expected += softmax_loss(group, readers, entries, 0.6 * chosen.method.temperature)
         encoder, followers = model.method.blend.signals["order"], []
-        for row, earlier in enumerate(drawn["earlier"][group]):
-            own, weights = histories.take(rows.users[group, row, None].numpy()), drawn["earlier_weights"][:, group, row]
+        for row, earlier in enumerate(drawn["earlier"][group], 6):
+            own, weights = (
+                histories.take(rows.users[group, row, None].numpy()),
+                drawn["earlier_weights"][:, group, row - 6],
+            )
             before = own.items[own.times < rows.times[group, row].item()][::-1]
             for item, weight, (start, stop) in zip(earlier.tolist(), weights[-1], pairwise(order._EDGES), strict=True):
                 assert not weight or (item in before[start:stop] and item != rows.items[group, row])
@@ -114,7 +114,7 @@ def test_the_loss_and_its_gradient_are_the_plain_ones(shop_run, kernels):
             values, gates = (averages.flatten() @ encoder.gated).chunk(2)
             followers.append((averages * encoder.scales).sum(0) + values * gates.sigmoid())
         temperature = order._TEMPERATURE * chosen.method.temperature
-        expected += order._ROWS_APART * softmax_loss(group, followers, tables["item"][rows.items[group]], temperature)
+        expected += softmax_loss(group, followers, tables["item"][rows.items[group]], temperature, 6)
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
     trained = [tables["item"], tables["feature"], *model.method.parameters()]
     torch.testing.assert_close(

@@ -44,6 +44,8 @@ SIGNALS: tuple[type[Signal], ...] = (
 )
 # The fit runs √(this / rows) epochs: a small log needs more passes than a large one.
 _ROWS_OF_ONE_EPOCH, _FEWEST_EPOCHS, _MOST_EPOCHS = 5_000_000, 2, 20
+# Sharper vectors memorise a small log. τ falls with this power of the rows, between these bounds.
+_ROWS_OF_HIGHEST, _TEMPERATURE_POWER, _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 200_000, 0.4, 0.15, 0.25
 _TINY = 1e-30
 
 
@@ -51,8 +53,10 @@ _TINY = 1e-30
 class RobustOptions(EmbeddingOptions):
     rate: float = option("Row-wise Adagrad's learning rate.", 0.03, above=0)
     dense_rate: float = option("Adagrad's learning rate for the encoder of the history.", 0.02, above=0)
-    temperature: float = option("The softmax's τ.", 0.25, above=0)
-    context: int = option("How many of the user's other items stand for them in a step.", 8, minimum=1, maximum=256)
+    temperature: float | None = option(
+        "The softmax's τ. By default it falls from 0.25 on a small log to 0.15 on a large one.", None, above=0
+    )
+    context: int = option("How many of the user's other items stand for them in a step.", 12, minimum=1, maximum=256)
     neighbours: int = option("How many neighbours each item keeps.", NEIGHBOURS, minimum=1, maximum=2048)
     time_scale: float | None = option(
         "The middle one of the scales of time, in seconds. By default it is 1/500 of the log's span.", None, above=0
@@ -86,6 +90,9 @@ class Robust(Method):
     def derive(cls, options: RobustOptions, history: History) -> dict[str, Any]:
         epochs = round(math.sqrt(_ROWS_OF_ONE_EPOCH / history.num_rows))
         derived: dict[str, Any] = {"train.default_epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)}
+        if options.temperature is None:
+            falling = _HIGHEST_TEMPERATURE * min(1, _ROWS_OF_HIGHEST / history.num_rows) ** _TEMPERATURE_POWER
+            derived["temperature"] = round(max(falling, _LOWEST_TEMPERATURE), 2)
         if options.time_scale is None and history.dataset.has_times:
             derived["time_scale"] = default_time_scale(history)
         return derived
@@ -105,22 +112,28 @@ class Robust(Method):
         return [*own, *(self.table(name, None, num_nodes=count) for name, count in others)]
 
     def needs(self, sizes: Sizes) -> Needs:
-        ids = {"item": sizes.rows * (1 + self.options.context)} | ({"user": sizes.rows} if self.is_propagated else {})
+        with_context = sizes.groups * self._rows_with_context(sizes.rows // sizes.groups)
+        ids = {"item": sizes.rows + with_context * (1 + self.options.context)} | (
+            {"user": sizes.rows} if self.is_propagated else {}
+        )
         for signal in self._blend:
             ids |= {name: ids.get(name, 0) + count for name, count in signal.lookups(sizes).items()}
         floats = 4 * sizes.rows * (sizes.rows // sizes.groups) + 2 * sum(ids.values()) * self.options.dim
         return Needs(ids, floats, item_width=self._blend.width)
 
     def draw(self, rows: Rows) -> Draw:
+        """Every row of a group is a negative. The first ones get a `context`, and `order` learns from the others."""
         count, targets = self.options.context, rows.items.unsqueeze(2)
-        lengths = self.sequences.lengths(rows).unsqueeze(2)
+        some = slice(self._rows_with_context(rows.layout.group_size))
+        lengths = self.sequences.lengths(rows)[:, some, None]
         # One from each of `count` equal parts of the history.
-        shares = (rows.uniform_per_row("context", count) + torch.arange(count, device=lengths.device)) / count
-        context = self.sequences.at(rows.users, torch.minimum((shares * lengths).long(), lengths - 1))
+        shares = (rows.uniform_per_row("context", count)[:, some] + torch.arange(count, device=lengths.device)) / count
+        context = self.sequences.at(rows.users[:, some], torch.minimum((shares * lengths).long(), lengths - 1))
         draw: Draw = {
             "item": Ids("item", rows.items),
+            "context_of": Ids("item", rows.items[:, some]),
             "context": Ids("item", context),
-            "is_other": (context != targets).float(),
+            "is_other": (context != targets[:, some]).float(),
             "seen": targets.int() == targets.int().mT,
             "offsets": self._log_chances(rows),
         }
@@ -141,6 +154,9 @@ class Robust(Method):
 
     def item_terms(self, read: Read, items: np.ndarray, mode: str) -> ItemTerms:
         return self._blend.item_terms(read, items)
+
+    def _rows_with_context(self, group_size: int) -> int:
+        return -(-group_size // 2) if "order" in self._blend.signals else group_size
 
     def _log_chances(self, rows: Rows) -> Tensor:
         """[G, g, g], or [G, 1, g] without times: how much each of a group's rows counts as a negative for each."""

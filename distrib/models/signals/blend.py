@@ -23,11 +23,12 @@ from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal, VectorSignal
 
 KINDS = RETURNING, VISITING = "returning", "visiting"
-TRAITS = "base", "length", "age", "popularity"
+TRAITS = "base", "length", "popularity", "age", "burst"
 # An item's own values are columns of its vector, divided by this to be of the size of the others.
 _COLUMN_SCALE = 8.0
 _TYPICAL_LENGTH, _LONGEST = 10, 200
-_TYPICAL_AGE = 25  # in time scales
+# In time scales: the age of a typical latest row, and how long before it a row is of the same burst.
+_TYPICAL_AGE, _BURST = 25, 0.25
 
 # By kind of user: the `weights` by term and trait, and the `hits` that they rest on.
 Fitted = dict[str, dict[str, Any]]
@@ -98,12 +99,14 @@ class Blend(torch.nn.Module):
     def traits(self, rows: HistoryRows) -> Tensor:
         """[users, traits], each near 0 for a typical user but the first."""
         lengths = rows.lengths.float()
-        ages = torch.zeros_like(lengths)
-        if self._time_scale:
-            ages = (rows.latest_ages.relu() / self._time_scale + 1).div(_TYPICAL_AGE).log() * ~rows.is_visiting
-        popularity = rows.sums(self._popularity[rows.items]) / lengths.clamp(min=1)
         length = ((lengths.clamp(max=_LONGEST) + 1) / _TYPICAL_LENGTH).log()
-        return torch.stack([torch.ones_like(lengths), length, ages, popularity], 1)
+        popularity = rows.sums(self._popularity[rows.items]) / lengths.clamp(min=1)
+        age = burst = torch.zeros_like(lengths)
+        if scale := self._time_scale:
+            age = (rows.latest_ages.relu() / scale + 1).div(_TYPICAL_AGE).log() * ~rows.is_visiting
+            in_burst = rows.ages - rows.latest_ages[rows.owners] < _BURST * scale
+            burst = (rows.sums(in_burst.float()).clamp(1, _LONGEST) / 3).log()
+        return torch.stack([torch.ones_like(lengths), length, popularity, age, burst], 1)
 
     def weights_of(self, rows: HistoryRows) -> Tensor:
         """[users, terms]"""

@@ -105,7 +105,8 @@ class Content(_OfEntries):
         return draw
 
     def loss(self, batch: Batch) -> Tensor:
-        weights, offsets = batch.weights * batch["is_other"].amax(2), batch["offsets"]
+        some, offsets = _some(batch.weights.shape[1]), batch["offsets"]
+        weights = batch.weights[:, some] * batch["is_other"][:, some].amax(2)
         temperature = self.options.temperature * _TEMPERATURE
         users, items = (
             batch.bag(TABLE, f"{side}features", batch[f"{side}feature_weights"]) for side in ("context_", "")
@@ -113,10 +114,9 @@ class Content(_OfEntries):
         if self._vector_size:
             columns = batch.vectors(TABLE, "columns")
             users, items = users + batch["context_ready"] @ columns, items + batch["ready"] @ columns
-        some = _some(weights.shape[1])
         user_has, item_has = (torch.linalg.vector_norm(vectors.detach(), dim=2) > 0 for vectors in (users, items))
         seen = batch["seen"][:, some, some] | ~item_has.unsqueeze(1)
-        part = dataclasses.replace(batch, weights=weights[:, some] * (user_has & item_has), drawn={"seen": seen})
+        part = dataclasses.replace(batch, weights=weights * (user_has & item_has), drawn={"seen": seen})
         return softmax(users, items, items).mean(part, temperature, negative_offsets=offsets[:, some, some])
 
     def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:

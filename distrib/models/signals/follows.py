@@ -20,7 +20,7 @@ _RATES, _REACH = (0.05, 0.6), 10
 
 class Follows(CountedSignal):
     name = "follows"
-    terms = Term("follows.next", 0.0, 0.2), Term("follows.soon", 0.2, 0.9)
+    terms = Term("follows.next", 0.0, 0.1), Term("follows.soon", 0.1, 0.7)
     _profiles: Tensor
 
     def __init__(self, method: Any) -> None:

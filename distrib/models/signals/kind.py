@@ -19,7 +19,7 @@ from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal,
 
 _HALF_LIFE = 50  # in time scales
 # A user keeps so many features and so many new items. A feature of more new items than that says little of any.
-_FEATURES_KEPT, _ITEMS_KEPT, _MOST_ITEMS = 96, 384, 512
+_FEATURES_KEPT, _ITEMS_KEPT, _MOST_ITEMS = 160, 384, 384
 # Everyone's counts weigh as much as this many rows of the user's own.
 _PRIOR_ROWS = 5.0
 
@@ -50,7 +50,7 @@ class _OfFeatures(Signal):
 
 class Kind(_OfFeatures, ItemSignal):
     name = "kind"
-    terms = Term("kind", 0.1, 0.1, 0.1), Term("kind.new", 0.6, 0.6, 0.6), Term("new", prior_hits=2)
+    terms = Term("kind"), Term("kind.new", 0.4, 0.4, 0.4), Term("new", prior_hits=2)
 
     def of_items(self) -> np.ndarray:
         """`new` has a weak prior, so that new items' selling little lowers them all and does not blur their order."""
@@ -63,7 +63,7 @@ class Kind(_OfFeatures, ItemSignal):
 
 class OwnKind(_OfFeatures, PairSignal):
     name = "kind.own"
-    terms = (Term("kind.own", 1.0, 1.0, 1.0),)
+    terms = (Term("kind.own", 2.0, 2.0, 2.0),)
 
     @cached_property
     def _tables(self) -> tuple[SparseTable, SparseTable]:

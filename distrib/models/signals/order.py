@@ -6,7 +6,6 @@ The a_k are moving averages of the history's vectors, of length 1, from the late
 vectors are `taste`'s, so the encoder adds nothing to what the top k reads.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,21 +23,19 @@ from distrib.models.losses import softmax
 from distrib.models.needs import Sizes
 from distrib.models.scoring import Pick
 from distrib.models.signals.history_rows import HistoryRows, place_profiles
-from distrib.models.signals.signal import Term, VectorSignal
+from distrib.models.signals.signal import Term, VectorSignal, mean_of_some
 
 # In each average, how much a row counts beside the one after it.
 _RATES = (0.0, 0.7, 0.97)
 # A step draws one row from each of these ranges of places before its row, to stand for the range.
 _EDGES = (0, 1, 2, 3, 5, 9, 17, 33, 65)
 _DROPOUT = 0.1
-_TEMPERATURE = 0.5  # as a share of τ
-# The encoder costs more than the rest of the step, and learns as well from half of each group's rows.
-_ROWS_APART = 2
+_TEMPERATURE = 0.6  # as a share of τ
 
 
 class Order(VectorSignal):
     name, shares, reads = "order", "taste", ("item",)
-    terms = (Term("order", 0.7, 2.0),)
+    terms = (Term("order", 0.7, 3.0),)
     _profiles: Tensor
 
     def __init__(self, method: Any) -> None:
@@ -54,10 +51,10 @@ class Order(VectorSignal):
         return history.dataset.has_times
 
     def lookups(self, sizes: Sizes) -> dict[str, int]:
-        return {"item": sizes.rows // _ROWS_APART * len(_EDGES)}
+        return {"item": sizes.rows // 2 * len(_EDGES)}
 
     def draw(self, rows: Rows, drawn: Mapping[str, Any]) -> Draw:
-        sequences, some = self.sequences, slice(-(-rows.items.shape[1] // _ROWS_APART))
+        sequences, some = self.sequences, slice(-drawn["is_other"].shape[1], None)
         known, items = sequences.count_before(rows)[:, some, None], rows.items[:, some]
         edges = torch.minimum(self._edges.on(known.device), known)
         sizes = edges[..., 1:] - edges[..., :-1]
@@ -72,11 +69,9 @@ class Order(VectorSignal):
     def loss(self, batch: Batch) -> Tensor:
         shares = batch["earlier_weights"]
         averages = gather.bags([batch.pick("item", "earlier")] * len(_RATES), shares.unbind())
-        some, offsets = slice(shares.shape[2]), batch["offsets"]
-        weights = batch.weights[:, some] * (shares[-1].amax(2) > 0) * _ROWS_APART
-        part = dataclasses.replace(batch, weights=weights, drawn={"seen": batch["seen"][:, some]})
         loss = softmax(self._encoded(torch.stack(averages, 2)), batch.pick("item", "next"), batch.pick("item", "item"))
-        return loss.mean(part, self.options.temperature * _TEMPERATURE, negative_offsets=offsets[:, some])
+        some, temperature = slice(-shares.shape[2], None), self.options.temperature * _TEMPERATURE
+        return mean_of_some(loss, batch, some, shares[-1].amax(2) > 0, temperature)
 
     def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
         return normalize(self._encoded(rows.bags(pick, "item", rows.weighted(self._profiles))))

@@ -31,11 +31,11 @@ _MOMENTS = 32
 class Popularity(ItemSignal):
     name = "popularity"
     terms: tuple[Term, ...] = (
-        Term("count", 0.1, 0.1, 0.4),
+        Term("count", 0.05, 0.05, 0.4),
         Term("trend.fast"),
-        Term("trend", 0.75, 0.6),
-        Term("trend.slow"),
-        Term("trend.age", -0.1, -0.05),
+        Term("trend", 0.45, 0.4),
+        Term("trend.slow", 0.35, 0.15),
+        Term("trend.age", -0.15, -0.05),
     )
 
     def __init__(self, method: Any) -> None:
@@ -62,7 +62,7 @@ class PopularityThen(VectorSignal):
     """Under split=last: how far above its usual share an item was at the time of the user's latest row."""
 
     name = "popularity.then"
-    terms = (Term("trend.then", visiting=0.5),)
+    terms = (Term("trend.then", visiting=0.2),)
 
     @classmethod
     def applies(cls, history: History) -> bool:

@@ -1,5 +1,6 @@
 """What a signal declares. Its part of the score is an inner product or a few pair terms, so the top k stays exact."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from distrib.data.history import History
 from distrib.data.rows import Rows
 from distrib.models.backbones.backbone import VectorSource
 from distrib.models.batch import Batch, Draw
+from distrib.models.losses import SoftmaxLoss
 from distrib.models.needs import Sizes
 from distrib.models.scoring import Pick, Read
 from distrib.models.sequences import Sequences
@@ -107,3 +109,10 @@ class PairSignal(Signal):
     def pairs(self, rows: HistoryRows) -> list[Pairs]:
         """All its terms, in order."""
         raise NotImplementedError
+
+
+def mean_of_some(loss: SoftmaxLoss, batch: Batch, some: slice, counts: Tensor, temperature: float) -> Tensor:
+    """Of a softmax for `some` of each group's rows, where `counts` is 1, against the negatives of the method's draw."""
+    offsets = batch["offsets"]
+    part = dataclasses.replace(batch, weights=batch.weights[:, some] * counts, drawn={"seen": batch["seen"][:, some]})
+    return loss.mean(part, temperature, negative_offsets=offsets[:, some] if offsets.shape[1] > 1 else offsets)

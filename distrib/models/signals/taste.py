@@ -13,21 +13,21 @@ from distrib.models.batch import Batch
 from distrib.models.losses import softmax
 from distrib.models.scoring import Pick, Read
 from distrib.models.signals.history_rows import HistoryRows
-from distrib.models.signals.signal import Term, VectorSignal
+from distrib.models.signals.signal import Term, VectorSignal, mean_of_some
 
 _ITEMS_SAMPLED, _RIDGE = 8192, 0.02
 
 
 class Taste(VectorSignal):
     name, reads = "taste", ("item",)
-    terms = (Term("taste", 2.5, 1.7, 2.5, is_positive=True),)
+    terms = (Term("taste", 2.7, 1.2, 2.7, is_positive=True),)
 
     def loss(self, batch: Batch) -> Tensor:
+        is_other = batch["is_other"]
+        users, some = batch.bag("item", "context", is_other), slice(is_other.shape[1])
+        loss = softmax(users, batch.pick("item", "context_of"), batch.pick("item", "item"))
         # A row with no other item has no loss, and serves only as a negative.
-        weights = batch.weights * batch["is_other"].amax(2)
-        users, items = batch.bag("item", "context", batch["is_other"]), batch.pick("item", "item")
-        loss = softmax(users, items, items)
-        return loss.mean(batch, self.options.temperature, negative_offsets=batch["offsets"], weights=weights)
+        return mean_of_some(loss, batch, some, is_other.amax(2), self.options.temperature)
 
     def item_vectors(self, read: Read, items: np.ndarray) -> Tensor:
         return normalize(read("item"))
@@ -40,7 +40,7 @@ class DistinctTaste(VectorSignal):
     """`taste`, with the directions that many items share turned down, as a regression on the items would have them."""
 
     name, shares, reads = "taste.distinct", "taste", ("item",)
-    terms = (Term("taste.distinct", 0.7, 0.4, 0.7),)
+    terms = (Term("taste.distinct", 0.0, 0.0, 1.0),)
     _whitening: Tensor | None = None
 
     def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
