@@ -33,8 +33,10 @@ def describe_splits(results: Results, name: str, k: int) -> str:
 
 def _describe_visits(split: str, scores: Results, name: str, k: int) -> str:
     rows = {f"visits: {name}": scores[MODEL]} | {f"visits: {each}": scores[each] for each in RIVALS if each in scores}
-    lead = f"In a visit, a user is shown up to {ROWS_SHOWN} of their first rows of {split}, and is scored on the rest."
-    return f"\n{table(rows, k)}\n{lead} The lift is {describe_lift(scores['lift'])}."
+    legend = (
+        f"In a visit, a user is shown up to {ROWS_SHOWN} of their first rows of {split}, and is scored on the rest."
+    )
+    return f"\n{table(rows, k)}\n{legend}"
 
 
 def describe_before(before: Results, k: int) -> str:

@@ -81,7 +81,7 @@ class Robust(Method):
         left_out = {term.name for each in SIGNALS for term in each.terms if unwanted & _names(each, term.name)}
         # Others use the vectors of these two, so they are trained whether or not they have a weight.
         wanted = [each for each in SIGNALS if each in (Taste, Content) or {term.name for term in each.terms} - left_out]
-        classes: list[type[Signal]] = [*wanted, *(custom_class(name, Signal) for name in options.signals)]
+        classes: list[type[Signal]] = [*wanted, *_own_signals(options.signals)]
         signals = [signal(self) for signal in classes if signal.applies(history)]
         self._blend = Blend(signals, history, options.time_scale if self.reads_times else None, left_out)
         self.taste_width = options.dim * (2 if history.catalog else 1)
@@ -168,6 +168,21 @@ class Robust(Method):
         chances = weights / (times.unsqueeze(2) - times.unsqueeze(1)).abs_().add_(1)
         of_others = (chances.sum(2, keepdim=True) - weights.mT) / times.shape[1]
         return chances.div_(of_others.clamp(min=_TINY)).log_()
+
+
+def _own_signals(files: list[str]) -> list[type[Signal]]:
+    """Signals and weights are kept by name, so one that reused a name would take the other's place."""
+    known = list(SIGNALS)
+    for file in files:
+        own = custom_class(file, Signal)
+        if not (getattr(own, "name", None) and getattr(own, "terms", None)):
+            raise UserError(f"the signal in {file}.py needs a name and its terms")
+        for signal in known:
+            terms = {term.name for term in own.terms} & {term.name for term in signal.terms}
+            if shared := terms | ({own.name} & {signal.name}):
+                raise UserError(f"{file}.py uses the name {min(shared)}, as the signal {signal.name} does; rename it")
+        known.append(own)
+    return known[len(SIGNALS) :]
 
 
 def _names(signal: type[Signal], term: str) -> set[str]:
