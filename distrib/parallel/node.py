@@ -113,7 +113,8 @@ class Node(Sharing):
     def joined(self, own: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return own
-        counts = self.gather(len(own))
+        counts, kinds = zip(*self.gather((len(own), (own.dtype.str, own.shape[1:]))), strict=True)
+        assert len(set(kinds)) == 1, "the ranks are not joining the same thing"
         return self.assembled((sum(counts), *own.shape[1:]), own.dtype, [(sum(counts[: self.rank]), own)])
 
     def assembled(self, shape: tuple[int, ...], dtype: np.dtype, parts: Iterable[tuple[int, np.ndarray]]) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distrib.data.rows import Rows
 from distrib.data.stream import Stream
-from distrib.kernels import threads
+from distrib.kernels import forms, threads
 from distrib.kernels.forms import use_numba
 from distrib.models.model import Model, StepInputs
 from distrib.parallel.allocator import keep_freed_memory
@@ -75,6 +75,10 @@ class Learner:
         may_stop_early: bool = False,
     ) -> Iterator[Iterator[StepInputs | Tensor]]:
         """What `step` takes for steps [start, stop). All ranks enter it together, and it is warmed up by then."""
+        if self.tables.trainers.size < self.world.size:
+            # What a draw builds on first use may be asked for again when ranking, and then all ranks must have it.
+            with self.model.history.divided(self.world.node), forms.chosen("auto"):
+                self.model.method.draw(stream.idle(start))
         if self._is_idle:
             yield itertools.repeat(torch.empty(0))
             return

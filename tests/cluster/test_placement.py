@@ -93,6 +93,19 @@ def test_the_default_trains_and_ranks_from_tables_split_by_rows(dataset, tmp_pat
     assert Run(tmp_path / "run").metrics["test"]["ndcg@20"] == pytest.approx(alone.metrics["test"]["ndcg@20"], abs=1e-3)
 
 
+def _leave_the_steps_to_the_first(rank):
+    mock.patch("distrib.jobs.footprint.by_speed", return_value=[placement.FIRST_RANK]).start()
+
+
+def test_ranks_that_take_no_steps_still_count_and_rank_with_the_first(dataset, tmp_path):
+    job = ["method=robust", "train.epochs=1"]
+    alone = finish(dataset, tmp_path / "alone", *job)
+    ranks = Ranks(2, command(dataset, tmp_path / "run", *job), before=_leave_the_steps_to_the_first)
+    assert ranks.wait() == [0, 0] and "on the first rank" in ranks.output, ranks.output
+    assert_same_weights(alone.weights_path("served"), Run(tmp_path / "run").weights_path("served"), exactly=True)
+    assert Run(tmp_path / "run").metrics["test"]["ndcg@20"] == pytest.approx(alone.metrics["test"]["ndcg@20"], abs=1e-3)
+
+
 SPECS = [
     Table("user", "user", 50, 8, 0.1, init_std=0.1),
     Table("item", "item", 31, 8, 0.1, init_std=0.1),
