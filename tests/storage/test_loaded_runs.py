@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from support import ROOT, popshift, small_log, train
 
 import distrib
@@ -72,7 +73,7 @@ def test_a_command_does_not_take_another_runs_weights(shops, tmp_path):
     train(run.dataset, tmp_path / "other", "seed=1", *QUICK)
     replace(run.path, tmp_path / "other")
     with pytest.raises(UserError, match="was replaced"):
-        run.scorer("served", World(runs.torch.device("cpu")))
+        run.scorer("served", World(torch.device("cpu")))
 
 
 def flip(content):

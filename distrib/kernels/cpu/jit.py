@@ -15,7 +15,6 @@ from distrib.console import logger
 from distrib.kernels.cpu.kernel_cache import KernelCache
 
 Function = Callable[..., Any]
-_config: Any = numba.config  # type: ignore[attr-defined]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # Without numba's runtime a kernel cannot make an array, and counts no references, which can be half of its time.
@@ -55,21 +54,15 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
 class _Compiling(event.Listener):
     """numba sends these events, under its compiler's lock, only for what is not in its cache."""
 
-    def __init__(self) -> None:
-        self._has_spoken, self._levels = False, list[Any]()
+    _has_spoken = False
 
     def on_start(self, started: Any) -> None:
-        self._levels.append(_config.OPT)
-        module = started.data["dispatcher"].py_func.__module__ or ""
-        if module.partition(".")[0] == __name__.partition(".")[0]:
-            # Level 3 takes a fifth longer, for kernels that are no faster. numba has no setting for one function.
-            _config.OPT = min(_config.OPT, type(_config.OPT)(2))
-            if not self._has_spoken:
-                self._has_spoken = True
-                logger.info("Compiling kernels for this processor, which takes a few seconds the first time.")
+        if not self._has_spoken and isinstance(getattr(started.data["dispatcher"], "_cache", None), KernelCache):
+            self._has_spoken = True
+            logger.info("Compiling kernels for this processor, which takes a few seconds the first time.")
 
     def on_end(self, ended: Any) -> None:
-        _config.OPT = self._levels.pop()
+        pass
 
 
 event.register("numba:compile", _Compiling())

@@ -1,6 +1,7 @@
 """Products of small matrices, inside a kernel.
 
-A call of BLAS would need the interpreter between a kernel's parts, and PyTorch's runs at half speed on AMD processors.
+SciPy's BLAS has threads of its own beside the team's, and PyTorch's runs at half speed on AMD processors.
+`benchmarks/speed/tricks.py` measures the gain.
 """
 
 from typing import Any
