@@ -248,17 +248,18 @@ def export(
     run: "Recommender | Location",
     out: Location,
     *,
+    format: Literal["parquet", "onnx"] = "parquet",
     mode: str | None = None,
     popularity: float = 0.0,
     device: Device = "auto",
     overwrite: bool = False,
 ) -> None:
-    """Writes the vectors and their scoring rule to the folder `out`."""
+    """Writes the vectors and their scoring rule, or an ONNX graph, to the folder `out`."""
     with without_collecting():
         from distrib.commands import export as command
 
     given = _given(run=_folder(run), out=out, mode=mode, popularity=popularity, device=device, overwrite=overwrite)
-    command.export(build(command.ExportOptions, given))
+    command.export(build(command.ExportOptions, given | {"format": format}))
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -71,10 +71,10 @@ def test_the_serving_page_gets_recommends_lists_from_the_export(name, request, t
     (tmp_path / "runs" / "first").symlink_to(run.path)
     write_ids(tmp_path / "sold_out.txt", ["i0"])
     write_log(tmp_path / "last_hour.csv", [("visitor", "i1")])
-    for language, code in blocks("serving.md"):
+    for language, code in [*blocks("serving.md"), *blocks("export.md")]:
         if code.startswith("popshift"):
             run_here(language, code)
-    names = run_here("python", "".join(code for language, code in blocks("serving.md") if language == "python"))
+    names = run_here("python", "".join(code for _, code in blocks("export.md")[-2:]))
     manifest, expected = json.loads((tmp_path / "vectors/manifest.json").read_text()), recommended(run, "exclude=[]")
     assert names["lists"] == by_user(expected)
     is_plain = list(by_user(expected).values()) == names["top_items"].tolist()
