@@ -40,6 +40,9 @@ class RecommendOptions(RankingOptions, Rules, ListOptions):
     exclude: list[str] | None = option(
         "The splits whose items a user is not offered again. By default all, or none with repeats=true.", None
     )
+    explain: bool = option(
+        "Add the columns reason, the signal that added most, and because_of, the user's own item that did.", False
+    )
 
 
 def recommend(options: RecommendOptions) -> None:
@@ -53,11 +56,16 @@ def recommend(options: RecommendOptions) -> None:
             served.masked(options.exclude, options),
             served.allowed(items, exclude_items, options.items_where),
         )
-        ranker = served.ranker(options.mode, options.popularity, allowed, options.boost, options.need_reranking)
+        ranker = served.ranker(
+            options.mode, options.popularity, allowed, options.boost, options.need_reranking or options.explain
+        )
         users = served.users(ids, None if options.history is None else served.read(options.history), options.candidates)
         counts, total = np.zeros(2, np.int64), len(users.codes)
-        with out.writing(served.schema(users.ids)) as write, console.progress("Recommending", total, "user") as bar:
-            for lists, table in served.tables(ranker, options, users, options.k, masked):
+        with (
+            out.writing(served.schema(users.ids, options.explain)) as write,
+            console.progress("Recommending", total, "user") as bar,
+        ):
+            for lists, table in served.tables(ranker, options, users, options.k, masked, options.explain):
                 write(table)
                 full = np.count_nonzero(lists.items[:, -1] >= 0) * (lists.items.shape[1] == options.k)
                 counts += lists.fallback.sum(), full

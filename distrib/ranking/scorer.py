@@ -17,6 +17,7 @@ from distrib.kernels.forms import use_numba
 from distrib.kernels.index import free_bytes
 from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
+from distrib.models.signals import credit
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
@@ -94,8 +95,7 @@ class Scorer:
     ) -> tuple[Tensor, list[PairTerms]]:
         """Vectors and any pair terms, for users who are warm or have `extra` rows."""
         method, terms = self.method, list[PairTerms]()
-        if extra is not None and users.max() >= self.history.num_users:
-            users = np.where(users < self.history.num_users, users, -1)
+        users = users if extra is None else self._warm(users)
         if self.blend is not None:
             vectors, terms = self.blend.user_terms(self.pick, self.rows_of(self._histories(users, extra)))
         elif method.ranks_by_history:
@@ -111,6 +111,15 @@ class Scorer:
         if not math.isfinite(sum(float(part.sum()) for part in parts)):
             raise Diverged(NOT_FINITE)
         return vectors, terms
+
+    @torch.no_grad()
+    def explain(
+        self, users: np.ndarray, extra: UserHistories | None, listed: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`credit.explain`, for users who are warm or have `extra` rows."""
+        assert self.blend is not None
+        rows = self.rows_of(self._histories(self._warm(users), extra))
+        return credit.explain(self.blend, self._typical_values, self.read_at, self.pick, rows, listed)
 
     def fold_in(self, mode: str) -> FoldIn:
         if mode not in self._fold_ins:
@@ -167,6 +176,14 @@ class Scorer:
         items = np.arange(history.dataset.num_items if history.catalog else history.num_items)
         own = torch.cat(self._in_chunks(np.array_split(items, sharing.size)[sharing.rank], lambda read, _: read(table)))
         return torch.from_dlpack(sharing.joined(own.numpy())) if sharing.size > 1 else own
+
+    @cached_property
+    def _typical_values(self) -> Tensor:
+        assert self.blend is not None
+        return credit.typical_values(self.blend, self.recent_counts)
+
+    def _warm(self, users: np.ndarray) -> np.ndarray:
+        return np.where(users < self.history.num_users, users, -1)
 
     def _histories(self, users: np.ndarray, extra: UserHistories | None) -> UserHistories:
         if extra is not None and users.max() < 0:

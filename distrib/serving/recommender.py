@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -19,6 +19,7 @@ from distrib.ranking.ranker import Ranker
 from distrib.ranking.rules import Rules
 from distrib.runs.run import loaded
 from distrib.serving.audience import audience_table
+from distrib.serving.explain import explanations
 from distrib.serving.id_finder import IdFinder
 from distrib.serving.new_rows import history_of
 from distrib.serving.options import RankingOptions
@@ -49,6 +50,9 @@ class Ranking:
     scores: list[float]
     fallback: bool = False  # the model knows no item that the user liked, so the list is not personal
     skipped: int = 0  # items of `history` that the model does not know
+    # With `explain`, for each item:
+    reason: list[str | None] | None = None
+    because_of: list[Id | None] | None = None
 
 
 class Recommender:
@@ -96,6 +100,7 @@ class Recommender:
         items_where: str | None = None,
         exclude: Sequence[str] | None = None,
         candidates: Iterable[Id] | None = None,
+        explain: bool = False,
         **rules: Unpack[RuleKeywords],
     ) -> Ranking:
         """One user's top items. `history` is the items, oldest first, that they liked since the run's log ended.
@@ -119,6 +124,9 @@ class Recommender:
         ranking = self._ranking(lists.items[0], lists.scores[0], bool(lists.fallback[0]), len(asked) - len(known))
         if not ranking.items:
             self._served.allowed(*filters, items_where)  # a filter that leaves nobody anything is a mistake
+        if explain:
+            why = explanations(ranker, self._served.item_ids, users, liked, lists)
+            return replace(ranking, reason=why["reason"].to_pylist(), because_of=why["because_of"].to_pylist())
         return ranking
 
     def recommend_many(
@@ -134,6 +142,7 @@ class Recommender:
         items_where: str | None = None,
         exclude: Sequence[str] | None = None,
         candidates: Any = None,
+        explain: bool = False,
         **rules: Unpack[RuleKeywords],
     ) -> pa.Table:
         """The columns user_id, item_id, rank, score and fallback, for these users, or else `history`'s, or else all.
@@ -144,7 +153,7 @@ class Recommender:
         chosen = _rules_of(rules, candidates)
         ranker = self._ranker(mode, popularity, *filters, items_where, chosen.boost)
         named = served.users(_texts("users", users), None if history is None else served.read(history), candidates)
-        tables = served.tables(ranker, chosen, named, _checked(k), served.masked(exclude, chosen))
+        tables = served.tables(ranker, chosen, named, _checked(k), served.masked(exclude, chosen), explain)
         return pa.concat_tables(table for _, table in tables)
 
     def related(

@@ -19,6 +19,7 @@ from distrib.ranking.ranker import Lists, Ranker, blocks
 from distrib.ranking.reranker import Reranker
 from distrib.ranking.rules import Caps, Rules, boosts
 from distrib.runs.run import Run
+from distrib.serving.explain import explanations
 from distrib.serving.new_rows import NewRows
 
 _IDS_SHOWN, _CAPS_KEPT = 5, 8
@@ -151,7 +152,7 @@ class Served:
         return owners, items
 
     def tables(
-        self, ranker: Ranker, rules: Rules, users: Users, k: int, masked: Sequence[str]
+        self, ranker: Ranker, rules: Rules, users: Users, k: int, masked: Sequence[str], explain: bool
     ) -> Iterator[tuple[Lists, pa.Table]]:
         """Block by block, the lists of this rank's share of the users, and the same as rows."""
         k, ruled = min(k, len(ranker.items)), self.ruled(ranker, rules)
@@ -162,11 +163,18 @@ class Served:
             lists = ruled.top(
                 users.codes[block], k, masked, liked, seen if masked or rules.only == "new" else None, *among
             )
-            yield lists, self._table(users.ids.take(self.world.share(places)), lists)
+            own = self.world.share(places)
+            table = self._table(users.ids.take(own), lists)
+            if explain:
+                liked = None if users.new_rows is None else users.new_rows.liked.take(own)
+                for name, column in explanations(ranker, self.item_ids, users.codes[own], liked, lists).items():
+                    table = table.append_column(name, column)
+            yield lists, table
 
-    def schema(self, user_ids: pa.Array) -> pa.Schema:
+    def schema(self, user_ids: pa.Array, explain: bool = False) -> pa.Schema:
         ids = {"user_id": user_ids.type, "item_id": self.item_ids.type}
-        return pa.schema(ids | {"rank": pa.int32(), "score": pa.float64(), "fallback": pa.bool_()})
+        why = {"reason": pa.string(), "because_of": self.item_ids.type} if explain else {}
+        return pa.schema(ids | {"rank": pa.int32(), "score": pa.float64(), "fallback": pa.bool_()} | why)
 
     def _table(self, user_ids: pa.Array, lists: Lists) -> pa.Table:
         listed = lists.items >= 0

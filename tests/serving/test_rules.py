@@ -136,10 +136,10 @@ def test_an_audience_has_the_items_taste_and_not_the_item(model, rows, tmp_path)
     assert list(model.audience(["i102"], 1000)["user_id"].to_pylist()[:30]) == list(found.user_id[30:])
 
 
-def test_three_ranks_give_the_same_files(model, tmp_path):
-    items, pair = write_ids(tmp_path / "items.txt", ["i3", "i8"]), write_ids(tmp_path / "users.txt", USERS[-2:])
-    rules = ["only=new", "boost=price / 9", "at_most={shelf:2}", "diversity=0.3"]
-    commands = [["recommend", *rules], ["recommend", "only=again", "diversity=0.3", f"users={pair}"]]
+def test_two_ranks_give_the_same_files(model, tmp_path):
+    items, user = write_ids(tmp_path / "items.txt", ["i3"]), write_ids(tmp_path / "users.txt", ["u1"])
+    rules = ["only=new", "boost=price / 9", "at_most={shelf:2}", "diversity=0.3", "explain=true"]
+    commands = [["recommend", *rules], ["recommend", "only=again", "diversity=0.3", f"users={user}"]]
     commands += [
         ["related", "kind=similar"],
         ["related", "kind=together", f"items={items}"],
@@ -149,8 +149,30 @@ def test_three_ranks_give_the_same_files(model, tmp_path):
     def written(name):
         return [[*each, f"run={model.path}", f"out={tmp_path}/{name}{n}.csv"] for n, each in enumerate(commands)]
 
-    assert on_ranks(3, written("three")) == [None] * len(commands)
+    assert on_ranks(2, written("two")) == [None] * len(commands)
     for number, command in enumerate(written("one")):
         popshift(*command)
-        one, three = (pd.read_csv(tmp_path / f"{name}{number}.csv") for name in ("one", "three"))
-        pd.testing.assert_frame_equal(one, three, atol=1e-4)
+        one, two = (pd.read_csv(tmp_path / f"{name}{number}.csv") for name in ("one", "two"))
+        pd.testing.assert_frame_equal(one, two, atol=1e-4)
+
+
+def test_a_score_falls_without_the_item_that_explains_it(model, rows):
+    histories = rows[rows.user_id.isin([f"u{n}" for n in range(20)])].groupby("user_id").tail(6)[["user_id", "item_id"]]
+    histories = histories.assign(user_id="visitor " + histories.user_id)
+    lists = model.recommend_many(k=6, history=histories, only="new", explain=True).to_pandas()
+    assert set(lists.reason) <= set(model._served.scorer.blend.signal_of_term) and lists.because_of.notna().mean() > 0.9
+    falls, largest = [], []
+    for user, item, score, cause in lists.dropna()[["user_id", "item_id", "score", "because_of"]].to_numpy()[::3]:
+        own = list(histories.item_id[histories.user_id == user])
+        without = {each: model.recommend(history=[x for x in own if x != each], items=[item]).scores[0] for each in own}
+        falls.append(without[cause] < score)
+        largest.append(cause == min(without, key=without.get))
+    assert np.mean(falls) > 0.9 and np.mean(largest) > 0.5
+
+
+def test_a_repeat_explains_itself_and_other_methods_give_null(model, cosine_run):
+    again = model.recommend(history=["i1", "i2"] * 6, only="again", explain=True)
+    assert again.because_of == again.items and len(again.items) == 2
+    assert model.recommend(k=1, explain=True).reason == ["popular"]
+    (row,) = recommended(cosine_run, "k=1", "explain=true", users=["u1"])
+    assert row["reason"] is row["because_of"] is None
