@@ -50,8 +50,8 @@ def spill_folder(*others: Path) -> Path:
     Under Pyxis, and in some distributions, /tmp is memory. The working folder is then the last resort.
     """
     usual = Path(os.environ.get("TMPDIR") or tempfile.gettempdir())
-    folders = (Path(each).absolute() for each in (usual, *others, "/var/tmp", "."))
-    return next((each for each in folders if os.access(each, os.W_OK) and not is_in_memory(each)), usual)
+    folders = usual, *others, Path("/var/tmp"), Path()
+    return next((each for each in folders if os.access(each, os.W_OK) and not is_in_memory(each)), usual).absolute()
 
 
 def is_in_memory(folder: Path) -> bool:

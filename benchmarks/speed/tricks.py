@@ -29,7 +29,7 @@ def with_blas() -> None:
 
     from distrib.kernels.cpu import matrices
 
-    gemm = types.ExternalFunction("numba_xxgemm", types.intc(*[types.char] * 3, *[types.intp] * 11))
+    gemm: Any = types.ExternalFunction("numba_xxgemm", types.intc(*[types.char] * 3, *[types.intp] * 11))
     singles, doubles = np.array([0, 1], np.float32), np.array([0, 1], np.float64)
 
     @register_jitable
