@@ -112,7 +112,7 @@ class World(Sharing):
         """[ranks, longest] from each rank's flat tensor."""
         padded = torch.nn.functional.pad(tensor, (0, longest - len(tensor)))
         if self._is_muted:
-            return padded.repeat(self.size, 1)
+            return padded.new_zeros((self.size, longest))
         gathered = padded.new_empty((self.size, longest))
         dist.all_gather(list(gathered), padded, group=self._host if tensor.is_cpu else None)
         return gathered

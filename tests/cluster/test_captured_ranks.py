@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from cluster_support import Ranks, assert_same_run, command
+from cluster_support import Ranks, assert_same_run, command, finish
 
 from distrib.training import capture, tensor_step
 
@@ -53,9 +53,11 @@ def _plant(what, rank):
 
 
 @pytest.mark.parametrize("what", ["compiled", "captured"])
-def test_a_failure_on_one_rank_is_named_and_all_go_on_without(dataset, undisturbed, tmp_path, what):
-    job = command(dataset, tmp_path / "run", "kernels=tensor", "parallel=ddp", "train.compile=true", "train.timeout=60")
+def test_a_failure_on_one_rank_is_named_and_all_go_on_without(dataset, tmp_path, what):
+    # InvCF's ranks look up different numbers of ids.
+    short = ["method=invcf", "train.max_steps=12", "refit=false"]
+    job = command(dataset, tmp_path / "run", "kernels=tensor", "parallel=ddp", "train.compile=true", *short)
     ranks = Ranks(2, job, before=partial(_plant, what))
     assert ranks.wait() == [0, 0], ranks.output
     assert f"could not be {what} (the planted cause, on rank 1)" in ranks.output
-    assert_same_run(tmp_path / "run", undisturbed, exactly=False)
+    assert_same_run(tmp_path / "run", finish(dataset, tmp_path / "alone", *short), exactly=False)
