@@ -19,20 +19,16 @@ import numpy as np
 import pandas as pd
 
 import distrib
-from benchmarks import measure, records
+from benchmarks import records
 from benchmarks.future import cut as future_cut
 from distrib import console, options
-from distrib.parallel.dense import method_state
 from distrib.runs.run import Run
 
 
 def refit(walked: Run, past: pd.DataFrame, out: Path, given: dict[str, Any]) -> Path:
     fixed = {"split": "none", "train.epochs": math.ceil(walked.chosen.epochs)}
     run = Run(distrib.train(past, out, options=given | walked.manifest.derived | fixed).path)
-    method = walked.scorer("served", measure.CPU).method
-    state, learnt = method_state(method), {f"method:{name}" for name, _ in method.named_parameters()}
-    buffers = {name: tensor.tolist() for name, tensor in state.items() if name not in learnt}
-    served = dataclasses.replace(run.manifest.models["served"], buffers=buffers)
+    served = dataclasses.replace(run.manifest.models["served"], weights=walked.manifest.models["served"].weights)
     run.update_manifest(models={"served": served}, dial=walked.dial, half_life=walked.manifest.half_life)
     return out
 

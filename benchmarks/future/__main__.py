@@ -20,10 +20,12 @@ from benchmarks.future.running import fit, ndcg
 RECORD = "future"
 ABLATIONS = {
     "whole": [],
-    "no taste": ["method.without=[taste]", "train.max_steps=1"],
-    "no near": ["method.without=[near]", "method.neighbours=1"],
+    "no taste": ["method.without=[taste]"],
+    "no order": ["method.without=[order]"],
+    "no near": ["method.without=[near]"],
+    "no follows": ["method.without=[follows]"],
     "no trend": ["method.without=[trend]"],
-    "no count": ["method.without=[count]"],
+    "one trend": ["method.without=[trend.fast,trend.slow,trend.age]"],
     "no habit": ["method.without=[had,habit]"],
     "default weights": ["select.calibrate=false"],
 }

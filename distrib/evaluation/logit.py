@@ -8,6 +8,8 @@ from torch import Tensor
 from distrib.parallel.world import World
 
 _LEAST_VARIANCE = 1e-8
+# The first trait is 1. The others have many weights, each of which matters less, so their prior is this much stronger.
+_PRIOR_OF_SLOPES = 3.0
 _MOST_STEPS, _MOST_HALVINGS, _SMALLEST_GAIN = 20, 10, 5e-2
 
 
@@ -55,12 +57,15 @@ def fit_logit(
         gradient = total(traits.T.double() @ (means * masses - found).double())
         return gradient.flatten(), curvature.transpose(1, 2).reshape(size, size)
 
+    by_trait = torch.tensor([1.0, *[_PRIOR_OF_SLOPES] * (len(prior) - 1)])
     weights, stiffness, (best, scores) = prior, None, evaluated(prior)
     for _ in range(_MOST_STEPS if size else 0):
         gradient, curvature = derivatives(scores)
         if stiffness is None:
             # Earlier periods are taken to have told the terms apart as this one does.
-            stiffness = (prior_hits * variances)[varies].repeat(len(prior)).diag() + curvature * (earlier_hits / hits)
+            stiffness = (by_trait[:, None] * (prior_hits * variances)[varies]).flatten().diag() + curvature * (
+                earlier_hits / hits
+            )
         gradient = gradient + stiffness @ (weights - prior).flatten()
         step = torch.linalg.solve(curvature + stiffness, gradient).view_as(prior)
         if gradient @ step.flatten() < _SMALLEST_GAIN:

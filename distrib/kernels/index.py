@@ -1,6 +1,7 @@
 """Arrays that a draw reads, kept on the device while they fit."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,9 @@ class Index:
     def __len__(self) -> int:
         return len(self.array)
 
-    def __getitem__(self, places: Tensor) -> Tensor:
+    def __getitem__(self, places: Any) -> Any:
+        if isinstance(places, np.ndarray):
+            return self.array[places]
         whole = self.on(places.device)
         return whole.index_select(0, places.reshape(-1)).view(places.shape + whole.shape[1:])
 

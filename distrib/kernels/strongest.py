@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,12 +55,15 @@ class SparseTable:
         self._resident: dict[str, list[list[Tensor]] | None] = {}
 
     def strongest(
-        self, offsets: Tensor, owners: Tensor, rows: Tensor, weights: Tensor, limit: int, with_own: bool = True
-    ) -> tuple[Tensor, Tensor]:
+        self, offsets: Any, owners: Any, rows: Any, weights: Any, limit: int, with_own: bool = True
+    ) -> tuple[Any, Any]:
         """Ids and values [sums, limit], in no order, of Σ weight × the table's row. The id −1 with the value 0 pads.
 
         Sum s has the `rows` [offsets[s], offsets[s + 1]), whose `owners` are s. Their own ids stay only `with_own`.
+        All are tensors, or all NumPy arrays.
         """
+        if isinstance(weights, np.ndarray):
+            return self._on_host(offsets, rows, weights.astype(np.float32), limit, with_own)
         if use_numba(weights) or (layers := self._on(weights.device)) is None:
             found = self._on_host(offsets.cpu().numpy(), rows.cpu().numpy(), weights.cpu().numpy(), limit, with_own)
             return torch.from_numpy(found[0]).to(rows.device), torch.from_numpy(found[1]).to(rows.device)
@@ -79,7 +83,7 @@ class SparseTable:
         self, offsets: np.ndarray, rows: np.ndarray, weights: np.ndarray, limit: int, with_own: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         count, layers = len(offsets) - 1, [layer.ranges(rows) for layer in self.layers]
-        left_out = np.full(len(rows), -1) if with_own else rows
+        left_out = np.full(len(rows), -1) if with_own else rows.astype(np.int64, copy=False)
         if count <= _SUMS_A_TASK:
             return strongest.sums(offsets, weights, left_out, layers, self.num_ids, limit)
         ids, values = np.empty((count, limit), np.int32), np.empty((count, limit), np.float32)

@@ -97,7 +97,12 @@ class Scorer:
         method, terms = self.method, list[PairTerms]()
         users = users if extra is None else self._warm(users)
         if self.blend is not None:
-            vectors, terms = self.blend.user_terms(self.pick, self.rows_of(self._histories(users, extra)))
+            histories = self._histories(users, extra)
+            if len(users) == 1 and self.divides_users and self.blend.takes_arrays and use_numba(self.world.device):
+                own, terms = self.blend.user_terms(self.pick, HistoryRows.in_arrays(histories, self.history.end_time))
+                vectors = torch.from_numpy(own.astype(np.float32))
+            else:
+                vectors, terms = self.blend.user_terms(self.pick, self.rows_of(histories))
         elif method.ranks_by_history:
             histories = self._histories(users, extra)
             vectors = method.history_vectors(self.read_at, users, histories, mode).float()

@@ -126,5 +126,10 @@ def assert_whole(dataset):
         standing = [row for row in standing if latest[row["user"], row["item"]] is row]
         standing += [last_likes[user] for user in last_likes.keys() - {row["user"] for row in standing}]
     by_user = sorted(([row[key] for key in ("user", "item", *timed)] for row in standing), key=lambda row: row[0])
-    for found in (histories, History(dataset, dataset.splits).by_user()):
-        assert np.stack([found.owners, found.items, *[found.times] * dataset.has_times], 1).tolist() == by_user
+    stored, to_learn = (
+        np.stack([found.owners, found.items, *[found.times] * dataset.has_times], 1).tolist()
+        for found in (histories, History(dataset, dataset.splits).by_user())
+    )
+    # Rows of one time are shuffled for learning.
+    assert sorted(to_learn) == sorted(by_user) and [row[::2] for row in to_learn] == [row[::2] for row in by_user]
+    assert stored == by_user

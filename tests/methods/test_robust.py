@@ -16,7 +16,7 @@ from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.evaluation.logit import Choices, fit_logit
 from distrib.kernels import forms
-from distrib.models.signals import order
+from distrib.models.signals import history_rows, order
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
@@ -141,6 +141,17 @@ def test_the_lists_are_the_best_by_the_weighted_signals(name, kernels, request):
     assert ({"content", "kind", "habit"} <= set(blend.signal_of_term)) == (name == "shop_run")
 
 
+def test_one_users_request_in_arrays_scores_as_a_batch_in_tensors(shop_run, monkeypatch):
+    monkeypatch.setattr(history_rows, "LATEST_ROWS", 18)
+    scorer, users = shop_run.scorer("served", CPU), np.array([3, 40, 41, -1])
+    later = scorer.history.end_time + np.array([5, 5, 5, 7])
+    extra = UserHistories(np.array([0, 0, 0, 1, 4]), np.array([2, 9, scorer.rankable[-1], 9], np.int32), later)
+    ranker = Ranker(scorer)
+    alone = [ranker.top(users[[place]], 1000, (), extra.take(np.array([place]))).scores[0] for place in range(4)]
+    assert scorer.blend.takes_arrays and isinstance(scorer.user_terms(users[:1], "default")[1][0].values, np.ndarray)
+    np.testing.assert_allclose(alone, ranker.top(users, 1000, (), extra).scores, atol=1e-4)
+
+
 def test_a_traced_visitor_scores_as_a_history_does(shop_run):
     scorer, items = shop_run.scorer("served", CPU), np.array([2, 9, 2, 14, 205], np.int32)
     visit = UserHistories(np.array([0, 5]), items, scorer.history.end_time + 1 + np.arange(5))
@@ -148,10 +159,10 @@ def test_a_traced_visitor_scores_as_a_history_does(shop_run):
     class Visitor(torch.nn.Module):
         def forward(self, items):
             vectors, terms = scorer.blend.user_terms(scorer.pick, HistoryRows.of_visitor(items, has_times=True))
-            return vectors, [(each.items, each.values) for each in terms]
+            return vectors, [(each.items, each.values.detach()) for each in terms]
 
     def dense(terms):
-        return sum(torch.zeros(300).index_add(0, items.long() % 300, values) for items, values in terms)
+        return sum(np.bincount(np.asarray(items) % 300, values, 300) for items, values in terms)
 
     with forms.chosen("tensor"), torch.no_grad():
         Visitor()(torch.arange(3))
@@ -161,7 +172,7 @@ def test_a_traced_visitor_scores_as_a_history_does(shop_run):
         traced.module()(torch.tensor(items).long()),
     )
     torch.testing.assert_close(found[0], vectors, atol=1e-4, rtol=0)
-    torch.testing.assert_close(dense(found[1]), dense(each[1:] for each in terms), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(dense(found[1]), dense(each[1:] for each in terms), atol=1e-4, rtol=0)
 
 
 def test_what_is_compiled_ahead_is_what_a_run_needs(plain_run, shop_run):
@@ -242,8 +253,12 @@ def test_repeats_learn_what_is_bought_again(log, tmp_path):
     is_staple = np.arange(len(rows)) % 4 == 0
     rows.loc[is_staple, "item_id"] = "i" + (rows.user_id[is_staple].str[1:].astype(int) * 7 % 199).astype(str)
     rows.to_parquet(tmp_path / "log.parquet")
-    firsts = lists_of(train(tmp_path / "log.parquet", tmp_path / "run", "repeats=true", *SMALL), tmp_path, "k=1")
-    assert (firsts.item_id.str[1:].astype(int) == firsts.user_id.str[1:].astype(int) * 7 % 199).mean() > 0.7
+    found = []
+    for name, without in {"whole": "", "no_habit": "had,habit"}.items():
+        run = train(tmp_path / "log.parquet", tmp_path / name, "repeats=true", *SMALL, f"method.without=[{without}]")
+        firsts = lists_of(run, tmp_path, "k=1")
+        found.append((firsts.item_id.str[1:].astype(int) == firsts.user_id.str[1:].astype(int) * 7 % 199).mean())
+    assert found[0] > 0.6 and found[1] < found[0] / 2
 
 
 def test_a_signal_that_is_left_out_keeps_no_weight(dataset, tmp_path):

@@ -77,13 +77,17 @@ def test_the_lists_are_the_commands(name, mode, request):
     run = request.getfixturevalue(name)
     model, users = distrib.load(run.path), ["stranger", *(f"u{user}" for user in range(0, 401, 3))]
     filters = {"items": [f"i{item}" for item in range(0, 199, 2)], "exclude_items": ["i0", "i4"]}
+    # One user's side of a blend is summed by NumPy, in another order than a batch's float32.
+    rounding = 1e-5 if name == "robust_run" else 0
     for options, files in [({}, {}), ({"popularity": -0.5, "exclude": ["train"]}, filters)]:
         arguments = ["popularity=-0.5", "exclude=[train]"] * bool(options) + [f"mode={mode}"] * bool(mode)
         rows = recommended(run, "k=9", *arguments, users=users, **files)
         assert model.recommend_many(users, 9, mode=mode, **options, **files).to_pylist() == rows
         items, scores = by_user(rows), by_user(rows, "score")
         for user in users:
-            expected = distrib.Ranking(items[user], pytest.approx(scores[user], rel=1e-12), user == "stranger")
+            expected = distrib.Ranking(
+                items[user], pytest.approx(scores[user], rel=1e-12, abs=rounding), user == "stranger"
+            )
             assert model.recommend(user, 9, mode=mode, **options, **files) == expected
     assert model.recommend_many().to_pylist() == recommended(run)
     assert model.recommend_many([]).num_rows == 0

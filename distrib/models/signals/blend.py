@@ -18,6 +18,7 @@ from distrib.data.sharing import Sharing
 from distrib.kernels.index import Index
 from distrib.models.scoring import ItemTerms, PairTerms, Pick, Read, ReadAt
 from distrib.models.signals import counts
+from distrib.models.signals.arrays import Array, at_least, at_most, library_of, like
 from distrib.models.signals.counts import CountedSignal, Counts
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal, VectorSignal
@@ -26,7 +27,7 @@ KINDS = RETURNING, VISITING = "returning", "visiting"
 TRAITS = "base", "length", "popularity", "age", "burst"
 # An item's own values are columns of its vector, divided by this to be of the size of the others.
 _COLUMN_SCALE = 8.0
-_TYPICAL_LENGTH, _LONGEST = 10, 200
+_TYPICAL_LENGTH, _TYPICAL_BURST, _LONGEST = 10, 3, 200
 # In time scales: the age of a typical latest row, and how long before it a row is of the same burst.
 _TYPICAL_AGE, _BURST = 25, 0.25
 
@@ -43,7 +44,7 @@ class Blend(torch.nn.Module):
     ) -> None:
         """The terms that `without` names keep a weight of 0."""
         super().__init__()
-        self._history, self._time_scale = history, time_scale
+        self._history, self._time_scale, self._is_per_user = history, time_scale, history.dataset.is_per_user
         self._vector_signals = [each for each in signals if isinstance(each, VectorSignal)]
         self._item_signals = [each for each in signals if isinstance(each, ItemSignal)]
         self._pair_signals = [each for each in signals if isinstance(each, PairSignal)]
@@ -59,6 +60,7 @@ class Blend(torch.nn.Module):
         self.register_buffer("weights", self._default_weights() * self.is_used, persistent=False)
         self.hits = dict.fromkeys(KINDS, 0.0)
         self.counts: Counts | None = None
+        self.takes_arrays = all(signal.takes_arrays for signal in signals)
 
     def __iter__(self) -> Iterator[Signal]:
         return iter(self.signals.values())  # type: ignore[arg-type]
@@ -96,24 +98,23 @@ class Blend(torch.nn.Module):
         counted = [signal for signal in self._pair_signals if isinstance(signal, CountedSignal)]
         self.counts = counts.brought_up(self.counts, counted, self._history, ranks)
 
-    def traits(self, rows: HistoryRows) -> Tensor:
+    def traits(self, rows: HistoryRows) -> Array:
         """[users, traits], each near 0 for a typical user but the first."""
-        lengths = rows.lengths.float()
-        length = ((lengths.clamp(max=_LONGEST) + 1) / _TYPICAL_LENGTH).log()
-        popularity = rows.sums(self._popularity[rows.items]) / lengths.clamp(min=1)
-        age = burst = torch.zeros_like(lengths)
+        xp, lengths = library_of(rows.items), rows.lengths
+        length = xp.log((at_most(lengths, _LONGEST) + 1) / _TYPICAL_LENGTH)
+        popularity = rows.sums(self._popularity[rows.items]) / at_least(lengths, 1)
+        age = burst = zeros = length * 0
         if scale := self._time_scale:
-            age = (rows.latest_ages.relu() / scale + 1).div(_TYPICAL_AGE).log() * ~rows.is_visiting
+            age = xp.log((at_least(rows.latest_ages, 0) / scale + 1) / _TYPICAL_AGE) * ~rows.is_visiting
             in_burst = rows.ages - rows.latest_ages[rows.owners] < _BURST * scale
-            burst = (rows.sums(in_burst.float()).clamp(1, _LONGEST) / 3).log()
-        return torch.stack([torch.ones_like(lengths), length, popularity, age, burst], 1)
+            burst = xp.log(at_most(at_least(rows.sums(in_burst * 1.0), 1), _LONGEST) / _TYPICAL_BURST)
+        return xp.concatenate([zeros + 1, length, popularity, age, burst]).reshape(len(TRAITS), rows.num_users).T
 
-    def weights_of(self, rows: HistoryRows) -> Tensor:
+    def weights_of(self, rows: HistoryRows) -> Array:
         """[users, terms]"""
-        returning, visiting = self.traits(rows) @ self.weights
-        if self._history.dataset.is_per_user:
-            return returning.maximum(self._floors)
-        return visiting.where(rows.is_visiting.unsqueeze(1), returning).maximum(self._floors)
+        xp, by_kind = library_of(rows.items), self.traits(rows) @ like(rows.items, self.weights)
+        own = by_kind[0] if self._is_per_user else xp.where(rows.is_visiting[:, None], by_kind[1], by_kind[0])
+        return xp.maximum(own, like(own, self._floors))
 
     def item_terms(self, read: Read, items: np.ndarray) -> ItemTerms:
         """The typical user's part of the items' own values is a bias, by which the top k can skip most items."""
@@ -121,20 +122,20 @@ class Blend(torch.nn.Module):
         bias = (values * self.weights[0, 0, self._of_items]).sum(1)
         return ItemTerms(torch.cat([*vectors.values(), values / _COLUMN_SCALE], 1), bias=bias)
 
-    def user_terms(self, pick: Pick, rows: HistoryRows) -> tuple[Tensor, list[PairTerms]]:
-        weights, vectors = self.weights_of(rows), dict[str, Tensor]()
+    def user_terms(self, pick: Pick, rows: HistoryRows) -> tuple[Array, list[PairTerms]]:
+        weights, vectors = self.weights_of(rows), dict[str, Array]()
         for place, signal in enumerate(self._vector_signals):
             own, space = signal.user_vectors(pick, rows) * weights[:, place : place + 1], signal.shares or signal.name
             vectors[space] = vectors[space] + own if space in vectors else own
-        beyond_bias = (weights[:, self._of_items] - self.weights[0, 0, self._of_items]) * _COLUMN_SCALE
+        beyond_bias = (weights[:, self._of_items] - like(weights, self.weights)[0, 0, self._of_items]) * _COLUMN_SCALE
         terms = []
         for at, (items, values) in self._pairs(rows):
-            if items.dim() == 1:
+            if items.ndim == 1:
                 terms.append(PairTerms(rows.offsets, items, (values * weights[rows.owners, at]).sum(1)))
             else:
-                offsets = torch.arange(rows.num_users + 1, device=items.device) * items.shape[1]
+                offsets = library_of(items).arange(rows.num_users + 1, device=items.device) * items.shape[1]
                 terms.append(PairTerms(offsets, items.flatten(), (values * weights[:, None, at]).sum(2).flatten()))
-        return torch.cat([*vectors.values(), beyond_bias], 1), terms
+        return library_of(weights).concatenate([*vectors.values(), beyond_bias], 1), terms
 
     def values(self, read_at: ReadAt, pick: Pick, rows: HistoryRows, items: np.ndarray) -> Tensor:
         """[users, C, terms]: each term for each user's distinct items, or −1. A score is these · `weights_of`."""

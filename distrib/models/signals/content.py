@@ -35,7 +35,7 @@ _TEMPERATURE = 0.6
 
 
 class _OfEntries(VectorSignal):
-    reads = ("content",)
+    reads, takes_arrays = ("content",), True
 
     @classmethod
     def applies(cls, history: History) -> bool:

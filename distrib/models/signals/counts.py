@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from distrib.data.history import History
@@ -17,6 +16,7 @@ from distrib.data.sharing import Sharing
 from distrib.kernels.index import Index
 from distrib.kernels.strongest import SparseRows, SparseTable
 from distrib.models.signals import cooccurrence
+from distrib.models.signals.arrays import library_of
 from distrib.models.signals.cooccurrence import Counting
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import Pairs, PairSignal
@@ -71,8 +71,8 @@ class CountedSignal(PairSignal):
         found = []
         for (table, limit), own in zip(self.sparse_tables, weights, strict=True):
             items, sums = table.strongest(rows.offsets, rows.owners, rows.items, own, limit, with_own)
-            shares = sums * (_SHARE_SCALE / sums.sum(1, keepdim=True).clamp(min=1e-30))
-            found.append(Pairs(items, torch.log1p(shares).unsqueeze(2)))
+            shares = sums * (_SHARE_SCALE / (sums.sum(1)[:, None] + 1e-30))
+            found.append(Pairs(items, library_of(shares).log1p(shares)[..., None]))
         return found
 
 

@@ -19,7 +19,7 @@ _RATES, _REACH = (0.05, 0.6), 10
 
 
 class Follows(CountedSignal):
-    name = "follows"
+    name, takes_arrays = "follows", True
     terms = Term("follows.next", 0.0, 0.1), Term("follows.soon", 0.1, 0.7)
     _profiles: Tensor
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distrib.data.history import History
+from distrib.models.signals.arrays import at_least, library_of, like
 from distrib.models.signals.history_rows import HistoryRows, place_profiles
 from distrib.models.signals.signal import Pairs, PairSignal, Term
 
@@ -17,7 +18,7 @@ _HALF_LIVES = (8.0, 64.0)
 
 
 class Habit(PairSignal):
-    name = "habit"
+    name, takes_arrays = "habit", True
     terms: tuple[Term, ...] = (
         Term("had", 0.7, 0.0, 0.7),
         Term("habit", 1.3, 1.0, 1.2),
@@ -41,13 +42,11 @@ class Habit(PairSignal):
         return history.dataset.lists_own_items
 
     def pairs(self, rows: HistoryRows) -> list[Pairs]:
-        counted = rows.weights.unsqueeze(0)
+        xp, counted = library_of(rows.items), rows.weights[None]
         if self.history.dataset.has_times:
             # Under split=last the present is the user's latest row.
             now = rows.latest_ages[rows.owners] if self.history.dataset.is_per_user else 0
-            by_age = ((rows.ages - now).relu() * self._rates).clamp(min=-30).exp() * rows.weights
-            counted = torch.cat([counted, rows.weighted(self._profiles), by_age])
-        # A pair's sums gather at its first row.
-        sums = torch.zeros_like(counted).scatter_add_(1, rows.firsts.expand_as(counted), counted).log1p()
-        had = (rows.firsts == torch.ones_like(rows.firsts).cumsum(0) - 1).float()
-        return [Pairs(rows.items, torch.cat([had.unsqueeze(0), sums]).T)]
+            by_age = xp.exp(at_least(at_least(rows.ages - now, 0) * like(counted, self._rates), -30)) * rows.weights
+            counted = xp.concatenate([counted, rows.weighted(self._profiles), by_age])
+        had = (rows.firsts == rows.numbers)[None] * 1.0
+        return [Pairs(rows.items, xp.concatenate([had, xp.log1p(rows.sums_by_pair(counted))]).T)]

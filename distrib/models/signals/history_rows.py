@@ -6,13 +6,14 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding_bag
 
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.user_histories import UserHistories
 from distrib.kernels.forms import use_numba
 from distrib.kernels.index import upload
 from distrib.models.scoring import Pick
+from distrib.models.signals.arrays import Array, at_least, at_most, library_of, like, unit
 
 # Earlier rows count only towards a habit.
 LATEST_ROWS = 1000
@@ -22,24 +23,30 @@ LATEST_ROWS = 1000
 class HistoryRows:
     """The users' rows one after another, each user's oldest first."""
 
-    offsets: Tensor  # [users + 1]
-    owners: Tensor  # [rows]: the user's place
-    items: Tensor  # [rows]
-    weights: Tensor  # [rows]
+    offsets: Array  # [users + 1]
+    owners: Array  # [rows]: the user's place
+    items: Array  # [rows]
+    weights: Array  # [rows]
     # Rows of one time, such as a basket's, share their places in the history. Without times no row is later.
-    later: Tensor  # [rows]: how many of the user's rows come after its time
-    ties: Tensor  # [rows]: how many have its time, itself included
-    ages: Tensor  # [rows]: seconds from its time to the model's latest row; negative if the model has not seen it
-    latest_ages: Tensor  # [users]
-    is_visiting: Tensor  # [users]: whether the latest row is later than the model's
+    later: Array  # [rows]: how many of the user's rows come after its time
+    ties: Array  # [rows]: how many have its time, itself included
+    ages: Array  # [rows]: seconds from its time to the model's latest row; negative if the model has not seen it
+    latest_ages: Array  # [users]
+    is_visiting: Array  # [users]: whether the latest row is later than the model's
     is_long: bool  # whether a history may have more than LATEST_ROWS rows
-    _directions: dict[str, Tensor] = field(default_factory=dict)
+    _directions: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, histories: UserHistories, end_time: int, device: torch.device) -> "HistoryRows":
-        offsets, times, lengths, count = histories.offsets, histories.times, histories.lengths, len(histories.items)
-        if count and not use_numba(device):
+        if len(histories.items) and not use_numba(device):
             return cls._made_on(device, histories, end_time)
+        *arrays, is_long, _ = vars(cls.in_arrays(histories, end_time)).values()
+        return cls(*(upload(each, device) for each in arrays), is_long=is_long)  # type: ignore[misc,arg-type]
+
+    @classmethod
+    def in_arrays(cls, histories: UserHistories, end_time: int) -> "HistoryRows":
+        """With NumPy arrays for its tensors. A signal that `takes_arrays` may get one user's rows so."""
+        offsets, times, lengths, count = histories.offsets, histories.times, histories.lengths, len(histories.items)
         owners = np.arange(len(lengths)).repeat(lengths)
         latest_ages, is_visiting = np.zeros(len(lengths), np.float32), np.zeros(len(lengths), bool)
         if times is None:
@@ -55,8 +62,8 @@ class HistoryRows:
             latest = offsets[1:][some := lengths > 0] - 1
             latest_ages[some], is_visiting[some] = ages[latest], times[latest] > end_time
         items, weights = histories.items.astype(np.int64), histories.weights_or_ones
-        arrays = offsets, owners, items, weights, later, ties, ages, latest_ages, is_visiting
-        return cls(*(upload(each, device) for each in arrays), is_long=lengths.max(initial=0) > LATEST_ROWS)  # type: ignore[misc,arg-type]
+        is_long = count > LATEST_ROWS and lengths.max() > LATEST_ROWS
+        return cls(offsets, owners, items, weights, later, ties, ages, latest_ages, is_visiting, is_long)
 
     @classmethod
     def _made_on(cls, device: torch.device, histories: UserHistories, end_time: int) -> "HistoryRows":
@@ -90,50 +97,66 @@ class HistoryRows:
         return self.offsets.shape[0] - 1
 
     @cached_property
-    def lengths(self) -> Tensor:
+    def lengths(self) -> Array:
         return self.offsets[1:] - self.offsets[:-1]
 
-    @cached_property
-    def by_place(self) -> Tensor:
-        """[rows]: each row's weight over the root of its place from the end."""
-        if not self.is_long:
-            return self.weights * torch.add(self.later + 0.5, self.ties, alpha=0.5).rsqrt()
-        ties = torch.minimum(self.ties, LATEST_ROWS - self.later).clamp(min=1)
-        is_read = self.offsets[self.owners + 1] - torch.ones_like(self.items).cumsum(0) < LATEST_ROWS
-        return self.weights * (self.later + (ties + 1) / 2).rsqrt() * is_read
+    @property
+    def numbers(self) -> Array:
+        """[rows]: 0, 1, 2 …"""
+        return library_of(self.items).ones_like(self.items).cumsum(0) - 1
 
     @cached_property
-    def firsts(self) -> Tensor:
+    def by_place(self) -> Array:
+        """[rows]: each row's weight over the root of its place from the end."""
+        weights, ties = self.weights, self.ties
+        if self.is_long:
+            weights = weights * (self.offsets[self.owners + 1] - self.numbers <= LATEST_ROWS)
+            ties = at_least(library_of(ties).minimum(ties, LATEST_ROWS - self.later), 1)
+        return weights * (self.later + (ties + 1) / 2) ** -0.5
+
+    @cached_property
+    def firsts(self) -> Array:
         """[rows]: the first row that has the same user and item."""
+        if isinstance(self.items, np.ndarray):
+            _, firsts, pairs = np.unique(self.items, return_index=True, return_inverse=True)
+            return firsts[pairs]
         if torch.compiler.is_exporting():
             return (self.items[:, None] == self.items).int().argmax(1)
         keys, order = (self.owners << 32 | self.items).sort(stable=True)
         return torch.empty_like(order).scatter_(0, order, order[torch.searchsorted(keys, keys)])
 
-    def weighted(self, profiles: Tensor) -> Tensor:
+    def weighted(self, profiles: Tensor) -> Array:
         """[K, rows]: each row's weight times what each of K `place_profiles` gives its place."""
-        last = profiles.shape[1] - 1
-        start, stop = (profiles[:, places.clamp(max=last)] for places in (self.later, self.later + self.ties))
-        return (stop - start) * (self.weights / self.ties)
+        sums, last = like(self.items, profiles), profiles.shape[1] - 1
+        shares = sums[:, at_most(self.later + self.ties, last)] - sums[:, at_most(self.later, last)]
+        return shares * (self.weights / self.ties)
 
-    def sums(self, values: Tensor) -> Tensor:
+    def sums(self, values: Array) -> Array:
         """[users], from a value for each row."""
+        if self.num_users == 1:
+            return values.sum()[None]
         return values.new_zeros(self.num_users).index_add_(0, self.owners, values)
 
-    def bags(self, pick: Pick, table: str, weights: Tensor) -> Tensor:
+    def sums_by_pair(self, values: Array) -> Array:
+        """For values [K, rows], their sums over each user's rows of an item. They stand at its first row."""
+        if isinstance(values, np.ndarray):
+            return np.array([np.bincount(self.firsts, own, len(own)) for own in values])
+        return torch.zeros_like(values).scatter_add_(1, self.firsts.expand_as(values), values)
+
+    def bags(self, pick: Pick, table: str, weights: Array) -> Array:
         """[users, K, dim]: K weighted sums of each history's vectors, for weights [K, rows]."""
         vectors, places = pick(table, self.items)
         if self.num_users == 1:
-            return (weights @ vectors.index_select(0, places)).unsqueeze(0)
+            return (weights @ like(weights, vectors)[places])[None]
         starts = self.offsets[:-1]
         return torch.stack(
             [embedding_bag(places, vectors, starts, mode="sum", per_sample_weights=own) for own in weights], 1
         )
 
-    def direction(self, pick: Pick, table: str) -> Tensor:
+    def direction(self, pick: Pick, table: str) -> Array:
         """[users, dim] of length 1: the sum of each history's vectors `by_place`."""
         if table not in self._directions:
-            self._directions[table] = normalize(self.bags(pick, table, self.by_place.unsqueeze(0))[:, 0])
+            self._directions[table] = unit(self.bags(pick, table, self.by_place[None])[:, 0])
         return self._directions[table]
 
 

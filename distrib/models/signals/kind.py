@@ -8,12 +8,12 @@ The first part is the same for all users. The second is 0 for the features that 
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from distrib.data.batches import offsets_of
 from distrib.data.history import History
 from distrib.kernels.index import Index
 from distrib.kernels.strongest import SparseRows, SparseTable
+from distrib.models.signals.arrays import at_least, library_of
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal, Term
 
@@ -62,7 +62,7 @@ class Kind(_OfFeatures, ItemSignal):
 
 
 class OwnKind(_OfFeatures, PairSignal):
-    name = "kind.own"
+    name, takes_arrays = "kind.own", True
     terms = (Term("kind.own", 2.0, 2.0, 2.0),)
 
     @cached_property
@@ -87,9 +87,9 @@ class OwnKind(_OfFeatures, PairSignal):
     def pairs(self, rows: HistoryRows) -> list[Pairs]:
         of_items, of_features = self._tables
         features, counts = of_items.strongest(rows.offsets, rows.owners, rows.items, rows.by_place, _FEATURES_KEPT)
-        features = features.flatten().long().clamp(min=0)
-        weights = torch.log1p(counts.flatten() * self._by_own_count[features])
-        users = torch.arange(rows.num_users + 1, device=features.device)
-        owners = users[:-1, None].expand(-1, _FEATURES_KEPT).flatten()
-        items, values = of_features.strongest(users * _FEATURES_KEPT, owners, features, weights, _ITEMS_KEPT)
-        return [Pairs(items, values.unsqueeze(2))]
+        xp, features = library_of(counts), at_least(features.flatten(), 0)
+        weights = xp.log1p(counts.flatten() * self._by_own_count[features])
+        places = xp.arange(len(features) + 1, device=features.device)
+        offsets, owners = places[::_FEATURES_KEPT], places[:-1] // _FEATURES_KEPT
+        items, values = of_features.strongest(offsets, owners, features, weights, _ITEMS_KEPT)
+        return [Pairs(items, values[..., None])]

@@ -19,7 +19,7 @@ _HALF_LIFE = 100  # in time scales
 
 
 class Near(CountedSignal):
-    name = "near"
+    name, takes_arrays = "near", True
     terms = (Term("near", 1.6, 1.2, 3.0),)
 
     def counting(self) -> Counting:
@@ -35,7 +35,7 @@ class Near(CountedSignal):
         )
 
     def row_weights(self, rows: HistoryRows) -> Tensor:
-        return rows.by_place.unsqueeze(0)
+        return rows.by_place[None]
 
 
 def neighbours_of(history: History, signals: Iterable[Signal], ranks: Sharing) -> Near:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import glu, normalize
+from torch.nn.functional import glu
 
 from distrib.data.history import History
 from distrib.data.rows import Rows
@@ -22,6 +22,7 @@ from distrib.models.batch import Batch, Draw, Ids
 from distrib.models.losses import softmax
 from distrib.models.needs import Sizes
 from distrib.models.scoring import Pick
+from distrib.models.signals.arrays import Array, like, unit
 from distrib.models.signals.history_rows import HistoryRows, place_profiles
 from distrib.models.signals.signal import Term, VectorSignal, mean_of_some
 
@@ -34,7 +35,7 @@ _TEMPERATURE = 0.6  # as a share of τ
 
 
 class Order(VectorSignal):
-    name, shares, reads = "order", "taste", ("item",)
+    name, shares, reads, takes_arrays = "order", "taste", ("item",), True
     terms = (Term("order", 0.7, 3.0),)
     _profiles: Tensor
 
@@ -74,9 +75,12 @@ class Order(VectorSignal):
         return mean_of_some(loss, batch, some, shares[-1].amax(2) > 0, temperature)
 
     def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
-        return normalize(self._encoded(rows.bags(pick, "item", rows.weighted(self._profiles))))
+        return unit(self._encoded(rows.bags(pick, "item", rows.weighted(self._profiles))))
 
-    def _encoded(self, averages: Tensor) -> Tensor:
+    def _encoded(self, averages: Array) -> Array:
         """From [..., K, dim] of any length."""
-        averages = averages * (averages.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
-        return (averages * self.scales).sum(-2) + glu(averages.flatten(-2) @ self.gated)
+        averages = unit(averages)
+        both = averages.reshape(*averages.shape[:-2], len(self.gated)) @ like(averages, self.gated)
+        half = both.shape[-1] // 2
+        gated = glu(both) if isinstance(both, Tensor) else both[..., :half] * (1 + np.tanh(both[..., half:] / 2)) / 2
+        return (averages * like(averages, self.scales)).sum(-2) + gated

@@ -14,6 +14,7 @@ from torch import Tensor
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.models.scoring import Pick, Read
+from distrib.models.signals.arrays import at_least, at_most, library_of
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Term, VectorSignal
 
@@ -61,7 +62,7 @@ class Popularity(ItemSignal):
 class PopularityThen(VectorSignal):
     """Under split=last: how far above its usual share an item was at the time of the user's latest row."""
 
-    name = "popularity.then"
+    name, takes_arrays = "popularity.then", True
     terms = (Term("trend.then", visiting=0.2),)
 
     @classmethod
@@ -76,11 +77,10 @@ class PopularityThen(VectorSignal):
 
     def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
         """A share of each of the two moments around that time."""
-        moments = torch.from_numpy(self._by_moment[0]).to(rows.ages.device)
-        passed = ((moments[:-1] - rows.latest_ages.unsqueeze(1)) / (moments[:-1] - moments[1:]).clamp(min=1)).clamp(
-            0, 1
-        )
-        return torch.nn.functional.pad(passed, (1, 0), value=1.0) - torch.nn.functional.pad(passed, (0, 1))
+        xp, ages = library_of(rows.ages), rows.latest_ages[:, None]
+        moments = xp.asarray(self._by_moment[0], device=ages.device)
+        passed = at_most(at_least((moments[:-1] - ages) / at_least(moments[:-1] - moments[1:], 1), 0), 1)
+        return xp.concatenate([ages * 0 + 1, passed], 1) - xp.concatenate([passed, ages * 0], 1)
 
     @cached_property
     def _by_moment(self) -> tuple[np.ndarray, np.ndarray]:

@@ -36,6 +36,8 @@ class Signal(torch.nn.Module):
 
     name: ClassVar[str]
     terms: tuple[Term, ...]
+    # Whether its users' side also runs on NumPy arrays; see arrays.py. One user's request is faster if all do.
+    takes_arrays: ClassVar[bool] = False
 
     def __init__(self, method: Any) -> None:
         super().__init__()
@@ -70,6 +72,8 @@ class Signal(torch.nn.Module):
 
 class ItemSignal(Signal):
     """Values that are the same for every user."""
+
+    takes_arrays = True
 
     def of_items(self) -> np.ndarray:
         """[items, terms] float32, by item code. The last row also stands for every later code."""

@@ -12,6 +12,7 @@ from distrib.kernels.index import upload
 from distrib.models.batch import Batch
 from distrib.models.losses import softmax
 from distrib.models.scoring import Pick, Read
+from distrib.models.signals.arrays import like, unit
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import Term, VectorSignal, mean_of_some
 
@@ -19,7 +20,7 @@ _ITEMS_SAMPLED, _RIDGE = 8192, 0.02
 
 
 class Taste(VectorSignal):
-    name, reads = "taste", ("item",)
+    name, reads, takes_arrays = "taste", ("item",), True
     terms = (Term("taste", 2.7, 1.2, 2.7, is_positive=True),)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -39,14 +40,14 @@ class Taste(VectorSignal):
 class DistinctTaste(VectorSignal):
     """`taste`, with the directions that many items share turned down, as a regression on the items would have them."""
 
-    name, shares, reads = "taste.distinct", "taste", ("item",)
+    name, shares, reads, takes_arrays = "taste.distinct", "taste", ("item",), True
     terms = (Term("taste.distinct", 0.0, 0.0, 1.0),)
     _whitening: Tensor | None = None
 
     def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
         if self._whitening is None:
-            self._whitening = self._inverse_covariance(pick, rows.items.device)
-        return normalize(rows.direction(pick, "item") @ self._whitening)
+            self._whitening = self._inverse_covariance(pick, torch.device(rows.items.device))
+        return unit(rows.direction(pick, "item") @ like(rows.items, self._whitening))
 
     def _inverse_covariance(self, pick: Pick, device: torch.device) -> Tensor:
         """Of a sample of the items' directions, each at the root of its count."""
