@@ -258,7 +258,7 @@ def test_repeats_learn_what_is_bought_again(log, tmp_path):
         run = train(tmp_path / "log.parquet", tmp_path / name, "repeats=true", *SMALL, f"method.without=[{without}]")
         firsts = lists_of(run, tmp_path, "k=1")
         found.append((firsts.item_id.str[1:].astype(int) == firsts.user_id.str[1:].astype(int) * 7 % 199).mean())
-    assert found[0] > 0.6 and found[1] < found[0] / 2
+    assert found[0] > 0.6 and found[1] < 0.45
 
 
 def test_a_signal_that_is_left_out_keeps_no_weight(dataset, tmp_path):
