@@ -87,7 +87,7 @@ def measure(given: OneUserOptions, name: str, method: str, command: str) -> dict
         log.assign(user_id="u" + log.user_id, item_id="i" + log.item_id).to_parquet(folder / "log.parquet")
         arguments = [f"data={folder / 'log.parquet'}", f"method={method}", "prepare.repeats=true", *given.train]
         if verb == "update":
-            arguments = [f"run={folder / 'parent'}", f"input={folder / 'log.parquet'}"]
+            arguments = [f"run={folder / 'parent'}", f"input={folder / 'log.parquet'}", "accept=true"]
         cli.dispatch([verb, *arguments, f"out={folder / out}", "device=cpu", "overwrite=true"])
         return folder / out
 

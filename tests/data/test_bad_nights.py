@@ -94,6 +94,14 @@ def test_a_night_that_was_cut_short_is_learnt_with_the_next(first, after):
     assert added(after(night, day(2))) == count(day(2)) + 150
 
 
+def test_a_first_night_is_taken_for_a_day_unless_it_ends_on_the_hour(after, tmp_path):
+    log = shop_log(rows=12_000)
+    log["timestamp"] = np.linspace(0, 6 * DAY, 12_000).astype(int) + START // DAY * DAY
+    hours = (log["timestamp"] - log["timestamp"][0]) / 3600 - 5 * 24
+    first = built(tmp_path, part(log, hours < 0), repeats=True)
+    assert [bool(held(after(first, part(log, (hours >= 0) & (hours < end))))) for end in (2.3, 3)] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["remapped items", "a sample"])
 def test_a_change_that_lasts_gets_through_on_its_third_night(name, first, after):
     changed, dataset, verdicts = [BROKEN[name][0](day(number)) for number in range(4)], first, []

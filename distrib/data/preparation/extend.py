@@ -99,28 +99,34 @@ def extend(
         manifest = assembly.finish() | log_entries(log, options) | entries
         manifest["bounds"] = {NEW: [span[0], span[1] + 1]} if (span := contents.time_spans.get(NEW)) else {}
         manifest["filtered_until"] = parent.filtered_until
-        added = [split for split in (NEW, LATE) if split in contents.splits]
-        new_rows = sum(manifest["rows"][split] for split in added)
-        old_rows = sum(manifest["rows"].values()) - new_rows
-        manifest["rows_read"] += old_rows
-        manifest["update"] = {
-            "parent": dataset.fingerprint,
-            "new_rows": new_rows,
-            "new_liked_rows": sum(manifest["splits"][split]["liked_rows"] for split in added),
-            "late_rows": manifest["rows"].get(LATE, 0),
-            "seen_rows": log.dropped["seen_before"],
-            **{f"new_{side}s": int((orders[side] >= parent.logged[side]).sum()) for side in SIDES},
-            "held": holding.fault and holding.fault.words,
-            "held_rows": holding.kept,
-            "released_rows": holding.released,
-            "forgotten_users": len(parent.forgotten),
-            "forgotten_rows": sum(dataset.manifest["rows"].values()) - old_rows,
-            "unmatched_ids": forgotten.report(only_forgets=not (input or catalog or weights)),
-        }
-        assert manifest["rows_read"] == sum(manifest["rows"].values()) + sum(manifest["dropped"].values())
+        manifest["update"] = (
+            _account(manifest, dataset)
+            | holding.account()
+            | {
+                **{f"new_{side}s": int((orders[side] >= parent.logged[side]).sum()) for side in SIDES},
+                "forgotten_users": len(parent.forgotten),
+                "unmatched_ids": forgotten.report(only_forgets=not (input or catalog or weights)),
+            }
+        )
         files.write_json(folder / "manifest.json", manifest)
     old_codes = {side: orders[side][: warm[side]] for side in SIDES}
     return Extended(Dataset(target), old_codes if len(parent.forgotten) else None)
+
+
+def _account(manifest: dict[str, Any], parent: Dataset) -> dict[str, Any]:
+    """What became of the rows. The manifest's `rows_read` comes to count the parent's too."""
+    added = [split for split in (NEW, LATE) if split in manifest["rows"]]
+    new_rows, all_rows = sum(manifest["rows"][split] for split in added), sum(manifest["rows"].values())
+    manifest["rows_read"] += all_rows - new_rows
+    assert manifest["rows_read"] == all_rows + sum(manifest["dropped"].values())
+    return {
+        "parent": parent.fingerprint,
+        "new_rows": new_rows,
+        "new_liked_rows": sum(manifest["splits"][split]["liked_rows"] for split in added),
+        "late_rows": manifest["rows"].get(LATE, 0),
+        "seen_rows": manifest["dropped"].get("seen_before", 0),
+        "forgotten_rows": sum(parent.manifest["rows"].values()) - (all_rows - new_rows),
+    }
 
 
 def _drop_old_rows(

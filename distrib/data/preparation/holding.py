@@ -25,6 +25,9 @@ _NIGHTS_TO_LAST = 3
 
 
 class Holding:
+    _piles: Piles  # the held rows, once they have been taken from tonight's
+    _again: list[int]  # the nights that tonight's input has again
+
     def __init__(self, dataset: Dataset, scratch: Path) -> None:
         self._dataset, self._scratch, stored = dataset, scratch, dataset.manifest.get("held", {})
         self._kinds: dict[int, str] = dict(enumerate(stored.get("kinds", []), 1))  # of each night's fault
@@ -79,6 +82,9 @@ class Holding:
             writer.close()
         kinds = [self._kinds[int(number)] for number in numbers]
         return {"rows": self._piles.num_rows, "kinds": kinds, "in_a_row": int(np.isin(numbers, self._latest).sum())}
+
+    def account(self) -> dict[str, Any]:
+        return {"held": self.fault and self.fault.words, "held_rows": self.kept, "released_rows": self.released}
 
     def _drop_given_again(self, piles: Piles) -> list[int]:
         """Returns the nights that tonight's rows include whole, which stay held.

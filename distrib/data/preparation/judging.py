@@ -35,7 +35,7 @@ _OF_USERS = {"known_users": "are of known users", "repeats": "repeat an item tha
 _PART_OF_QUIET, _PART_WHEN_CUT = 0.45, 0.65
 # One night in this many is a quiet one. Where nights usually have fewer users than this, their sizes are chance.
 _QUIET, _FEWEST_USUAL_USERS = 14, 30
-_LONGEST_PAUSE = 30 * DAY
+_LONGEST_PAUSE, _HOUR, _GAPS_TO_THE_HOUR = 30 * DAY, DAY // 24, 8
 
 
 class Fault(NamedTuple):
@@ -173,7 +173,10 @@ def _periods(past: Block, night: Block, earlier: Sequence[Size]) -> list[Block]:
     first, last = night["time"][[0, -1]]
     usual = int(np.median([each.length for each in earlier])) if earlier else 0
     starts, length = first - back, max(last - first, usual)
-    if max(last - times[-1], usual) >= DAY // 2:
+    # A first night that begins a day is meant to be one, unless it ends on the hour as frequent updates do.
+    is_on_the_hour = -last % _HOUR < _GAPS_TO_THE_HOUR * (last - first) / size(night)
+    is_day = not earlier and first // DAY > times[-1] // DAY and not is_on_the_hour
+    if is_day or max(last - times[-1], usual) >= DAY // 2:
         starts, length = (times[-1] - back) // DAY * DAY, DAY
     bounds = times.searchsorted(starts[starts >= times[0], None] + [0, length])
     return [take(past, slice(start, stop)) for start, stop in bounds if start < stop]
