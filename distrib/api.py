@@ -32,7 +32,7 @@ class SparseMatrix(Protocol):
 
 Location = str | os.PathLike[str] | S3Path
 Log = Location | ArrowStream | SparseMatrix | Mapping[str, Any]
-Ids = Location | Iterable[str | int]
+IdSource = Location | Iterable[str | int]
 Device = Literal["auto", "cpu", "cuda"]
 
 
@@ -141,7 +141,7 @@ def update(
     epochs: int | None = None,
     replay: float | None = None,
     catalog: Log | None = None,
-    forget_users: Ids | None = None,
+    forget_users: IdSource | None = None,
     weights: Mapping[str, float] | None = None,
     min_lift: float | None = None,
     device: Device = "auto",
@@ -221,8 +221,8 @@ def related(
     out: Location,
     *,
     kind: str,
-    items: Ids | None = None,
-    exclude_items: Ids | None = None,
+    items: IdSource | None = None,
+    exclude_items: IdSource | None = None,
     **options: Any,
 ) -> None:
     """Writes each item's related items to `out`. It takes the options of `popshift related`."""
@@ -234,7 +234,7 @@ def related(
 
 @printing_events()
 @naming_shortages()
-def audience(run: "Recommender | Location", out: Location, *, items: Ids, **options: Any) -> None:
+def audience(run: "Recommender | Location", out: Location, *, items: IdSource, **options: Any) -> None:
     """Writes the users who are most likely to want each item to `out`. It takes the options of `popshift audience`."""
     from distrib.commands import audience as command
 

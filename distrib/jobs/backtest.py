@@ -23,7 +23,7 @@ from distrib.evaluation.visit_scores import score_visits
 from distrib.jobs import backtest_lists, backtest_results, footprint
 from distrib.jobs.backtest_job import BacktestJob, BacktestManifest
 from distrib.jobs.backtest_options import Backtest
-from distrib.jobs.backtest_results import Record
+from distrib.jobs.backtest_results import PeriodRecord
 from distrib.jobs.walk import Walk
 from distrib.parallel.world import World, join
 from distrib.runs.claim import claimed
@@ -44,7 +44,7 @@ class _Period(NamedTuple):
     def example_users(self) -> np.ndarray:
         return self.truth.users(_EXAMPLE_USERS, below=History(self.truth.dataset, self.truth.learnt).num_users)
 
-    def record(self, ranker: ListSource) -> Record:
+    def record(self, ranker: ListSource) -> PeriodRecord:
         scored, users = score_users(ranker, self.truth, [K], self.limit), self.example_users
         if self.unserved:
             scored.metrics["unserved"] = score_split(ranker, self.unserved, [K], self.limit)
@@ -89,7 +89,7 @@ def _score_all(folder: files.Location, plan: Backtest, world: World) -> None:
     systems = world.on_first(
         lambda: {name: list(map(_score_file, files, periods)) for name, files in lists.items()}, patient=True
     )
-    methods: dict[str, list[list[Record]]] = {}
+    methods: dict[str, list[list[PeriodRecord]]] = {}
     for training, seed in itertools.product(plan.trainings, plan.seeds):
         name = training.method.name
         options = TrainOptions.from_flat(training.flat() | derived[name] | {"seed": seed})
@@ -115,7 +115,7 @@ def _walk(
     baselines: Sequence[Baselines],
     periods: Sequence[_Period],
     world: World,
-) -> list[Record]:
+) -> list[PeriodRecord]:
     """Each period's record is kept with the model that it scored, so the walk can go on from the last one."""
     walk, paths = Walk(folder, options, world), [folder / f"{each.truth.split}.json" for each in periods]
     records = world.on_first(lambda: [files.read_json(path) for path in paths if path.exists()])
@@ -144,22 +144,22 @@ def _walk(
     return records
 
 
-def _keep(record: Record, path: files.Location, trained: Trained) -> None:
+def _keep(record: PeriodRecord, path: files.Location, trained: Trained) -> None:
     files.write_json(path, record)
     checkpoints.prune(trained.checkpoint.parent, keep=[trained.checkpoint])
 
 
 def _score_baselines(
     baselines: Sequence[Baselines], periods: Sequence[_Period], world: World
-) -> dict[str, list[Record]]:
-    records: dict[str, list[Record]] = {name: [] for name in baselines[0].half_lives}
+) -> dict[str, list[PeriodRecord]]:
+    records: dict[str, list[PeriodRecord]] = {name: [] for name in baselines[0].half_lives}
     for period, own in zip(periods, baselines, strict=True):
         for name, ranker in own.rankers(History(period.truth.dataset, period.truth.learnt), world).items():
             records[name].append(period.record(ranker) | {"half_life": own.half_lives[name]})
     return records
 
 
-def _score_file(file: str, period: _Period) -> Record:
+def _score_file(file: str, period: _Period) -> PeriodRecord:
     truth = period.truth
     with open_lists(file, truth.dataset) as lists_for:
         lists = lists_for(truth)

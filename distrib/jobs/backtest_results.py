@@ -20,9 +20,9 @@ from distrib.evaluation.visit_scores import visits_over_seeds
 from distrib.jobs.backtest_options import Backtest
 
 # One ranking on one period: its `metrics`, each user's `ndcg`, and a few users' `lists`. A method has `visits`.
-Record = dict[str, Any]
+PeriodRecord = dict[str, Any]
 # By name, then by seed, then by period.
-Records = Mapping[str, Sequence[Sequence[Record]]]
+RecordsByName = Mapping[str, Sequence[Sequence[PeriodRecord]]]
 
 NDCG = f"ndcg@{K}"
 _POOLED = (NDCG, f"recall@{K}", f"precision@{K}", f"hit_ratio@{K}", f"hit_value@{K}", "unrankable_share")
@@ -32,9 +32,9 @@ def write(
     folder: files.Location,
     dataset: Dataset,
     plan: Backtest,
-    methods: Records,
-    systems: Mapping[str, Sequence[Record]],
-    baselines: Mapping[str, Sequence[Record]],
+    methods: RecordsByName,
+    systems: Mapping[str, Sequence[PeriodRecord]],
+    baselines: Mapping[str, Sequence[PeriodRecord]],
     users: Sequence[np.ndarray],
     example_users: Sequence[list[int]],
 ) -> None:
@@ -99,7 +99,7 @@ def _spread(seeds: Sequence[float | None]) -> float | None:
     return None if len(seeds) < 2 or None in seeds else float(np.std(np.array(seeds), ddof=1))
 
 
-def _pooled(periods: Sequence[Record]) -> dict[str, Any]:
+def _pooled(periods: Sequence[PeriodRecord]) -> dict[str, Any]:
     """Each period weighs as much as it has users."""
     scored = [period["metrics"] for period in periods if period["metrics"]["users"]]
     sizes = [metrics["users"] for metrics in scored]
@@ -108,7 +108,7 @@ def _pooled(periods: Sequence[Record]) -> dict[str, Any]:
     return {"users": sum(sizes)} | means
 
 
-def _csv(periods: Sequence[ScoredPeriod], everyone: Records, seeds: Mapping[str, Sequence[int]]) -> str:
+def _csv(periods: Sequence[ScoredPeriod], everyone: RecordsByName, seeds: Mapping[str, Sequence[int]]) -> str:
     rows = []
     for place, period in enumerate(periods):
         for name, by_seed in everyone.items():

@@ -130,8 +130,8 @@ class Loop:
             self._clock = self._saved_at = time.monotonic()
             while not self._is_done:
                 with profiling.span("load"):
-                    staged = next(batches)
-                self._unread_loss += self._learner.step(staged)
+                    batch = next(batches)
+                self._unread_loss += self._learner.step(batch)
                 progress.step += 1
                 self._tracker.advance()
                 tick()

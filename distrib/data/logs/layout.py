@@ -20,7 +20,7 @@ MIN_LINES_FOR_A_PATTERN = 10
 # Stands in for a separator of two characters, which the csv module does not take.
 UNIT_SEPARATOR = "\x1f"
 
-Records = list[tuple[int, list[str]]]
+_NumberedCells = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def is_cut_short(lines: list[str], unfinished: str) -> bool:
     return 0 < len(last := last_number(unfinished)) < shortest and not is_time(last)
 
 
-def _records(head: str, separator: str, quote: str) -> Records:
+def _records(head: str, separator: str, quote: str) -> _NumberedCells:
     """The rows that hold something, each with the number of lines before it."""
     if len(separator) > 1:
         head, separator = head.replace(separator, UNIT_SEPARATOR), UNIT_SEPARATOR
@@ -125,24 +125,24 @@ def _records(head: str, separator: str, quote: str) -> Records:
     return records
 
 
-def _usual_width(records: Records) -> tuple[int, int]:
+def _usual_width(records: _NumberedCells) -> tuple[int, int]:
     """The commonest number of cells above one, and how many rows have it."""
     widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
     return max(widths.items(), key=lambda pair: (pair[1], pair[0]), default=(0, 0))
 
 
-def _regularity(records: Records) -> int:
+def _regularity(records: _NumberedCells) -> int:
     return _usual_width(records)[1]
 
 
-def _header_place(records: Records, named: list[str]) -> int | None:
+def _header_place(records: _NumberedCells, named: list[str]) -> int | None:
     width = _usual_width(records)[0]
     places = [place for place, (_, cells) in enumerate(records[:MAX_TITLE_ROWS]) if columns.is_header(cells, named)]
     # A title can mention users and items too, but it is seldom as wide as the table.
     return next((place for place in places if len(records[place][1]) == width), places[-1] if places else None)
 
 
-def _first_data_place(records: Records, name: str) -> int:
+def _first_data_place(records: _NumberedCells, name: str) -> int:
     """Skips titles: leading rows with one filled cell that reads as words."""
     width = _usual_width(records)[0]
     for place, (line, cells) in enumerate(records):
