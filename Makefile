@@ -5,7 +5,7 @@ PARALLEL := $(if $(filter Linux,$(shell uname -s)),sharded,ddp)
 TORCHRUN := $(BIN)/torchrun --nproc_per_node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 DEMO := launch/train.py parallel=$(PARALLEL) device=cpu train.epochs=8 overwrite=true
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint docs
 
 install: .venv/installed
 ifeq ($(PARALLEL),ddp)
@@ -32,3 +32,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/mkdocs build --site-dir build/site
