@@ -1,6 +1,9 @@
 """The results file: a line of JSON for each dataset, finished trial and finished run.
 
 It is only appended to, so several commands may share it, and `cat` joins the files of several machines.
+
+A record does not know the code that made it, so after changing a method, delete its lines. Records of another dataset
+are refused, and those made with other train.*, select.* or backbone.* options are kept but not shown.
 """
 
 import json

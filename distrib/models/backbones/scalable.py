@@ -1,4 +1,10 @@
-"""LightGCN's scalable form: a node's vector is estimated from a small tree of sampled neighbours."""
+"""LightGCN's scalable form: a node's vector is estimated from a small tree of sampled neighbours.
+
+A hop takes evenly spaced neighbours from a random start, and scales their weights by degree / number taken. The draws
+are keyed by the seed, the step, the hop and the node, so a node has the same vector on any rank. Vectors and dot
+products are unbiased; cosines and losses are not. Caching layers instead would take a second copy of the tables, which
+every checkpoint would have to hold and every rank to keep in step.
+"""
 
 from collections.abc import Mapping, Sequence
 

@@ -5,6 +5,9 @@ between e_u and e_i:
 
     M = 1 − σ(p_u·p_i)   with no gradient
     L = SM(e_u, e_i) with cos(θ + M) for the positive's cosine  [+ SM(p_u, p_i)]
+
+M is on the unnormalised vectors, as in the released code. Unlike there, the main vectors train from the first step, so
+that a short run or an update still learns, and the temperature defaults to the softmax family's and not to 0.07.
 """
 
 from dataclasses import dataclass

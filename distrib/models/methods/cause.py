@@ -5,6 +5,9 @@ With no uniformly exposed log at hand, a row counts as one with probability shar
     L = BPR(s_ui, s_uj) + L2 + λ·|e − e'|²
 
 s and L2 use e' on those rows and e on the rest; the last term is a mean over the row's items. Ranking uses e.
+
+The backbone propagates only e. This is the BPR form of InvCF's comparison, whose code instead normalises each column
+over the batch and takes one norm of the whole difference.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,8 @@ z = f3(a‖p), all three maps linear:
     L = SM(e_u, a) + SM(e_u, z) + λ·[1 − cos(b, p) + Σ_d (a_d·b_d)²]
 
 The last sum is on unit vectors. Ranking is by the cosine of e_u and a.
+
+The original paper's MMD and contrastive terms are left out.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,9 @@ With s = s_int + s_con, and m = 1 where the negative is the more popular item:
 
 A negative is clearly more popular than the positive (n_j > n_i + margin) or clearly less (n_j < n_i / 2). α and the
 margin decay each epoch. Ranking is by s.
+
+A side with fewer than `pool` items gives way to the other, and if both have, negatives are uniform. dCor is estimated
+on the distinct users and positives of some groups, as InvCF's is, and not on the whole batch.
 """
 
 import math

@@ -4,6 +4,8 @@
     L = w_i · [BPR(s_ui, s_uj) + L2]
 
 The weight covers L2 too, so that `l2` means what it does in `bpr` whatever the cap.
+
+The default cap is that of InvCF's comparison, whose code leaves L2 unweighted. A cap of 30 is TIDE's MF-IPS.
 """
 
 from dataclasses import dataclass

@@ -4,6 +4,10 @@
     L = BCE(ŷ) + α·BCE(y_i) + β·BCE(y_u) + L2
 
 Ranking is by (s_ui − c)·σ(y_i)·σ(y_u).
+
+The published c of 30 to 40 belongs to code that broadcasts ŷ to a batch × batch matrix. c moves the ranking away from
+popular items only if σ(y_i) follows popularity. On Yahoo!R3's training split (one seed, 15 epochs) their Spearman
+correlation was −0.49 at the paper's α of 0.001, 0.17 at 0.1, and 1.00 at 1.
 """
 
 from dataclasses import dataclass

@@ -7,6 +7,8 @@ largest, and g = elu + 1.
     L = BPR(ŷ(u, i, t), ŷ(u, j, t)) + L2
 
 The mode `pda` ranks by g(s)·m̃^γ, with the forecast m̃ = max(0, m^T + a·(m^T − m^(T−1))), and `pd` by g(s) alone.
+
+The defaults of γ and a are those that TIDE's authors used for PDA on Ciao. For PD they trained with γ = 0.02.
 """
 
 from dataclasses import dataclass

@@ -4,6 +4,8 @@ Half of the negatives are less popular than the positive and half are more. With
 and s_ui − s_uj over the whole batch:
 
     L = (1 − λ)·BPR(s_ui, s_uj) + λ·ρ² + L2
+
+The version in InvCF's code correlates with σ(s_ui − s_uj), and scales L2 by 1 − λ.
 """
 
 from dataclasses import dataclass
