@@ -14,7 +14,7 @@ from distrib.files.atomic import (
     write_json,
 )
 from distrib.files.cache import local_file, local_folder, node_cache, uploading
-from distrib.files.kinds import copy_own_files, file_kind, kind_of, own_files, read_json, read_manifest, record_files
+from distrib.files.kinds import copy_own_files, kind_of, own_files, read_json, read_manifest, record_files
 from distrib.files.output import Output, copy_output, current, drafted_folder, remove_output
 from distrib.files.paths import (
     Location,
@@ -46,7 +46,6 @@ __all__ = [
     "copy_own_files",
     "create_part",
     "current",
-    "file_kind",
     "filesystem_of",
     "flush",
     "is_temporary",

@@ -131,11 +131,6 @@ def holds(location: Location, kind: str) -> bool:
         return False
 
 
-def file_kind(file: Location) -> str | None:
-    """What one of our single files holds, such as `recommendations`; None for any other file."""
-    return next((kind for kind in FILE_KINDS if holds(file, kind)), None)
-
-
 def _head(file: Location, size: int = 1 << 16) -> bytes:
     with file.open("rb") as opened:
         return opened.read(size)

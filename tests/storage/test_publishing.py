@@ -276,7 +276,7 @@ def test_wherever_a_writer_stalls_it_spoils_nothing_of_its_successors(home, on_o
     changes = (
         [(os, name) for name in ("rename", "replace", "link", "unlink")] if on_disk else [(paths.S3Path, "unlink")]
     )
-    for moment in itertools.count(1, 1 if on_disk else 3):
+    for moment in itertools.count(1, 1 if on_disk else 2):
         out, calls = home / str(moment) / "out", itertools.count(1)
         publish(out, OLD)
         put(out, theirs)
