@@ -3,6 +3,7 @@ site_description: A distributed trainer for recommenders that hold up when item 
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 use_directory_urls: false
 hooks: [docs/hooks.py]
 exclude_docs: |
