@@ -240,6 +240,15 @@ def joined_lists(
     return offsets_of(np.concatenate(lengths)), rows
 
 
+def merged_lists(earlier: Block, earlier_lengths: np.ndarray, later: Block, later_lengths: np.ndarray) -> Block:
+    """Each list's rows of both, in time order if they have times. Among those of one time the earlier come first."""
+    ends, has_rows = earlier_lengths.cumsum().repeat(later_lengths), earlier_lengths.repeat(later_lengths) > 0
+    if "time" in later and (later["time"][has_rows] < earlier["time"][ends[has_rows] - 1]).any():
+        rows, lists = joined([earlier, later]), np.arange(len(earlier_lengths))
+        return take(rows, order_by(np.append(lists.repeat(earlier_lengths), lists.repeat(later_lengths)), rows["time"]))
+    return {name: np.insert(earlier[name], ends, later[name]) for name in later}
+
+
 def spread(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For every entry of these ranges: which range it is in, and its own place."""
     owners = np.repeat(np.arange(len(starts)), lengths)

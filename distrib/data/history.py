@@ -1,5 +1,6 @@
 """What a model may learn from: some of a dataset's splits, seen as one."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -102,29 +103,37 @@ class History:
         """Each item's weighted count at the end of the period. With no half-life nothing decays."""
         if not (half_life_seconds and self.dataset.has_times) and not self.dataset.has_weights:
             return self.item_counts.astype(np.float64)
+        return self.decayed_counts_at([half_life_seconds])[0]
+
+    def decayed_counts_at(self, half_lives: Sequence[float | None]) -> np.ndarray:
+        """[half-lives, items], in one pass. One that is a half or a quarter of the one before it costs little."""
         own = self.sharing.span(self.item_counts)
-        counts = np.zeros(own.stop - own.start)
+        counts = np.zeros((own.stop - own.start, len(half_lives)))
         for index in self.indexes:
             lengths = np.diff(index.item_offsets[own.start : own.stop + 1])
             items = np.flatnonzero(lengths)
             ranges = [own.start + items[each] for each in ranges_of(lengths[items])]
-            for some, sums in zip(ranges, on_cores(partial(self._sums, index, half_life_seconds), ranges), strict=True):
+            for some, sums in zip(ranges, on_cores(partial(self._sums, index, half_lives), ranges), strict=True):
                 counts[some - own.start] += sums
-        return self.sharing.joined(counts)
+        return self.sharing.joined(counts).T
 
-    def _sums(self, index: SplitIndex, half_life_seconds: float | None, items: np.ndarray) -> np.ndarray:
+    def _sums(self, index: SplitIndex, half_lives: Sequence[float | None], items: np.ndarray) -> np.ndarray:
         starts = index.item_offsets[items]
-        rows = slice(starts[0], index.item_offsets[items[-1] + 1])
-        if half_life_seconds is None or index.times is None:
-            values = np.ones(rows.stop - rows.start)
-        else:
-            # Unsigned, as two int64 times can be more than 2^63 apart.
-            ages = (self.end_time - index.times[rows]).view(np.uint64)
-            values = ages * (-math.log(2) / (half_life_seconds * NANOSECONDS))
-            np.exp(values, out=values)
-        if index.time_weights is not None:
-            values *= index.time_weights[rows]
-        return np.add.reduceat(values, starts - starts[0])
+        rows, sums = slice(starts[0], index.item_offsets[items[-1] + 1]), []
+        for earlier, half_life in itertools.pairwise([None, *half_lives]):
+            if half_life is None or index.times is None:
+                shares = np.ones(rows.stop - rows.start)
+            elif earlier in (2 * half_life, 4 * half_life):
+                for _ in range(1 if earlier == 2 * half_life else 2):
+                    shares *= shares
+            else:
+                # Unsigned, as two int64 times can be more than 2^63 apart.
+                ages = (self.end_time - index.times[rows]).view(np.uint64)
+                shares = ages * (-math.log(2) / (half_life * NANOSECONDS))
+                np.exp(shares, out=shares)
+            values = shares if index.time_weights is None else shares * index.time_weights[rows]
+            sums.append(np.add.reduceat(values, starts - starts[0]))
+        return np.stack(sums, 1)
 
     def liked_rows(self, with_times: bool) -> Iterator[Block]:
         """In time order: user, item, time if asked for, and weight if the log has them."""

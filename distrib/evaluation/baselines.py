@@ -1,7 +1,7 @@
 """What a sceptic would serve instead of a model: `popular`, and `buy_again` where a user's own items can be hits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,13 +85,25 @@ class Baselines:
         for name, current in self.half_lives.items():
             earlier = None if is_first else current
             candidates, users = _ladder(history, truth, earlier), truth.users(_MOST_USERS[name])
-            rankers = (Baselines(chosen | {name: each}).rankers(history, world)[name] for each in candidates)
+            rankers = _rankers(history, world, candidates, chosen)
             scores = np.concatenate([shifted_ndcg(ranker, truth, users, [0.0]) for ranker in rankers])
             if None in candidates:
                 chosen[name] = candidates[int(scores.argmax())]
             else:
                 chosen[name] = _centre(np.log2(np.array(candidates)), scores, len(users), earlier)
         return Baselines(chosen)
+
+
+def _rankers(
+    history: History, world: World, half_lives: Sequence[float | None], chosen: HalfLives
+) -> Iterator[ListSource]:
+    """`popular` at each half-life or, once its own is `chosen`, `buy_again`."""
+    if POPULAR in chosen:
+        popular = FixedRanker.popular(history, world, chosen[POPULAR])
+        return (BuyAgain(popular, half_life) for half_life in half_lives)
+    with history.divided(world.node):
+        counts = history.decayed_counts_at(half_lives)
+    return (FixedRanker(history, world, np.arange(history.num_items), each) for each in counts)
 
 
 def _ladder(history: History, truth: Truth, earlier: float | None) -> Sequence[float | None]:

@@ -106,3 +106,9 @@ def test_a_baseline_with_hardly_a_hit_bounds_no_lift():
 def test_an_interval_stays_in_its_metrics_range(values):
     mean, (low, high) = intervals.mean_and_interval(intervals.moments(np.array(values)), 1.0)
     assert 0 <= low <= mean <= high <= 1
+
+
+def test_counts_at_many_half_lives_are_those_at_each(dataset):
+    history, half_lives = History(dataset, ["train", "valid"]), [None, 8e6, 4e6, 1e6, 3e5, 7.5e4]
+    for counts, half_life in zip(history.decayed_counts_at(half_lives), half_lives, strict=True):
+        assert counts == pytest.approx(history.decayed_counts(half_life), rel=1e-9, abs=0)

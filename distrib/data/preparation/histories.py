@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Block, even_edges, joined, offsets_of, order_by, spread, take
+from distrib.data.batches import Block, even_edges, merged_lists, offsets_of, spread, take
 from distrib.data.dataset import NANOSECONDS, Side, load_array
 from distrib.data.preparation.indexes import ArrayFile, count_sorted
 from distrib.data.preparation.settle import Contents
@@ -60,7 +60,7 @@ def put_before(folder: Path, old: Block, codes: dict[Side, np.ndarray], new_spli
         later = take(new, slice(new_offsets[first], new_offsets[stop]))
         for rows in (earlier, later) if "time" in new and not in_seconds else ():
             rows["time"] = nanoseconds(rows["time"])
-        merged = _merged(earlier, lengths[first:stop], later, np.diff(new_offsets[first : stop + 1]))
+        merged = merged_lists(earlier, lengths[first:stop], later, np.diff(new_offsets[first : stop + 1]))
         for name, file in files.items():
             file.append(merged[name])
     np.save(folder / "offsets.npy", offsets + new_offsets)
@@ -73,12 +73,3 @@ def _places(starts: np.ndarray, lengths: np.ndarray) -> slice | np.ndarray:
     if len(starts) and np.array_equal(starts[1:], starts[:-1] + lengths[:-1]):
         return slice(starts[0], starts[-1] + lengths[-1])
     return spread(starts, lengths)[1]
-
-
-def _merged(earlier: Block, earlier_lengths: np.ndarray, later: Block, later_lengths: np.ndarray) -> Block:
-    """Both are by user. Among a user's rows of one time the earlier ones come first."""
-    ends, has_rows = earlier_lengths.cumsum().repeat(later_lengths), earlier_lengths.repeat(later_lengths) > 0
-    if "time" in later and (later["time"][has_rows] < earlier["time"][ends[has_rows] - 1]).any():
-        rows, users = joined([earlier, later]), np.arange(len(earlier_lengths))
-        return take(rows, order_by(np.append(users.repeat(earlier_lengths), users.repeat(later_lengths)), rows["time"]))
-    return {name: np.insert(earlier[name], ends, later[name]) for name in later}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Block, even_edges, joined, offsets_of, order_by, spread, take
+from distrib.data.batches import Block, even_edges, joined, merged_lists, offsets_of, order_by, spread, take
 from distrib.data.dataset import Side, SplitIndex
 from distrib.data.preparation.pairs import is_dislike, merge_pairs, pair_keys, runs
 from distrib.data.preparation.settle import Contents
@@ -48,7 +48,7 @@ class _IndexWriter:
             if name in contents.columns
         }
         self._pair_counts, self.user_counts = np.zeros((2, sizes["user"]), np.int32)
-        self._item_counts = np.zeros(sizes["item"], np.int32)
+        self.item_counts = np.zeros(sizes["item"], np.int32)
 
     def __enter__(self) -> "_IndexWriter":
         return self
@@ -56,7 +56,7 @@ class _IndexWriter:
     def __exit__(self, *_: object) -> None:
         with self._pairs:
             np.save(self._folder / "user_offsets.npy", offsets_of(self._pair_counts))
-            for side, counts in (("user", self.user_counts), ("item", self._item_counts)):
+            for side, counts in (("user", self.user_counts), ("item", self.item_counts)):
                 np.save(self._folder / f"{side}_counts.npy", counts.astype(np.min_scalar_type(counts.max())))
 
     def add_pairs(self, rows: Block) -> None:
@@ -67,8 +67,7 @@ class _IndexWriter:
         self._pairs.write(rows)
 
     def add_counted(self, rows: Block) -> None:
-        """Sorted by item and time."""
-        count_sorted(self._item_counts, rows["item"])
+        """Sorted by item and time. The caller adds them to `item_counts`."""
         for name, file in self._by_item.items():
             file.append(rows[name])
 
@@ -87,6 +86,7 @@ def write_indexes(
                 writers[place].add_pairs(rows)
         for pile in part.by_id("item", ["item", "split", "time", "weight"], "counted"):
             for place, rows in _by_split(pile, "item", *["time"] * part.has_rows_ahead):
+                count_sorted(writers[place].item_counts, rows["item"])
                 writers[place].add_counted(rows)
 
 
@@ -113,10 +113,10 @@ def merge_indexes(
         lengths = np.sum([np.diff(index.item_offsets) for index in indexes], axis=0)
         edges = even_edges(lengths, _MERGED_AT_ONCE)
         for items in filter(len, np.split(np.arange(len(lengths), dtype=np.int32), edges)):
-            rows = joined([_counted_of(index, items) for index in indexes])
-            rows = take(rows, rows["item"].argsort(kind="stable"))
-            if "time" in rows and ((rows["time"][1:] < rows["time"][:-1]) & (np.diff(rows["item"]) == 0)).any():
-                rows = take(rows, order_by(rows["item"], rows["time"]))
+            (rows, counts), *others = (_counted_of(index, items) for index in indexes)
+            for later, later_counts in others:
+                rows, counts = merged_lists(rows, counts, later, later_counts), counts + later_counts
+            writer.item_counts[items[counts > 0]] = counts[counts > 0]
             writer.add_counted(rows)
 
     with _IndexWriter(folder, contents, sizes) as writer:
@@ -158,8 +158,9 @@ def _pairs_of(index: SplitIndex, users: np.ndarray, codes: dict[Side, np.ndarray
     return rows | {"user": np.repeat(codes["user"][users], stops - starts), "item": codes["item"][index.items[places]]}
 
 
-def _counted_of(index: SplitIndex, items: np.ndarray) -> Block:
+def _counted_of(index: SplitIndex, items: np.ndarray) -> tuple[Block, np.ndarray]:
+    """Their rows, and how many each has."""
     offsets = index.item_offsets[items[0] : items[-1] + 2]
     columns = {"time": index.times, "weight": index.time_weights}
     rows = {name: column[offsets[0] : offsets[-1]] for name, column in columns.items() if column is not None}
-    return rows | {"item": np.repeat(items, np.diff(offsets))}
+    return rows, np.diff(offsets)

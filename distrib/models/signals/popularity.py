@@ -50,7 +50,7 @@ class Popularity(ItemSignal):
         columns = [_centred_log(history, history.item_weights, _COUNT_FLOOR)]
         if self._has_trends:
             lives = 4.0 ** np.arange(min(_TRENDS.values()), max(_TRENDS.values()) + _HALF_LIVES_IN_TREND)
-            counts = [history.decayed_counts(scale * life) / life for life in lives]
+            counts = history.decayed_counts_at((scale * lives[::-1]).tolist())[::-1] / lives[:, None]
             for power in _TRENDS.values():
                 trend = np.sum(counts[power - min(_TRENDS.values()) :][:_HALF_LIVES_IN_TREND], axis=0)
                 columns.append(_centred_log(history, trend, _TREND_FLOOR))
