@@ -50,7 +50,7 @@ class Scorer:
         self.blend, self._whole = self.method.blend, dict[str, Tensor]()
         if self.blend is not None:
             with self.history.divided(world.node):
-                self.blend.count(world)
+                self.blend.prepare(world)
             self._whole = {name: self._every_item(name) for name in self.blend.history_tables if self.divides_users}
 
     @cached_property

@@ -80,7 +80,9 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     if manifest["format"] > 2 or manifest["options"]["method.name"] != "robust":
         return manifest
     if manifest["format"] == 2:
-        without = sorted({*manifest["options"]["method.without"], "order", "follows"})
+        # `habit` named one term, and now names the signal that also has `had`. Its stored weight is 0.
+        given = set(manifest["options"]["method.without"])
+        without = sorted(given - (set() if "had" in given else {"habit"}) | {"order", "follows"})
         options, derived = dict(manifest["options"]), manifest["derived"] | {"method.without": without}
         # It keeps the defaults of its day, and the command that made it still counts as the same.
         for key, (then, now) in {"method.temperature": (0.25, None), "method.context": (8, 12)}.items():

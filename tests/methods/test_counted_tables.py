@@ -140,3 +140,19 @@ def test_nights_link_the_base_until_it_has_drifted_and_damage_is_found(tmp_path)
     base[0].write_bytes(content)
     with pytest.raises(UserError, match="near.ids.npy is damaged"):
         popshift("recommend", f"run={runs[0].path}", f"out={tmp_path / 'lists.csv'}", "device=cpu")
+
+
+def test_a_late_row_does_not_follow_the_rows_after_it(tmp_path):
+    rows = pd.read_parquet(small_log(tmp_path / "log.parquet"))
+    ended, users = rows.timestamp.max(), [f"v{user}" for user in range(20)]
+    second = pd.DataFrame({"user_id": users, "item_id": "second", "rating": 5.0, "timestamp": ended - 100})
+    pd.concat([rows, second]).to_parquet(tmp_path / "log.parquet")
+    run = train(tmp_path / "log.parquet", tmp_path / "run", "method.dim=8", "train.epochs=1")
+    second.assign(item_id="first", timestamp=ended - 6 * 86400).to_parquet(tmp_path / "day.parquet")
+    options = f"input={tmp_path / 'day.parquet'}", f"out={tmp_path / 'next'}", "device=cpu", "accept=true"
+    popshift("update", f"run={run.path}", *options)
+    scorer = Run(tmp_path / "next").scorer("served", CPU)
+    first, second = map(scorer.history.dataset.ids("item").to_pylist().index, ("first", "second"))
+    assert first < scorer.history.num_items and len(scorer.blend.counts.layers) == 2
+    for layer in scorer.blend.counts.layers:
+        assert not dense(layer.tables["follows.next"], scorer.history.num_items)[second, first]

@@ -181,6 +181,12 @@ def test_what_is_compiled_ahead_is_what_a_run_needs(plain_run, shop_run):
         assert len(kernel.signatures) == 1
 
 
+def test_scores_that_were_recorded_between_epochs_are_those_of_the_stored_run(plain_run, tmp_path):
+    popshift("evaluate", f"run={plain_run.path}", f"out={tmp_path / 'again.json'}", "device=cpu")
+    again = pd.read_json(tmp_path / "again.json", typ="series")
+    assert again["valid"]["ndcg@20"] == pytest.approx(plain_run.metrics["valid"]["ndcg@20"], abs=1e-9)
+
+
 def test_long_work_fills_a_bar(dataset, tmp_path, monkeypatch):
     bars = []
 

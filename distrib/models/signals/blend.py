@@ -93,8 +93,10 @@ class Blend(torch.nn.Module):
             self.hits[kind], stored = fitted[kind]["hits"], fitted[kind]["weights"]
             own.copy_(torch.tensor([[stored.get(term.name, {}).get(by, 0.0) for term in self.terms] for by in TRAITS]))
 
-    def count(self, ranks: Sharing) -> None:
-        """Brings the counted tables up to the history's end. All ranks call it together, before any scores."""
+    def prepare(self, ranks: Sharing) -> None:
+        """For scoring with the tables as they now are, and counts up to the history's end. All ranks call it."""
+        for signal in self:
+            signal.reset()
         counted = [signal for signal in self._pair_signals if isinstance(signal, CountedSignal)]
         self.counts = counts.brought_up(self.counts, counted, self._history, ranks)
 

@@ -84,6 +84,10 @@ def count_last_split(
             history.with_ties_shuffled(rows_by_user.liked(history.dataset, splits, users[some]))
             for splits in (history.splits[:-1], history.splits[-1:])
         )
+        if old.times is not None and new.times is not None:
+            # A late row would seem to follow those that came after it, so it waits for the next whole count.
+            latest = np.append(old.times, np.iinfo(np.int64).min)[np.where(old.lengths, old.offsets[1:] - 1, -1)]
+            new = new.where(new.times >= latest[new.owners])
         return old.followed_by(new), old.lengths
 
     rows = on_cores(rows_of, ranges_of(history.user_counts[users]))

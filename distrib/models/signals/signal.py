@@ -65,6 +65,9 @@ class Signal(torch.nn.Module):
     def loss(self, batch: Batch) -> Tensor | None:
         return None
 
+    def reset(self) -> None:
+        """Forgets whatever it has worked out from the tables, which may have been trained since."""
+
     def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
         """The vectors by item that it adds or replaces for ranking, made from the tables'."""
         return {}

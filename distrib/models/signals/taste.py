@@ -44,6 +44,9 @@ class DistinctTaste(VectorSignal):
     terms = (Term("taste.distinct", 0.0, 0.0, 1.0),)
     _whitening: Tensor | None = None
 
+    def reset(self) -> None:
+        self._whitening = None
+
     def user_vectors(self, pick: Pick, rows: HistoryRows) -> Tensor:
         if self._whitening is None:
             self._whitening = self._inverse_covariance(pick, torch.device(rows.items.device))
