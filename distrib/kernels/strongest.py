@@ -109,9 +109,14 @@ class SparseTable:
         size = max(self.num_ids, limit) + 1
         sums, firsts = weights.new_zeros(count * size), owners * size
         for offsets, ids, values in layers:
-            starts, stops = (offsets[each.clamp(max=offsets.shape[0] - 1)].unsqueeze(1) for each in (rows, rows + 1))
-            places = starts + torch.arange(self._width, device=rows.device)
-            is_entry, places = places < stops, places.clamp(max=ids.shape[0] - 1)
+            starts, stops = (offsets[each.clamp(max=offsets.shape[0] - 1)] for each in (rows, rows + 1))
+            if torch.compiler.is_exporting():
+                # A graph serves one user and needs no fixed shapes, so it does not read the padding.
+                parts, places = _spread(starts, (stops - starts) * (weights > 0))
+                sums = sums.scatter_add(0, ids[places].long(), values[places] * weights[parts])
+                continue
+            places = starts.unsqueeze(1) + torch.arange(self._width, device=rows.device)
+            is_entry, places = places < stops.unsqueeze(1), places.clamp(max=ids.shape[0] - 1)
             terms = values[places] * weights.unsqueeze(1) * is_entry
             sums = sums.scatter_add_(0, (firsts.unsqueeze(1) + ids[places]).flatten(), terms.flatten())
         if not with_own:
@@ -134,3 +139,12 @@ class SparseTable:
     @cached_property
     def _width(self) -> int:
         return max(int(np.diff(layer.offsets).max(initial=1)) for layer in self.layers)
+
+
+def _spread(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For every entry of these ranges: which range it is in, and its own place."""
+    ends = lengths.cumsum(0)
+    count: Any = lengths.sum().item()
+    torch._check(count >= 0)
+    parts = ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+    return parts, (starts + lengths - ends)[parts] + torch.arange(count)

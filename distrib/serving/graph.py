@@ -39,7 +39,12 @@ class Request(torch.nn.Module):
         )
         self._biases = pad(torch.tensor(np.stack(biases)).float(), (0, 1))
         self._steps = index.vectors.abs().amax(0).clamp(min=1e-30) / _ITEM_LEVELS
-        self._bytes = (index.vectors / self._steps).round().to(torch.int8).T.contiguous()
+        # Items with and without a liked row each have columns that are all 0, which need not be read.
+        blocks = (index.vectors / self._steps).round().to(torch.int8).T.tensor_split([ranker.history.num_items], 1)
+        used = [block.any(1).nonzero()[:, 0] if block.any() else torch.arange(1) for block in blocks]
+        self._blocks = [
+            (own, block[own].contiguous()) for own, block in zip(used, blocks, strict=True) if block.numel()
+        ]
 
     def forward(self, history: Tensor, allowed: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         history, is_known = self._liked(history)
@@ -85,20 +90,18 @@ class Request(torch.nn.Module):
     def _rough_dots(self, vector: Tensor) -> Tensor:
         scaled = vector * self._steps
         step = scaled.abs().max().clamp(min=1e-30) / _USER_LEVELS
-        levels, zero = (
-            ((scaled / step).round() + _USER_LEVELS).to(torch.uint8),
-            torch.tensor(_USER_LEVELS, dtype=torch.uint8),
-        )
-        if torch.compiler.is_exporting():
-            dots = torch.onnx.ops.symbolic(
-                "MatMulInteger", (levels, self._bytes, zero), dtype=torch.int32, shape=(1, self._count)
-            )
-        else:
-            dots = (levels.int() - zero) @ self._bytes.int()
-        return dots[0].float() * step
+        levels = ((scaled / step).round() + _USER_LEVELS).to(torch.uint8)
+        return torch.cat([_byte_dots(levels[:, used], block) for used, block in self._blocks]).float() * step
 
     def _scores(self, dots: Tensor, scale: Tensor | None, added: Tensor) -> Tensor:
         return added + (linked(dots, self._link) if scale is None else scale * linked(dots, self._link))
+
+
+def _byte_dots(levels: Tensor, block: Tensor) -> Tensor:
+    zero, shape = torch.tensor(_USER_LEVELS, dtype=torch.uint8), (1, block.shape[1])
+    if torch.compiler.is_exporting():
+        return torch.onnx.ops.symbolic("MatMulInteger", (levels, block, zero), dtype=torch.int32, shape=shape).view(-1)
+    return ((levels.int() - zero) @ block.int())[0]
 
 
 def _best(scores: Tensor, count: Tensor) -> Tensor:
