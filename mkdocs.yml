@@ -26,7 +26,7 @@ nav:
   - Your data: [data.md, recipes.md, catalog.md, datasets.md]
   - Training: [training.md, robust.md, tuning.md, checkpoints.md]
   - Judging: [evaluation.md, backtest.md, report.md]
-  - Serving: [serving.md, export.md, api.md]
+  - Serving: [serving.md, shop.md, export.md, api.md]
   - Speed and scale: [performance.md, gpu.md, cluster.md, scaling.md]
   - Research: [methods.md, backbones.md, results.md, adding-a-method.md, architecture.md]
   - Look-up: [reference.md, changelog.md]

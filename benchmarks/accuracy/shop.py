@@ -31,7 +31,7 @@ _ITEMS, _PAGE, _AUDIENCE = 1500, 10, 50
 @dataclass(kw_only=True)
 class Options:
     data: str = options.option("The folder of the logs and their catalogues.")
-    logs: list[str] = options.option("The logs.", ["online-retail", "grocery", "amazon-beauty", "yelp-2019"])
+    logs: list[str] = options.option("The logs.", ["online-retail", "amazon-beauty", "yelp-2019", "grocery"])
 
 
 class Shop:
