@@ -29,7 +29,12 @@ _GROWING = {
     "study": [r"trials\.json", r"best\.json", "running/.*"],
     "backtest": [r"(metrics|examples)\.json", r"report\.html", r"scores\.(csv|parquet)", "walks/.*"],
 }
-_LIST_COLUMNS = ["user_id", "item_id", "rank", "score", "fallback"]
+_LIST_HEADERS = (
+    "user_id,item_id,rank,score,fallback",
+    "user_id,item_id,rank,score,fallback,reason,because_of",
+    "item_id,related_id,rank,score",
+    "item_id,user_id,rank,score",
+)
 
 
 def read_json(path: Location) -> Any:
@@ -146,8 +151,8 @@ def _footer(file: Location) -> Any:
 def _is_recommendations(file: Location) -> bool:
     head = _head(file)
     if not head.startswith(b"PAR1"):
-        return head.startswith(",".join(_LIST_COLUMNS).encode() + b"\n")
-    return _footer(file).schema.names == _LIST_COLUMNS
+        return head.startswith(tuple(f"{header}\n".encode() for header in _LIST_HEADERS))
+    return ",".join(_footer(file).schema.names) in _LIST_HEADERS
 
 
 def _is_evaluation(file: Location) -> bool:

@@ -176,3 +176,12 @@ def test_a_repeat_explains_itself_and_other_methods_give_null(model, cosine_run)
     assert model.recommend(k=1, explain=True).reason == ["popular"]
     (row,) = recommended(cosine_run, "k=1", "explain=true", users=["u1"])
     assert row["reason"] is row["because_of"] is None
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet", "parts"])
+def test_each_command_replaces_its_own_output(model, tmp_path, name):
+    items = f"items={write_ids(tmp_path / 'items.txt', ['i3'])}"
+    for command in (["recommend", "explain=true"], ["related", "kind=similar"], ["audience"], ["recommend"]):
+        popshift(*command, items, f"run={model.path}", f"out={tmp_path / name}", "overwrite=true")
+    read = pd.read_csv if name.endswith(".csv") else pd.read_parquet
+    assert list(read(tmp_path / name)) == ["user_id", "item_id", "rank", "score", "fallback"]
