@@ -35,7 +35,7 @@ _OF_USERS = {"known_users": "are of known users", "repeats": "repeat an item tha
 _PART_OF_QUIET, _PART_WHEN_CUT = 0.45, 0.65
 # One night in this many is a quiet one. Where nights usually have fewer users than this, their sizes are chance.
 _QUIET, _FEWEST_USUAL_USERS = 14, 30
-_LONGEST_PAUSE, _HOUR, _GAPS_TO_THE_HOUR = 30 * DAY, DAY // 24, 8
+_LONGEST_PAUSE, _HOUR, _GAPS_TO_THE_HOUR = 180 * DAY, DAY // 24, 8
 
 
 class Fault(NamedTuple):
