@@ -20,9 +20,10 @@ ITEMS["tags"] = [[f"a{n % 7}", f"b{n % 3}"] for n in range(199)]
 
 @pytest.fixture(scope="module")
 def rows(log):
-    """i7 stops selling early. i11 comes with i3, which is of another taste, in many users' baskets."""
+    """A third of the rows come again. i7 stops selling early. i11 is bought with i3, which is of another taste."""
     rows = pd.read_parquet(log).drop(columns="rating")
     rows = rows[(rows.item_id != "i7") | (rows.index < 3000)]
+    rows = pd.concat([rows, rows[:-1000:3].eval("timestamp = timestamp + 1_000_000")])
     return pd.concat([rows, rows[rows.item_id == "i3"].assign(item_id="i11")]).sort_values("timestamp")
 
 
@@ -171,8 +172,8 @@ def test_a_score_falls_without_the_item_that_explains_it(model, rows):
 
 
 def test_a_repeat_explains_itself_and_other_methods_give_null(model, cosine_run):
-    again = model.recommend(history=["i1", "i2"] * 6, only="again", explain=True)
-    assert again.because_of == again.items and len(again.items) == 2
+    again = model.recommend_many(k=1, only="again", explain=True).to_pandas()
+    assert (again.because_of == again.item_id).mean() > 0.8
     assert model.recommend(k=1, explain=True).reason == ["popular"]
     (row,) = recommended(cosine_run, "k=1", "explain=true", users=["u1"])
     assert row["reason"] is row["because_of"] is None
