@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import files
-from distrib.data.batches import Block, mapped, offsets_of, spread
+from distrib.data.blocks import Block, mapped, offsets_of, spread
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.parts import ALL_RETURNED, TYPES, ParquetFile, Part, in_time_order
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from distrib.data import rows_by_user
-from distrib.data.batches import Block, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
+from distrib.data.blocks import Block, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import NANOSECONDS, Dataset, Side, SplitIndex
 from distrib.data.sharing import ALONE, Sharing

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib.data.batches import Block, joined, size, take
+from distrib.data.blocks import Block, joined, size, take
 from distrib.errors import UserError
 from distrib.files import CheckedFile, Snapshot
 from distrib.resources import Spares, on_cores

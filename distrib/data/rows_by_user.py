@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from distrib.data.batches import Block, Piles, even_edges, mapped, offsets_of, order_by, take
+from distrib.data.blocks import Block, Piles, even_edges, mapped, offsets_of, order_by, take
 from distrib.data.dataset import NANOSECONDS, Dataset
 from distrib.data.parts import ALL_RETURNED
 from distrib.data.user_histories import UserHistories

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Block, joined, offsets_of, size, take
+from distrib.data.blocks import Block, joined, offsets_of, size, take
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile

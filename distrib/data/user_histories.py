@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrib.data.batches import offsets_of, spread
+from distrib.data.blocks import offsets_of, spread
 
 
 @dataclass(frozen=True, eq=False)

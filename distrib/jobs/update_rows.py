@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distrib.data.batches import Block, joined, size, take
+from distrib.data.blocks import Block, joined, size, take
 from distrib.data.history import History
 from distrib.data.stream import Layout, Pieces, ShuffledStream, Stream
 from distrib.kernels import randomness

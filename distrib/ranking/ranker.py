@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from distrib.data.batches import best_first, offsets_of, spread
+from distrib.data.blocks import best_first, offsets_of, spread
 from distrib.data.history import History
 from distrib.data.sharing import ALONE
 from distrib.data.user_histories import UserHistories

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.batches import offsets_of, run_starts
+from distrib.data.blocks import offsets_of, run_starts
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
 from distrib.ranking.ranker import Lists, Ranker, masks_of

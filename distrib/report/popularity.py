@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.batches import take
+from distrib.data.blocks import take
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.history import TAIL, History
 from distrib.report.examples import item_names

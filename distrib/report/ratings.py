@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.batches import order_by
+from distrib.data.blocks import order_by
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.evaluation import traits

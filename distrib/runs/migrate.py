@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from distrib.data.batches import Block, joined_lists
+from distrib.data.blocks import Block, joined_lists
 from distrib.data.dataset import SIDES
 from distrib.data.history import History
 from distrib.files import Location

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.batches import ranges_of
+from distrib.data.blocks import ranges_of
 from distrib.data.user_histories import UserHistories
 from distrib.evaluation.baselines import POPULAR
 from distrib.ranking.ranker import Lists, Ranker

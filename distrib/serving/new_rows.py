@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.batches import order_by, take
+from distrib.data.blocks import order_by, take
 from distrib.data.dataset import scaled_weights
 from distrib.data.history import History
 from distrib.data.preparation import returns

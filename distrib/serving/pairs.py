@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.batches import best_first, order_by
+from distrib.data.blocks import best_first, order_by
 
 # The item, what is listed for it, and the score.
 Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]

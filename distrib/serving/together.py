@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from distrib.data.batches import joined, offsets_of, ranges_of, run_starts
+from distrib.data.blocks import joined, offsets_of, ranges_of, run_starts
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.user_histories import UserHistories
 from distrib.kernels.cpu import strongest

@@ -12,7 +12,7 @@ from support import all_histories, popshift
 
 import distrib
 from distrib import files
-from distrib.data import batches
+from distrib.data import blocks
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.preparation import histories, indexes, parent
@@ -41,9 +41,9 @@ def rated_log(seed, first_day, days, rows, ids, timed=True):
 @pytest.mark.parametrize("repeats, timed", [(False, True), (True, True), (False, False), (True, False)])
 @pytest.mark.usefixtures("several_cores")
 def test_nights_add_rows_link_the_old_files_and_know_their_input_again(repeats, timed, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "PILE_ROWS", 150)
+    monkeypatch.setattr(blocks, "PILE_ROWS", 150)
     # The first dataset is held in memory, and the last is not.
-    monkeypatch.setattr(batches, "MOST_HELD", 450)
+    monkeypatch.setattr(blocks, "MOST_HELD", 450)
     monkeypatch.setattr(indexes, "_MERGED_AT_ONCE", 150)
     logs = [
         rated_log(0, 0, 50, 400, 150, timed),

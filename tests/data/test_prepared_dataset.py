@@ -29,7 +29,7 @@ from log_files import (
 from test_data_pages import run_examples
 
 from distrib import cli
-from distrib.data import batches, database
+from distrib.data import blocks, database
 from distrib.data.ids import codes_of
 from distrib.data.parts import SHUFFLED_ROW_GROUP, ParquetFile
 from distrib.data.preparation import room
@@ -56,7 +56,7 @@ def test_every_file_agrees_with_the_rows(repeats, tmp_path, monkeypatch):
     ]
     unsliced = from_text(tmp_path, csv_text(log), f"repeats={repeats}").manifest
     monkeypatch.setattr(database, "BATCH_ROWS", 7)
-    monkeypatch.setattr(batches, "PILE_ROWS", 100)
+    monkeypatch.setattr(blocks, "PILE_ROWS", 100)
     dataset = from_text(tmp_path, csv_text(log), f"repeats={repeats}")
     assert dataset.manifest == unsliced
 
@@ -221,7 +221,7 @@ def test_longtail_test_sets_have_their_shapes(tmp_path):
     "split, digest", [("windows", "ed4c792fb1da"), ("weekend", "c699c1652245"), ("longtail", "9485fc156140")]
 )
 def test_the_papers_splits_and_their_shuffle_are_those_of_the_published_results(split, digest, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "PILE_ROWS", 5000)
+    monkeypatch.setattr(blocks, "PILE_ROWS", 5000)
     dataset, found = (
         built(tmp_path, shop_log(users=900, items=300, rows=24_000), split=split, min_count=15),
         hashlib.sha256(),

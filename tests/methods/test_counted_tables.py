@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import popshift, small_log, train
 
-from distrib.data import batches
+from distrib.data import blocks
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.data.sharing import ALONE, Sharing
@@ -72,7 +72,7 @@ def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
         lengths = random.integers(22, size=num_rows)
         ids = np.concatenate([random.permutation(count)[:length] for length in lengths]).astype(np.int32)
         # Small whole numbers, so that sums are exact in any order, and only equal ones share a level.
-        layers.append(SparseRows(batches.offsets_of(lengths), ids, random.integers(1, 3, len(ids)).astype(np.float32)))
+        layers.append(SparseRows(blocks.offsets_of(lengths), ids, random.integers(1, 3, len(ids)).astype(np.float32)))
     rows, weights = random.integers(22, size=44), random.integers(3, size=44).astype(np.float32)
     owners, expected = np.arange(6).repeat(np.diff(offsets)), np.zeros((6, count + 1))
     for layer in layers:
@@ -95,7 +95,7 @@ def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
 @pytest.mark.parametrize("counting", [BOTH_WAYS, FORWARDS])
 def test_a_table_follows_its_formula_whichever_rank_counts_it(repeats, counting, monkeypatch):
     monkeypatch.setattr(cooccurrence, "_WINDOWS_AT_ONCE", 500)
-    monkeypatch.setattr(batches, "CACHED_ROWS", 400)
+    monkeypatch.setattr(blocks, "CACHED_ROWS", 400)
     history, parts = History(repeats, ["train"]), []
     for rank in range(3):
         ranks = Sharing()

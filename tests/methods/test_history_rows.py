@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from distrib.data.batches import offsets_of
+from distrib.data.blocks import offsets_of
 from distrib.data.user_histories import UserHistories
 from distrib.kernels import forms
 from distrib.models.signals.history_rows import HistoryRows

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.batches import Block
+from distrib.data.blocks import Block
 from distrib.data.catalog.fields import Field
 from distrib.data.logs.names import words_of
 

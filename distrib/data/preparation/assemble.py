@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import console
-from distrib.data.batches import Block, even_edges, spread, take
+from distrib.data.blocks import Block, even_edges, spread, take
 from distrib.data.catalog.build import build_catalog
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.catalog.usage import ItemUsage

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distrib.data.batches import Piles, even_edges, spread
+from distrib.data.blocks import Piles, even_edges, spread
 from distrib.data.database import Database
 from distrib.data.dataset import SIDES, Side
 from distrib.data.limits import MAX_ID_BYTES, MAX_IDS

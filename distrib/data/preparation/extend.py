@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from distrib import files
 from distrib.console import logger
-from distrib.data.batches import Block, Piles, size
+from distrib.data.blocks import Block, Piles, size
 from distrib.data.database import open_database
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.ids import TEXT, exact_codes, first_text_id

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distrib.console import logger
-from distrib.data.batches import Block, Piles, joined, take
+from distrib.data.blocks import Block, Piles, joined, take
 from distrib.data.dataset import Dataset
 from distrib.data.ids import TEXT, exact_codes, unwrapped
 from distrib.data.parts import row_groups

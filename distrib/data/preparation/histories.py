@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Block, even_edges, merged_lists, offsets_of, spread, take
+from distrib.data.blocks import Block, even_edges, merged_lists, offsets_of, spread, take
 from distrib.data.dataset import NANOSECONDS, Side, load_array
 from distrib.data.preparation.indexes import ArrayFile, count_sorted
 from distrib.data.preparation.settle import Contents

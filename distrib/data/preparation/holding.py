@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib.data.batches import Block, Piles, take
+from distrib.data.blocks import Block, Piles, take
 from distrib.data.database import Database
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.ids import TEXT

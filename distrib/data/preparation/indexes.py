@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Block, even_edges, joined, merged_lists, offsets_of, order_by, spread, take
+from distrib.data.blocks import Block, even_edges, joined, merged_lists, offsets_of, order_by, spread, take
 from distrib.data.dataset import Side, SplitIndex
 from distrib.data.preparation.pairs import is_dislike, merge_pairs, pair_keys, runs
 from distrib.data.preparation.settle import Contents

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrib.data.batches import Block, joined, size, take
+from distrib.data.blocks import Block, joined, size, take
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.preparation.pairs import pair_keys, runs
 
@@ -69,7 +69,7 @@ def odd_ids(night: Block, past: Block, held: Block | None, has_times: bool) -> F
     """Sets each share beside those of recent stretches of the log that are as long, and as far from the rows before."""
     if size(night) < _FEWEST_FOR_IDS or size(past) < _SHORTEST_STRETCH:
         return None
-    rows = _Rows(past, night)
+    rows = _PastAndNight(past, night)
     stretches = [rows.shares(*places) for places in _stretches(night, past)]
     # Without times, nothing shows how many new users a night brings.
     for name, words in (_OF_ITEMS | _OF_USERS if has_times else _OF_ITEMS).items():
@@ -81,7 +81,7 @@ def odd_ids(night: Block, past: Block, held: Block | None, has_times: bool) -> F
             share, usual = 1 - share, 1 - usual
             follows_on = share < _MOST_OF_A_LASTING_HIT
         elif name in _OF_ITEMS and held and size(held):
-            follows_on = _Rows(held, night).tonight["popular"].mean() > 2 * rows.tonight["popular"].mean()
+            follows_on = _PastAndNight(held, night).tonight["popular"].mean() > 2 * rows.tonight["popular"].mean()
         kind = "items" if name in _OF_ITEMS else "users"
         return Fault(kind, f"{share:.0%} of its rows {words}, against {usual:.0%} on recent nights", follows_on)
     return None
@@ -118,7 +118,7 @@ def _is_low(name: str, own: np.ndarray, stretches: list[Block]) -> bool:
     return bool(own.mean() + _ERRORS * np.sqrt(variance / len(own)) < limit)
 
 
-class _Rows:
+class _PastAndNight:
     """The past's rows and then the night's."""
 
     def __init__(self, past: Block, night: Block) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distrib.data.batches import Block, Piles, order_by, size, take
+from distrib.data.blocks import Block, Piles, order_by, size, take
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import ALL_RETURNED
 from distrib.data.preparation.coding import draw

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from distrib.data.batches import Block, order_by, run_starts, size, take
+from distrib.data.blocks import Block, order_by, run_starts, size, take
 from distrib.data.dataset import SIDES, Side
 from distrib.data.parts import ALL_RETURNED
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from distrib import files
 from distrib.data import rows_by_user
-from distrib.data.batches import Block, even_edges, joined, take
+from distrib.data.blocks import Block, even_edges, joined, take
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import ParquetFile, Part, in_time_order
 from distrib.data.preparation import histories

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrib.data.batches import take
+from distrib.data.blocks import take
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.logs.times import spell_time
 from distrib.data.preparation.splits import Ranks, Splitting, Unsplit, split_at

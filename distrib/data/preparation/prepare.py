@@ -9,7 +9,7 @@ import numpy as np
 
 from distrib import console, files
 from distrib.console import logger
-from distrib.data.batches import Block, Piles, take
+from distrib.data.blocks import Block, Piles, take
 from distrib.data.catalog.usage import ItemUsage
 from distrib.data.database import Database, open_database
 from distrib.data.dataset import EVERYDAY_SPLITS, SIDES, Dataset, Side

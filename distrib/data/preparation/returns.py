@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrib.data.batches import Block, joined, order_by, size, take
+from distrib.data.blocks import Block, joined, order_by, size, take
 from distrib.data.parts import ALL_RETURNED
 from distrib.data.preparation.pairs import pair_keys, runs
 

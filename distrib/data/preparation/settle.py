@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distrib.data.batches import Block, Piles, joined, size, take
+from distrib.data.blocks import Block, Piles, joined, size, take
 from distrib.data.dataset import SIDES, Side, is_walked, scaled_weights
 from distrib.data.preparation import pairs, returns, shares
 from distrib.data.preparation.coding import ABSENT, note_firsts

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrib.data.batches import Block, order_by, run_starts, take
+from distrib.data.blocks import Block, order_by, run_starts, take
 from distrib.data.preparation.pairs import pair_keys, runs
 from distrib.data.preparation.spans import FEWEST_USERS
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrib.data.batches import Block, run_starts
+from distrib.data.blocks import Block, run_starts
 from distrib.data.dataset import NANOSECONDS
 
 # Among fewer users than this, nobody stands out.

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import files
-from distrib.data.batches import Block, take
+from distrib.data.blocks import Block, take
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.parts import TYPES
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.batches import Block, Piles, mapped, offsets_of, order_by, take
+from distrib.data.blocks import Block, Piles, mapped, offsets_of, order_by, take
 from distrib.data.database import Database, open_database
 from distrib.data.dataset import SIDES, Side
 from distrib.data.preparation.coding import IdsByCode, draw, keys_of

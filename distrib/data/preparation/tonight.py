@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from distrib.data.batches import Block, Piles, joined, size, take
+from distrib.data.blocks import Block, Piles, joined, size, take
 from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import row_groups
 from distrib.data.preparation import judging

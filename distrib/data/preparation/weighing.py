@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distrib.data.batches import Block, run_starts
+from distrib.data.blocks import Block, run_starts
 from distrib.data.dataset import scaled_weights
 from distrib.data.preparation.spans import FEWEST_USERS, witnesses
 

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distrib.data import batches
-from distrib.data.batches import Block, Piles, even_edges, joined, offsets_of, order_by, size, take
+from distrib.data import blocks
+from distrib.data.blocks import Block, Piles, even_edges, joined, offsets_of, order_by, size, take
 from distrib.data.dataset import NANOSECONDS, SIDES, Side
 from distrib.data.parts import ROW_GROUP, SHUFFLED_ROW_GROUP, TIME_UNIT, TYPES, Part, clip_times, span_array
 from distrib.data.preparation import shares
@@ -62,7 +62,7 @@ def unit_of(times: np.ndarray, largest: int = NANOSECONDS) -> int:
 
 def in_final_order(piles: Piles, codes: dict[Side, np.ndarray], contents: Contents, scratch: Path) -> Iterator[Block]:
     """Drains the settled rows, in their final codes and ordered by (time, user, item)."""
-    stride = max(1, batches.PILE_ROWS // _SAMPLES_IN_A_PILE)
+    stride = max(1, blocks.PILE_ROWS // _SAMPLES_IN_A_PILE)
     spans = span_array([contents.time_spans.get(split) for split in contents.splits])
 
     def keys(rows: Block) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 
 from distrib import console
 from distrib.data import rows_by_user
-from distrib.data.batches import Block, even_edges, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
+from distrib.data.blocks import Block, even_edges, joined_lists, offsets_of, order_by, ranges_of, run_starts, take
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.data.sharing import Sharing

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from distrib.data.batches import offsets_of
+from distrib.data.blocks import offsets_of
 from distrib.data.history import History
 from distrib.kernels.index import Index
 from distrib.kernels.strongest import SparseRows, SparseTable

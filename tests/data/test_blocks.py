@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrib.data.batches import best_first, mapped, order_by
+from distrib.data.blocks import best_first, mapped, order_by
 from distrib.data.user_histories import UserHistories
 from distrib.resources import on_cores
 
