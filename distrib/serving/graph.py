@@ -1,6 +1,7 @@
 """A request as one function of tensors, from a history to a top k, which `format=onnx` traces."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,7 +106,7 @@ def _byte_dots(levels: Tensor, block: Tensor) -> Tensor:
 
 
 def _best(scores: Tensor, count: Tensor) -> Tensor:
-    size = count[0].item()
+    size: Any = count[0].item()
     torch._check(size >= 0)
     torch._check(size <= scores.shape[0])
     return scores.topk(size).indices

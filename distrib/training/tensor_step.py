@@ -156,7 +156,7 @@ class TensorStep:
         # What was compiled for an earlier model counts toward the compiler's limit of versions for a function.
         torch.compiler.reset()
         # Kernels that are chosen by their timing could add in another order on each rank, and replicas would drift.
-        options = {"deterministic": True} if self._world.size > 1 else None
+        options: Any = {"deterministic": True} if self._world.size > 1 else None
         self.compile_with(lambda function: torch.compile(function, dynamic=False, options=options))
         with warnings.catch_warnings():
             # It advises lower precision, which changes the model.
