@@ -26,7 +26,8 @@ from benchmarks.scaling.launch import keep_to_threads
 PHASES = {
     "starting": [],
     "baselines": [f"distrib.evaluation.baselines:Baselines.{name}" for name in ("validated", "after")],
-    "counting": ["distrib.training.loop:Loop._resume"],
+    "counting": [f"distrib.models.signals.cooccurrence:{name}" for name in ("count_all", "count_last_split")],
+    "tables": ["distrib.training.loop:Loop._resume"],
     "steps": ["distrib.training.loop:Loop._train"],
     "saving": ["distrib.training.loop:Loop._save", "distrib.training.checkpoints:Checkpoints.publish"],
     "weights": ["distrib.jobs.walk:Walk._calibrate"],

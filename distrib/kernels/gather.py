@@ -9,6 +9,9 @@ from torch import Tensor
 from distrib.kernels.cpu.gather import Bags, Take, copied
 from distrib.kernels.forms import use_numba
 
+# The compiler leaves a longer line to PyTorch's own sort.
+_LONGEST_LINE_COUNTED = 1024
+
 
 class Picked(NamedTuple):
     """rows[places], left for a kernel to gather a cache's worth at a time."""
@@ -49,6 +52,9 @@ def bags(vectors: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
 
 def in_order_of(keys: Tensor, values: Tensor) -> Tensor:
     """Each line of values [G, n], sorted by its distinct keys. On a CPU NumPy's sort is several times as fast."""
+    if torch.compiler.is_compiling() and keys.shape[1] <= _LONGEST_LINE_COUNTED:
+        # The compiler would write a sorting network, which NVIDIA's assembler takes many minutes over.
+        return values.scatter(1, (keys.unsqueeze(2) > keys.unsqueeze(1)).sum(2), values)
     return values.gather(1, torch.from_numpy(keys.numpy().argsort(1)) if use_numba(keys) else keys.argsort(1))
 
 

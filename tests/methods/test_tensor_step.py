@@ -8,7 +8,7 @@ import torch
 from method_cases import BACKBONE_CASES, PLACEMENTS, TRAINED, open_model, rows_at
 
 from distrib.errors import UserError
-from distrib.kernels import adagrad, index
+from distrib.kernels import adagrad, gather, index
 from distrib.models.methods.bpr import BPR
 from distrib.parallel.world import World, join
 from distrib.training.learner import Learner
@@ -118,3 +118,9 @@ def test_running_out_of_device_memory_says_what_to_lower(dataset, monkeypatch):
     monkeypatch.setattr(adagrad, "new_rows", allocate)
     with pytest.raises(UserError, match="^the GPU ran out of memory; lower train.batch_size or method.dim[^\n]*$"):
         trained(dataset, "method=bpr")
+
+
+def test_a_compiled_shuffle_gives_the_same_order_without_a_sort():
+    keys, values, graphs = torch.rand(3, 128, generator=torch.manual_seed(0)), torch.arange(384).view(3, 128), []
+    compiled = torch.compile(gather.in_order_of, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(keys, values).equal(gather.in_order_of(keys, values)) and "sort" not in graphs[0].code
