@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from cluster_support import Ranks, finish
 from support import popshift
 
@@ -30,7 +31,11 @@ def _serve(runs, out, items_share, rank=0):
 
 
 def _serve_and_exit(*arguments):
+    # No launcher holds the store here, so with a group for each command a rank could reach the last one's as it closes.
+    torch.distributed.init_process_group("gloo")
     _serve(*arguments)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
     sys.exit(0)
 
 

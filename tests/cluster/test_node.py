@@ -22,7 +22,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks share mem
 def _share_arrays(path, local_size, are_apart, rank):
     os.environ["LOCAL_WORLD_SIZE"] = str(local_size)
     if are_apart and rank == 3:
-        mock.patch("os.readlink", side_effect=PermissionError).start()
+        readlink = os.readlink
+
+        def refusing(path):
+            if "/fd/" in str(path):
+                raise PermissionError
+            return readlink(path)
+
+        mock.patch("os.readlink", refusing).start()
     with join("cpu") as world:
         assert world.node.size == (1 if are_apart else local_size)
         parts = [np.arange(3 * count, dtype=np.float16).reshape(count, 3) + count for count in (2, 0, 5, 1)]
