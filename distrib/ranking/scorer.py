@@ -100,7 +100,7 @@ class Scorer:
             histories = self._histories(users, extra)
             if len(users) == 1 and self.divides_users and self.blend.takes_arrays and use_numba(self.world.device):
                 own, terms = self.blend.user_terms(self.pick, HistoryRows.in_arrays(histories, self.history.end_time))
-                vectors = torch.from_numpy(own.astype(np.float32))
+                vectors = torch.from_numpy(own.astype(np.float32, copy=False))
             else:
                 vectors, terms = self.blend.user_terms(self.pick, self.rows_of(histories))
         elif method.ranks_by_history:

@@ -17,7 +17,7 @@ _BYTE, _SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _LANES, _INSTRUCTION = (
     (32, "llvm.x86.avx512.pmaddubs.w.512") if HAS_AVX512 else (16, "llvm.x86.avx2.pmadd.ub.sw" if HAS_AVX2 else None)
 )
-# The users and items of one call of `multiply`, whose sums stay in registers.
+# The most users, and the items, of one call of `multiply`, whose sums stay in registers.
 USERS, ITEMS = 4, 2 * _LANES
 # An item's level is stored unsigned, plus OFFSET. With a user's this small, no pair of products saturates.
 OFFSET, MOST_ITEM_LEVEL, MOST_USER_LEVEL = 128, 127, 64
@@ -28,21 +28,22 @@ def multiply(_: Any, items: Any, users: Any, starts: Any, pairs: Any, products: 
     """Adds each user's start to its inner product with each item.
 
     items     uint8 [pairs, ITEMS, 2]
-    users     a tuple of USERS addresses of int8 [pairs, 4]: each pair of levels twice, so that a load broadcasts it
-    products  int16 [USERS, ITEMS], in rows `stride` bytes apart
+    users     a tuple of addresses of int8 [pairs, 4]: each pair of levels twice, so that a load broadcasts it
+    products  int16 [users, ITEMS], in rows `stride` bytes apart
     """
+    count = len(users)
 
     def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         items, users, starts, pairs, products, stride = arguments
         levels, sums = ir.VectorType(_BYTE, 2 * _LANES), ir.VectorType(_SHORT, _LANES)
-        firsts = [repeated(builder, builder.extract_value(starts, user), _LANES) for user in range(USERS)]
+        firsts = [repeated(builder, builder.extract_value(starts, user), _LANES) for user in range(count)]
         before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)
         builder.position_at_end(loop)
-        pair, totals = builder.phi(_LONG), [builder.phi(sums) for _ in range(2 * USERS)]
+        pair, totals = builder.phi(_LONG), [builder.phi(sums) for _ in range(2 * count)]
         of_items, added = builder.add(items, builder.mul(pair, _LONG(2 * ITEMS))), []
         halves = [builder.load(_at(builder, of_items, _LONG(half * ITEMS), levels), align=1) for half in (0, 1)]
-        for user in range(USERS):
+        for user in range(count):
             address = _at(builder, builder.extract_value(users, user), builder.mul(pair, _LONG(4)), _INT)
             of_user = builder.bitcast(repeated(builder, builder.load(address, align=1), _LANES // 2), levels)
             for half, total in zip(halves, totals[2 * user :], strict=False):
@@ -58,7 +59,7 @@ def multiply(_: Any, items: Any, users: Any, starts: Any, pairs: Any, products: 
             offset = builder.add(builder.mul(stride, _LONG(place // 2)), _LONG(place % 2 * ITEMS))
             builder.store(total, _at(builder, products, offset, sums), align=1)
 
-    tuples = types.UniTuple(types.int64, USERS), types.UniTuple(types.int16, USERS)
+    tuples = types.UniTuple(types.int64, count), types.UniTuple(types.int16, count)
     return types.void(types.int64, *tuples, types.int64, types.int64, types.int64), generate
 
 

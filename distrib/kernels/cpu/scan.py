@@ -118,8 +118,11 @@ def _scan(users: np.ndarray, link: int, *arrays: np.ndarray) -> None:
                 addresses = users_at + a * size, users_at + b * size, users_at + c * size, users_at + d * size
                 own = firsts[a], firsts[b], firsts[c], firsts[d]
                 for lane in range(0, TILE, ITEMS):
-                    strip = levels_at + (tile * TILE + lane) * 2 * pairs
-                    byte_products.multiply(strip, addresses, own, pairs, products_at + 2 * lane, 2 * TILE)  # type: ignore[call-arg]
+                    strip, out = levels_at + (tile * TILE + lane) * 2 * pairs, products_at + 2 * lane
+                    if turn == held - 1:
+                        byte_products.multiply(strip, addresses[:1], own[:1], pairs, out, 2 * TILE)  # type: ignore[call-arg]
+                    else:
+                        byte_products.multiply(strip, addresses, own, pairs, out, 2 * TILE)  # type: ignore[call-arg]
             unit, slack = about[row, _STEP] * step, _slack(about, row, norm, error)
             while term < starts[tile + 1] and keys[term] < (row + 1) * TILE:
                 lane = keys[term] % TILE

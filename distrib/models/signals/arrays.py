@@ -19,7 +19,18 @@ def library_of(values: Array) -> Any:
 
 def like(values: Array, tensor: Tensor) -> Array:
     """The tensor, or a view of it as an array if `values` is one."""
-    return tensor.detach().numpy() if isinstance(values, np.ndarray) else tensor
+    if not isinstance(values, np.ndarray):
+        return tensor
+    # Making a view costs more than most of a request's operations, so the tensor keeps it.
+    address, view = vars(tensor).get("_view", (None, None))
+    if address != tensor.data_ptr():
+        vars(tensor)["_view"] = _, view = tensor.data_ptr(), tensor.detach().numpy()
+    return view
+
+
+def floats(values: Array) -> Array:
+    """As float32. NumPy divides whole numbers in float64, and would then widen every matrix that the result meets."""
+    return values.astype(np.float32) if isinstance(values, np.ndarray) else values.float()
 
 
 def at_least(values: Array, least: float) -> Array:
@@ -32,4 +43,4 @@ def at_most(values: Array, most: float) -> Array:
 
 def unit(vectors: Array) -> Array:
     """Of length 1 along the last axis, or 0."""
-    return vectors * ((vectors * vectors).sum(-1)[..., None] + 1e-24) ** -0.5
+    return vectors * (library_of(vectors).linalg.vecdot(vectors, vectors)[..., None] + 1e-24) ** -0.5

@@ -18,7 +18,7 @@ from distrib.data.sharing import Sharing
 from distrib.kernels.index import Index
 from distrib.models.scoring import ItemTerms, PairTerms, Pick, Read, ReadAt
 from distrib.models.signals import counts
-from distrib.models.signals.arrays import Array, at_least, at_most, library_of, like
+from distrib.models.signals.arrays import Array, at_least, at_most, floats, library_of, like
 from distrib.models.signals.counts import CountedSignal, Counts
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal, VectorSignal
@@ -102,14 +102,14 @@ class Blend(torch.nn.Module):
 
     def traits(self, rows: HistoryRows) -> Array:
         """[users, traits], each near 0 for a typical user but the first."""
-        xp, lengths = library_of(rows.items), rows.lengths
+        xp, lengths = library_of(rows.items), floats(rows.lengths)
         length = xp.log((at_most(lengths, _LONGEST) + 1) / _TYPICAL_LENGTH)
         popularity = rows.sums(self._popularity[rows.items]) / at_least(lengths, 1)
         age = burst = zeros = length * 0
         if scale := self._time_scale:
             age = xp.log((at_least(rows.latest_ages, 0) / scale + 1) / _TYPICAL_AGE) * ~rows.is_visiting
             in_burst = rows.ages - rows.latest_ages[rows.owners] < _BURST * scale
-            burst = xp.log(at_most(at_least(rows.sums(in_burst * 1.0), 1), _LONGEST) / _TYPICAL_BURST)
+            burst = xp.log(at_most(at_least(rows.sums(floats(in_burst)), 1), _LONGEST) / _TYPICAL_BURST)
         return xp.concatenate([zeros + 1, length, popularity, age, burst]).reshape(len(TRAITS), rows.num_users).T
 
     def weights_of(self, rows: HistoryRows) -> Array:
@@ -133,10 +133,10 @@ class Blend(torch.nn.Module):
         terms = []
         for at, (items, values) in self._pairs(rows):
             if items.ndim == 1:
-                terms.append(PairTerms(rows.offsets, items, (values * weights[rows.owners, at]).sum(1)))
+                terms.append(PairTerms(rows.offsets, items, _weighted(values, weights[rows.owners, at])))
             else:
                 offsets = library_of(items).arange(rows.num_users + 1, device=items.device) * items.shape[1]
-                terms.append(PairTerms(offsets, items.flatten(), (values * weights[:, None, at]).sum(2).flatten()))
+                terms.append(PairTerms(offsets, items.flatten(), _weighted(values, weights[:, None, at]).flatten()))
         return library_of(weights).concatenate([*vectors.values(), beyond_bias], 1), terms
 
     def values(self, read_at: ReadAt, pick: Pick, rows: HistoryRows, items: np.ndarray) -> Tensor:
@@ -185,6 +185,11 @@ class Blend(torch.nn.Module):
         counts, logs = self._history.item_counts, np.zeros(self._history.dataset.num_items, np.float32)
         logs[: len(counts)] = np.log(counts) - np.average(np.log(counts), weights=counts)
         return Index(logs)
+
+
+def _weighted(values: Array, weights: Array) -> Array:
+    """The sum over the last axis, which is of terms."""
+    return (values * weights)[..., 0] if values.shape[-1] == 1 else (values * weights).sum(-1)
 
 
 def _values_at(pairs: Pairs, rows: HistoryRows, asked: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from distrib.data.user_histories import UserHistories
 from distrib.kernels.forms import use_numba
 from distrib.kernels.index import upload
 from distrib.models.scoring import Pick
-from distrib.models.signals.arrays import Array, at_least, at_most, library_of, like, unit
+from distrib.models.signals.arrays import Array, at_least, at_most, floats, library_of, like, unit
 
 # Earlier rows count only towards a habit.
 LATEST_ROWS = 1000
@@ -112,7 +112,7 @@ class HistoryRows:
         if self.is_long:
             weights = weights * (self.offsets[self.owners + 1] - self.numbers <= LATEST_ROWS)
             ties = at_least(library_of(ties).minimum(ties, LATEST_ROWS - self.later), 1)
-        return weights * (self.later + (ties + 1) / 2) ** -0.5
+        return weights * (floats(2 * self.later + ties + 1) / 2) ** -0.5
 
     @cached_property
     def firsts(self) -> Array:
@@ -128,8 +128,15 @@ class HistoryRows:
     def weighted(self, profiles: Tensor) -> Array:
         """[K, rows]: each row's weight times what each of K `place_profiles` gives its place."""
         sums, last = like(self.items, profiles), profiles.shape[1] - 1
-        shares = sums[:, at_most(self.later + self.ties, last)] - sums[:, at_most(self.later, last)]
-        return shares * (self.weights / self.ties)
+        places, weights = self._spans
+        ends = sums.take(places, 1, mode="clip") if isinstance(sums, np.ndarray) else sums[:, places.clamp(max=last)]
+        return (ends[:, 1] - ends[:, 0]) * weights
+
+    @cached_property
+    def _spans(self) -> tuple[Array, Array]:
+        """The places [2, rows] from and to which each row's time reaches, and its weight for each of them."""
+        places = library_of(self.later).concatenate([self.later, self.later + self.ties]).reshape(2, -1)
+        return places, self.weights / floats(self.ties)
 
     def sums(self, values: Array) -> Array:
         """[users], from a value for each row."""
