@@ -208,6 +208,21 @@ class Ranker:
         items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, _take(left_out, rows))
         return Lists(items, scores, ~world.share(personal))
 
+    def top_of_one(
+        self, user: int, k: int, masked: Sequence[str], extra: UserHistories | None, left_out: UserHistories | None
+    ) -> Lists:
+        """`top` without what many users and ranks need, which is a fifth of a request. `extra` is of rankable items."""
+        users, scorer, index = np.array([user]), self.scorer, self.item_index
+        history = extra
+        if 0 <= user < self.history.num_users:
+            history = self.history.of_users(users).followed_by(extra) if extra else self.history.of_users(users)
+        if history is None or not (scorer.takes_arrays and index and index.pack()):
+            return self.top(users, k, masked, extra, left_out)
+        vectors, terms = scorer.terms_of_one(history)
+        terms += masks_of(self.history, users, masked if user >= 0 else (), left_out)
+        columns, scores = index.scanned(vectors, min(k, len(self.items)), terms)
+        return Lists(self._item_of_column[columns], scores, np.zeros(1, bool))
+
     def personal(self, users: np.ndarray, extra: UserHistories | None) -> tuple[np.ndarray, UserHistories | None]:
         """Who has a row that the model can use, and those rows of `extra`."""
         if extra is None or self.item_index is None:
@@ -317,7 +332,7 @@ def masks_of(
     history: History, users: np.ndarray, splits: Sequence[str], left_out: UserHistories | None
 ) -> list[PairTerms]:
     masks = [] if left_out is None else [PairTerms.masking(left_out.offsets, left_out.items)]
-    if not len(users) or (last := users.max()) < 0:
+    if not (len(users) and splits) or (last := users.max()) < 0:
         return masks
     is_range = users[0] >= 0 and (len(users) == 1 or (np.diff(users) == 1).all())
     for split in splits:

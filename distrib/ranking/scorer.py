@@ -48,6 +48,10 @@ class Scorer:
         # Then every rank scores all the items for its own users. Otherwise it scores its own items for all users.
         self.divides_users = world.size == 1 or all(world.gather(tables.reads_alone and self._items_fit()))
         self.blend, self._whole = self.method.blend, dict[str, Tensor]()
+        # Whether one user's side is worked out without PyTorch; see arrays.py.
+        self.takes_arrays = bool(
+            self.blend and self.blend.takes_arrays and self.divides_users and use_numba(world.device)
+        )
         if self.blend is not None:
             with self.history.divided(world.node):
                 self.blend.prepare(world)
@@ -97,12 +101,10 @@ class Scorer:
         method, terms = self.method, list[PairTerms]()
         users = users if extra is None else self._warm(users)
         if self.blend is not None:
-            histories = self._histories(users, extra)
-            if len(users) == 1 and self.divides_users and self.blend.takes_arrays and use_numba(self.world.device):
-                own, terms = self.blend.user_terms(self.pick, HistoryRows.in_arrays(histories, self.history.end_time))
-                vectors = torch.from_numpy(own.astype(np.float32, copy=False))
-            else:
-                vectors, terms = self.blend.user_terms(self.pick, self.rows_of(histories))
+            if len(users) == 1 and self.takes_arrays:
+                own, terms = self.terms_of_one(self._histories(users, extra))
+                return torch.from_numpy(own), terms
+            vectors, terms = self.blend.user_terms(self.pick, self.rows_of(self._histories(users, extra)))
         elif method.ranks_by_history:
             histories = self._histories(users, extra)
             vectors = method.history_vectors(self.read_at, users, histories, mode).float()
@@ -112,10 +114,17 @@ class Scorer:
         else:
             vectors = self.fold_in(mode).vectors(users, extra)
         # A sum is not finite if any of its terms is not.
-        parts = [vectors.numpy() if vectors.is_cpu else vectors, *(each.values for each in terms)]
-        if not math.isfinite(sum(float(part.sum()) for part in parts)):
+        if not math.isfinite(sum(float(part.sum()) for part in (vectors, *(each.values for each in terms)))):
             raise Diverged(NOT_FINITE)
         return vectors, terms
+
+    def terms_of_one(self, history: UserHistories) -> tuple[np.ndarray, list[PairTerms]]:
+        """`user_terms` in NumPy arrays, where it `takes_arrays`."""
+        assert self.blend is not None
+        vectors, terms = self.blend.user_terms(self.pick, HistoryRows.in_arrays(history, self.history.end_time))
+        if not math.isfinite(sum(part @ part for part in (vectors[0], *(each.values for each in terms)))):
+            raise Diverged(NOT_FINITE)
+        return vectors.astype(np.float32, copy=False), terms
 
     @torch.no_grad()
     def explain(

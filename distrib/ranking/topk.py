@@ -41,8 +41,9 @@ class ItemIndex:
     def best(self, users: Tensor, k: int, terms: Sequence[PairTerms] = ()) -> tuple[Tensor, Tensor]:
         """Columns and float64 scores [users, k], sorted by (score, column) and padded with −1 and −inf."""
         count, dim = self.vectors.shape
-        if packed := self.pack():
-            return self._scan(packed, users.numpy(), k, terms)
+        if self.pack():
+            found = self.scanned(users.numpy(), k, terms)
+            return torch.from_numpy(found[0]), torch.from_numpy(found[1])
         columns = torch.full((len(users), k), -1, device=users.device)
         scores = torch.full_like(columns, -torch.inf, dtype=torch.float64)
         tile = self._tile
@@ -55,12 +56,26 @@ class ItemIndex:
 
     def pack(self, sharing: Sharing = ALONE) -> Packed | None:
         """What the CPU's kernel scans. Ranks that hold the same items may share the work, before their first `best`."""
-        if self.compiled and len(self.vectors) and not self._packed:
+        if not self._packed and self.compiled and len(self.vectors):
             counts = np.zeros(len(self.vectors)) if self.counts is None else self.counts
             places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms, counts, sharing)
             place_of_item = np.append(places, np.int32(-1))[np.append(self.column_of_item, -1)]
             self._packed.append((packed, scan.LINKS.index(self.link), place_of_item))
         return next(iter(self._packed), None)
+
+    def scanned(self, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[np.ndarray, np.ndarray]:
+        """`best` in NumPy arrays, once the items are packed."""
+        columns, scores = np.empty((len(users), k), np.int64), np.empty((len(users), k))
+        cores = team.size() if len(users) > 16 else 1
+        step = max(1, min(_SCANNED_USERS, -(-len(users) // cores)))
+
+        def scan_rows(rows: slice) -> None:
+            own = np.ascontiguousarray(users[rows])
+            joined = _joined([each.of_rows(rows) for each in terms], len(own))
+            scan.scan(own, *self._packed[0], joined, (columns[rows], scores[rows]))
+
+        team.run(scan_rows, [[slice(start, start + step)] for start in range(0, len(users), step)])
+        return columns, scores
 
     def pair_scores(self, users: Tensor, rows: Tensor, columns: Tensor, terms: Sequence[PairTerms] = ()) -> Tensor:
         """float64 scores of these (row of `users`, column) pairs."""
@@ -164,19 +179,6 @@ class ItemIndex:
         """No score's parts add up to more than the user's norm times the first, plus the second."""
         scale, bias = (terms.abs() for terms in self._terms[torch.float32])
         return (self.vectors.norm(dim=1) * scale).max(), (scale * (self.link != "identity") + bias).max()
-
-    def _scan(self, packed: Packed, users: np.ndarray, k: int, terms: Sequence[PairTerms]) -> tuple[Tensor, Tensor]:
-        columns, scores = np.empty((len(users), k), np.int64), np.empty((len(users), k))
-        cores = team.size() if len(users) > 16 else 1
-        step = max(1, min(_SCANNED_USERS, -(-len(users) // cores)))
-
-        def scan_rows(rows: slice) -> None:
-            own = np.ascontiguousarray(users[rows])
-            joined = _joined([each.of_rows(rows) for each in terms], len(own))
-            scan.scan(own, *packed, joined, (columns[rows], scores[rows]))
-
-        team.run(scan_rows, [[slice(start, start + step)] for start in range(0, len(users), step)])
-        return torch.from_numpy(columns), torch.from_numpy(scores)
 
 
 def keep_best(items: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

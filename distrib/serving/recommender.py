@@ -120,7 +120,10 @@ class Recommender:
             codes = np.array([self._find_item(item) for item in _texts("candidates", candidates) or ()], np.int32)
             among.append(UserHistories.of_pairs(np.zeros_like(codes), codes, 1))
         ranker = self._ranker(mode, popularity, None, None, None, chosen.boost)
-        lists = self._served.ruled(ranker, chosen).top(users, _checked(k), masked, liked, left_out, *among)
+        if chosen is _NO_RULES:
+            lists = ranker.top_of_one(users.item(), _checked(k), masked, liked, left_out)
+        else:
+            lists = self._served.ruled(ranker, chosen).top(users, _checked(k), masked, liked, left_out, *among)
         ranking = self._ranking(lists.items[0], lists.scores[0], bool(lists.fallback[0]), len(asked) - len(known))
         if not ranking.items:
             self._served.allowed(*filters, items_where)  # a filter that leaves nobody anything is a mistake

@@ -13,7 +13,7 @@ from distrib.data.user_histories import UserHistories
 from distrib.kernels.forms import use_numba
 from distrib.kernels.index import upload
 from distrib.models.scoring import Pick
-from distrib.models.signals.arrays import Array, at_least, at_most, floats, library_of, like, unit
+from distrib.models.signals.arrays import Array, at_least, floats, library_of, like, unit
 
 # Earlier rows count only towards a habit.
 LATEST_ROWS = 1000
