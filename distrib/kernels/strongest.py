@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from distrib.kernels import index
-from distrib.kernels.cpu import strongest, team
+from distrib.kernels.cpu import entries, strongest, team
 from distrib.kernels.forms import use_numba
 
 _SUMS_A_TASK = 128
@@ -32,6 +32,7 @@ class SparseRows:
     offsets: np.ndarray  # int64
     ids: np.ndarray  # int32
     values: np.ndarray  # float32, positive
+    mask: int = entries.UNPACKED  # or else `ids` hold the values too; see cpu/entries.py
     # Verifies ranges of stored entries before they are read.
     check: Callable[[np.ndarray, np.ndarray], object] | None = None
 
@@ -39,12 +40,19 @@ class SparseRows:
         starts, stops = self.offsets.take(rows, mode="clip"), self.offsets.take(rows + 1, mode="clip")
         if self.check:
             self.check(starts, stops)
-        return strongest.Ranges(self.ids, self.values, starts, stops)
+        return strongest.Ranges(self.ids, self.values, starts, stops, self.mask)
 
     def whole(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if self.check:
             self.check(self.offsets[:1], self.offsets[-1:])
         return self.offsets, self.ids, self.values
+
+    def unpacked(self, device: torch.device) -> list[Tensor]:
+        """The offsets, the ids and the values."""
+        offsets, ids, values = (index.upload(array, device) for array in self.whole())
+        if self.mask == entries.UNPACKED:
+            return [offsets, ids, values]
+        return [offsets, ids & self.mask, entries.value_bits(ids, self.mask).view(torch.float32)]
 
 
 class SparseTable:
@@ -130,10 +138,10 @@ class SparseTable:
     def _on(self, device: torch.device) -> list[list[Tensor]] | None:
         """None where the device has no room for the table."""
         if device.type not in self._resident:
-            self._resident[device.type], layers = None, [layer.whole() for layer in self.layers if len(layer.ids)]
+            self._resident[device.type], layers = None, [layer for layer in self.layers if len(layer.ids)]
             with suppress(index.IndexTooLarge):
-                index.check_room(sum(array.nbytes for layer in layers for array in layer), device)
-                self._resident[device.type] = [[index.upload(array, device) for array in layer] for layer in layers]
+                index.check_room(sum(layer.offsets.nbytes + 2 * layer.ids.nbytes for layer in layers), device)
+                self._resident[device.type] = [layer.unpacked(device) for layer in layers]
         return self._resident[device.type]
 
     @cached_property

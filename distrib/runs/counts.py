@@ -1,4 +1,7 @@
-"""A layer of counted tables on disk: a folder with TABLE.offsets.npy, TABLE.ids.npy and TABLE.values.npy."""
+"""A layer of counted tables on disk: a folder with TABLE.offsets.npy, TABLE.ids.npy and TABLE.values.npy.
+
+The last is empty where the ids hold the values too. The manifest has each table's mask for that.
+"""
 
 from functools import partial
 
@@ -26,17 +29,19 @@ def write_layer(layer: Layer, parent: files.Location) -> None:
             for name, array in zip(_ARRAYS, rows.whole(), strict=True)
         }
         files.side_by_side(lambda path: np.save(path, arrays[path]), list(arrays))
-        facts = {"tables": list(layer.tables), "rows": layer.num_rows, "end_time": layer.end_time}
+        masks = {table: rows.mask for table, rows in layer.tables.items()}
+        facts = {"tables": masks, "rows": layer.num_rows, "end_time": layer.end_time}
         files.write_json(written / "manifest.json", {"popshift": KIND, "format": FORMAT, **facts})
 
 
 def read_layer(folder: files.Location) -> Layer:
     stored, none = files.Snapshot(folder, KIND, FORMAT), np.empty(0, np.int64)
     tables = {}
-    for table in stored.manifest["tables"]:
+    for table, mask in stored.manifest["tables"].items():
         offsets, *entries = (stored[f"{table}.{name}.npy"] for name in _ARRAYS)
         ids, values = (file.covering(none, none) for file in entries)
-        tables[table] = SparseRows(offsets.array(), ids, values, partial(_check, stored, entries))
+        filled = entries if len(values) else entries[:1]
+        tables[table] = SparseRows(offsets.array(), ids, values, mask, partial(_check, stored, filled))
     return Layer(folder.name, tables, stored.manifest["rows"], stored.manifest["end_time"], folder)
 
 

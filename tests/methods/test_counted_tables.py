@@ -12,6 +12,7 @@ from distrib.data.history import History
 from distrib.data.sharing import ALONE, Sharing
 from distrib.errors import UserError
 from distrib.kernels import forms, strongest
+from distrib.kernels.cpu import entries
 from distrib.kernels.strongest import SparseRows, SparseTable
 from distrib.models.signals import cooccurrence
 from distrib.models.signals.cooccurrence import Counting, Window
@@ -36,7 +37,8 @@ def repeats(tmp_path_factory):
 
 def dense(rows, count):
     table = np.zeros((count, count))
-    table[np.arange(len(rows.offsets) - 1).repeat(np.diff(rows.offsets)), rows.ids] = rows.values
+    _, ids, values = rows.unpacked(CPU.device)
+    table[np.arange(len(rows.offsets) - 1).repeat(np.diff(rows.offsets)), ids] = values
     return table
 
 
@@ -73,6 +75,9 @@ def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
         ids = np.concatenate([random.permutation(count)[:length] for length in lengths]).astype(np.int32)
         # Small whole numbers, so that sums are exact in any order, and only equal ones share a level.
         layers.append(SparseRows(blocks.offsets_of(lengths), ids, random.integers(1, 3, len(ids)).astype(np.float32)))
+    # The first layer's ids hold its values, as a counted table's do.
+    (first, second), mask = layers, entries.mask_for(count)
+    packed = SparseRows(first.offsets, entries.packed(first.ids, first.values, mask), first.values[:0], mask)
     rows, weights = random.integers(22, size=44), random.integers(3, size=44).astype(np.float32)
     owners, expected = np.arange(6).repeat(np.diff(offsets)), np.zeros((6, count + 1))
     for layer in layers:
@@ -85,15 +90,25 @@ def test_both_forms_keep_a_sums_largest_entries(count, limit, monkeypatch):
     for kernels in ("auto", "tensor"):
         with forms.chosen(kernels):
             asked = map(torch.from_numpy, (offsets, owners, rows, weights))
-            ids, found = SparseTable(layers, count).strongest(*asked, limit, with_own=False)
+            ids, found = SparseTable([packed, second], count).strongest(*asked, limit, with_own=False)
         np.testing.assert_array_equal(
             torch.zeros(6, count + 1).scatter_add(1, ids.long() % (count + 1), found), expected
         )
 
 
+@pytest.mark.parametrize(("count", "error"), [(1, 1e-6), (500_000, 0.004), (2**23 - 1, 0.063)])
+def test_an_id_and_its_value_share_a_word(count, error):
+    values, mask = np.geomspace(1e-12, 8e6, 999, dtype=np.float32), entries.mask_for(count)
+    ids = np.linspace(0, count - 1, 999).astype(np.int32)
+    found = SparseRows(np.array([0, 999]), entries.packed(ids, values, mask), values[:0], mask).unpacked(CPU.device)
+    np.testing.assert_array_equal(found[1], ids)
+    np.testing.assert_allclose(found[2], values, rtol=error)
+
+
 @pytest.mark.usefixtures("several_cores")
-@pytest.mark.parametrize("counting", [BOTH_WAYS, FORWARDS])
-def test_a_table_follows_its_formula_whichever_rank_counts_it(repeats, counting, monkeypatch):
+@pytest.mark.parametrize(("counting", "id_bits"), [(BOTH_WAYS, 23), (FORWARDS, 5)])
+def test_a_table_follows_its_formula_whichever_rank_counts_it(repeats, counting, id_bits, monkeypatch):
+    monkeypatch.setattr(entries, "_MOST_ID_BITS", id_bits)
     monkeypatch.setattr(cooccurrence, "_WINDOWS_AT_ONCE", 500)
     monkeypatch.setattr(blocks, "CACHED_ROWS", 400)
     history, parts = History(repeats, ["train"]), []

@@ -9,6 +9,7 @@ import numpy as np
 from distrib.kernels.cpu import byte_products
 from distrib.kernels.cpu.ahead import SlowKernel
 from distrib.kernels.cpu.cache_hints import prefetch, will_read
+from distrib.kernels.cpu.entries import UNPACKED, value_at
 from distrib.kernels.cpu.jit import inline_kernel, kernel, piece
 from distrib.kernels.cpu.vector_math import eight_places
 from distrib.resources import Spares
@@ -31,6 +32,7 @@ class Ranges(NamedTuple):
     values: np.ndarray  # float32, not negative
     starts: np.ndarray
     stops: np.ndarray
+    mask: int = UNPACKED  # or else `ids` hold the values too; see entries.py
 
 
 def sums(
@@ -48,7 +50,8 @@ def sums(
     """
     shape = len(offsets) - 1, limit
     out = out or (np.empty(shape, np.int32), np.empty(shape, np.float32))
-    parts, both = tuple(map(_read_only, (offsets, weights, left_out))), [tuple(map(_read_only, own)) for own in layers]
+    parts = tuple(map(_read_only, (offsets, weights, left_out)))
+    both = [(*map(_read_only, own[:4]), own.mask) for own in layers]
     with _scratch(num_ids, limit).lent() as scratch:
         _sum(parts, (both[0], both[-1]), len(both), num_ids, *scratch, *out)
     return out
@@ -76,10 +79,10 @@ def _sum(parts: tuple, layers: tuple, num_layers: int, num_ids: int, *arrays: np
     for row in range(len(best_ids)):
         count = 0
         for layer in range(num_layers):
-            ids, values, starts, stops = layers[layer]
+            _, _, starts, stops, _ = layers[layer]
             for part in range(offsets[row], offsets[row + 1]):
                 if weights[part]:
-                    _add_part(part, starts, stops, weights[part], ids, values, num_ids, sums)
+                    _add_part(part, layers[layer], weights[part], num_ids, sums)
                     count += stops[part] - starts[part]
         for part in range(offsets[row], offsets[row + 1]):
             sums[min(np.uint64(left_out[part]), np.uint64(num_ids))] = 0
@@ -99,22 +102,10 @@ def _sum(parts: tuple, layers: tuple, num_layers: int, num_ids: int, *arrays: np
 
 
 @piece
-def _add_part(
-    part: int,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    weight: float,
-    ids: np.ndarray,
-    values: np.ndarray,
-    num_ids: int,
-    sums: np.ndarray,
-) -> None:
-    entry, stop, ids_at, values_at = (
-        np.uint64(starts[part]),
-        np.uint64(stops[part]),
-        ids.ctypes.data,
-        values.ctypes.data,
-    )
+def _add_part(part: int, layer: tuple, weight: float, num_ids: int, sums: np.ndarray) -> None:
+    ids, values, starts, stops, mask = layer
+    entry, stop, ids_at = np.uint64(starts[part]), np.uint64(stops[part]), ids.ctypes.data
+    values_at = values.ctypes.data if mask == UNPACKED else ids_at
     ahead = 4 * starts[min(part + _PARTS_AHEAD, len(starts) - 1)]
     will_read(ids_at, ahead, _FIRST_BYTES)
     will_read(values_at, ahead, _FIRST_BYTES)
@@ -123,11 +114,11 @@ def _add_part(
         prefetch(ids_at, ahead)  # type: ignore[call-arg]
         prefetch(values_at, ahead)  # type: ignore[call-arg]
         ahead += 32
-        for target in eight_places(ids, entry, num_ids):  # type: ignore[call-arg,var-annotated]
-            sums[target] += weight * values[entry]
+        for target in eight_places(ids, entry, mask, num_ids):  # type: ignore[call-arg,var-annotated]
+            sums[target] += weight * value_at(ids, values, mask, entry)
             entry += np.uint64(1)
     while entry < stop:
-        sums[min(np.uint64(ids[entry]), np.uint64(num_ids))] += weight * values[entry]
+        sums[min(np.uint64(ids[entry] & mask), np.uint64(num_ids))] += weight * value_at(ids, values, mask, entry)
         entry += np.uint64(1)
 
 
@@ -146,15 +137,15 @@ def _meet_again(
     """Lists those parts' entries. The first of an id takes its sum, and leaves 0."""
     count = place = np.uint64(0)
     for layer in range(num_layers):
-        ids, _, starts, stops = layers[layer]
+        ids, _, starts, stops, mask = layers[layer]
         for part in range(first, last):
             for entry in range(np.uint64(starts[part]), np.uint64(stops[part] if weights[part] else 0)):
-                met_ids[count] = ids[entry]
+                met_ids[count] = ids[entry] & mask
                 count += np.uint64(1)
     for entry in range(count, count + np.uint64(8)):
         met_ids[entry] = num_ids
     while place < count:
-        for target in eight_places(met_ids, place, num_ids):  # type: ignore[call-arg,var-annotated]
+        for target in eight_places(met_ids, place, UNPACKED, num_ids):  # type: ignore[call-arg,var-annotated]
             met[place], sums[target] = sums[target], 0
             place += np.uint64(1)
 

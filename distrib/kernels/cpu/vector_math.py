@@ -11,7 +11,7 @@ from distrib.kernels.cpu.jit import inline_kernel
 
 
 @intrinsic
-def _float_from_bits(context: Any, bits: Any) -> Any:
+def float_from_bits(context: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda _, builder, __, args: builder.bitcast(args[0], ir.FloatType())
 
 
@@ -28,21 +28,21 @@ def maximum(context: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
-def eight_places(context: Any, ids: Any, first: Any, most: Any) -> Any:
-    """Of int32 ids from `first` on, each; or `most` where it is negative or larger.
+def eight_places(context: Any, ids: Any, first: Any, mask: Any, most: Any) -> Any:
+    """Of int32 ids from `first` on, each one's bits of the mask; or `most` where it is negative or larger.
 
     In many virtual machines a load waits to learn where earlier stores go. With eight places known, it seldom waits.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data, kind = context.make_array(signature.args[0])(context, builder, arguments[0]).data, ir.IntType(32)
-        most = builder.trunc(arguments[2], kind)
+        mask, most = (builder.trunc(each, kind) for each in arguments[2:])
         at = builder.gep(data, [arguments[1]])
-        places = [builder.load(builder.gep(at, [kind(place)])) for place in range(8)]
+        places = [builder.and_(builder.load(builder.gep(at, [kind(place)])), mask) for place in range(8)]
         places = [builder.select(builder.icmp_unsigned("<", each, most), each, most) for each in places]
         return context.make_tuple(builder, signature.return_type, places)
 
-    return types.UniTuple(types.uint32, 8)(ids, types.uint64, types.int64), generate
+    return types.UniTuple(types.uint32, 8)(ids, types.uint64, types.int64, types.int64), generate
 
 
 @inline_kernel
@@ -54,5 +54,5 @@ def exp_nonpositive(x: np.float32) -> np.float32:
     r = x - twos * np.float32(0.6931471805599453)
     series = np.float32(1 / 6) + r * (np.float32(1 / 24) + r * (np.float32(1 / 120) + r * np.float32(1 / 720)))
     series = np.float32(1) + r * (np.float32(1) + r * (np.float32(0.5) + r * series))
-    power: Any = _float_from_bits(np.int32((np.int32(twos) + 127) << 23))  # type: ignore[call-arg]
+    power: Any = float_from_bits(np.int32((np.int32(twos) + 127) << 23))  # type: ignore[call-arg]
     return np.float32(0) if vanishes else series * power

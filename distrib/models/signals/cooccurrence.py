@@ -21,7 +21,7 @@ from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.data.sharing import Sharing
 from distrib.data.user_histories import UserHistories
-from distrib.kernels.cpu import strongest, windows
+from distrib.kernels.cpu import entries, strongest, windows
 from distrib.kernels.strongest import SparseRows
 from distrib.resources import on_cores
 
@@ -108,7 +108,7 @@ def _lists(
         counts = recent * (counts.sum() / recent.sum())
     by_target = ((counting.smoothing + counts) ** -counting.target_power).astype(np.float32)
 
-    def entries() -> Iterator[tuple[np.ndarray, Block]]:
+    def valued() -> Iterator[tuple[np.ndarray, Block]]:
         for histories, num_old in parts:
             rows, lengths = {"item": histories.items, "weight": histories.weights_or_ones}, histories.lengths
             num_old = np.zeros_like(lengths) if num_old is None else num_old
@@ -127,7 +127,7 @@ def _lists(
             yield lengths, rows
 
     types = {"item": "int32", "value": "float32"} | ({"weight": "float32"} if history.dataset.has_weights else {})
-    offsets, rows = joined_lists(entries(), types, most_rows)
+    offsets, rows = joined_lists(valued(), types, most_rows)
     joined = history.sharing.joined
     rows = {name: joined(column) for name, column in rows.items()}
     as_source = rows.get("weight", rows["value"][:0])
@@ -140,21 +140,23 @@ def _tables(
     counting: Counting, lists: _Lists, num_items: int, ranks: Sharing, earlier: Mapping[str, SparseRows]
 ) -> dict[str, SparseRows]:
     """Each rank counts a range of the items."""
-    counts, tables = np.zeros(num_items, np.int64), {}
+    counts, tables, mask = np.zeros(num_items, np.int64), {}, entries.mask_for(num_items)
     np.add.at(counts, lists.items, 1)
     for window in counting.windows:
         # An item with few rows still has a row to choose and to write.
         costs = counts + window.width // 4
         own = ranks.span(costs)
         runs = _runs(counting, window, lists, counts, costs, own, earlier.get(window.name))
-        sized = ((len(lengths), (lengths, entries)) for lengths, entries in runs)
-        offsets, entries = joined_lists(
+        sized = ((len(lengths), (lengths, found)) for lengths, found in runs)
+        offsets, found = joined_lists(
             console.counted("Counting neighbours", own.stop - own.start, "item", sized),
-            {"id": "int32", "value": "float32"},
+            {"ids": "int32"} | ({"values": "float32"} if mask == entries.UNPACKED else {}),
             (own.stop - own.start) * window.width,
         )
-        offsets = offsets_of(ranks.joined(np.diff(offsets)))
-        tables[window.name] = SparseRows(offsets, ranks.joined(entries["id"]), ranks.joined(entries["value"]))
+        found = {"values": np.empty(0, np.float32)} | {name: ranks.joined(column) for name, column in found.items()}
+        tables[window.name] = SparseRows(
+            offsets_of(ranks.joined(np.diff(offsets))), found["ids"], found["values"], mask
+        )
     return tables
 
 
@@ -168,7 +170,7 @@ def _runs(
     earlier: SparseRows | None,
 ) -> Iterator[tuple[np.ndarray, Block]]:
     """For successive items: the lengths of their rows, and the entries."""
-    reaches, num_ids = np.array(window.reaches, np.float64), len(counts)
+    reaches, num_ids, mask = np.array(window.reaches, np.float64), len(counts), entries.mask_for(len(counts))
 
     def listed(ends: tuple[int, int]) -> tuple[int, np.ndarray, np.ndarray]:
         bounds = offsets_of(counts[slice(*ends)] * len(reaches))
@@ -188,7 +190,9 @@ def _runs(
             both = [added, earlier.ranges(items)]
             ids, values = strongest.sums(each, np.ones(len(items), np.float32), items, both, num_ids, window.width)
         is_entry = ids >= 0
-        return is_entry.sum(1), {"id": ids[is_entry], "value": values[is_entry]}
+        if mask == entries.UNPACKED:
+            return is_entry.sum(1), {"ids": ids[is_entry], "values": values[is_entry]}
+        return is_entry.sum(1), {"ids": entries.packed(ids, values, mask)[is_entry]}
 
     # Each range of items takes a pass over all rows, which spares holding every window at once.
     edges = even_edges(counts[own], max(_WINDOWS_AT_ONCE // len(reaches), len(lists.items) // _MOST_PASSES))

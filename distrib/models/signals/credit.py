@@ -100,8 +100,8 @@ class _OwnItems:
         found = np.zeros((len(self.items), count + 1), np.float32)
         places = np.full(max(table.num_ids, self._listed.max() + 1) + 1, count, np.int32)
         for layer in table.layers:
-            ids, values, starts, stops = layer.ranges(self.items.numpy())
-            add_entries(ids, values, starts, stops * is_read, offsets, self._listed, places, found)
+            ids, values, starts, stops, mask = layer.ranges(self.items.numpy())
+            add_entries(ids, values, starts, stops * is_read, mask, offsets, self._listed, places, found)
         return torch.from_numpy(found)
 
     def of_cosine(self, vectors: Tensor, dots: Tensor, row_weights: Tensor, weights: Tensor) -> Tensor:
