@@ -308,7 +308,10 @@ def test_three_sharded_ranks_give_one_ranks_model_and_lists(shop, shop_run, tmp_
     out, lists = tmp_path / "run", tmp_path / "three.csv"
     training = ["train", f"data={shop[0]}", f"out={out}", "device=cpu", "parallel=sharded", *shop[1], *SMALL]
     assert on_ranks(3, [training, ["recommend", f"run={out}", f"out={lists}", "device=cpu"]]) == [None, None]
-    assert_same_weights(Run(out).weights_path("held_out"), shop_run.weights_path("held_out"))
-    three, one = pd.read_csv(lists), lists_of(shop_run, tmp_path)
-    np.testing.assert_allclose(three.score, one.score, atol=0.01)
-    assert (three.item_id == one.item_id).mean() > 0.98
+    for role in shop_run.manifest.models:
+        assert_same_weights(Run(out).weights_path(role), shop_run.weights_path(role))
+    three, longer = pd.read_csv(lists), lists_of(shop_run, tmp_path, "k=25")
+    # Ranks add in another order, so two items whose scores agree to the rounding may change places. No others may.
+    both = three.merge(longer, "left", ["user_id", "item_id"], suffixes=("", "_on_one"))
+    np.testing.assert_allclose(three.score, longer.score[longer["rank"] <= 20], rtol=0, atol=1e-5)
+    np.testing.assert_allclose(both.score, both.score_on_one, rtol=0, atol=1e-5)
