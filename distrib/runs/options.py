@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from distrib import options
@@ -84,5 +85,9 @@ class TrainOptions:
 
 
 def schema_for(method: str) -> type[TrainOptions]:
-    fields = [("method", registry.method_class(method).Options)]
-    return dataclasses.make_dataclass("TrainOptions", fields, bases=(TrainOptions,), kw_only=True)
+    return _schema_with(registry.method_class(method).Options)
+
+
+@cache
+def _schema_with(of_method: type) -> type[TrainOptions]:
+    return dataclasses.make_dataclass("TrainOptions", [("method", of_method)], bases=(TrainOptions,), kw_only=True)
