@@ -24,8 +24,10 @@ demo: install
 	OMP_NUM_THREADS=1 $(TORCHRUN) $(DEMO) method=invcf out=runs/demo-invcf
 	OMP_NUM_THREADS=1 $(TORCHRUN) $(DEMO) method=tide out=runs/demo-tide
 
+# The tests start many processes, each of which would compile the sources where Python may not keep its bytecode.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile
+	$(BIN)/python -m compileall -q distrib benchmarks
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Tests run side by side, and their models are too small for threads to help.
 torch.set_num_threads(1)
+# These have few tests, and take long.
+_LONG_FILES = ("test_method_contract", "test_slurm", "test_parity", "test_torchrun", "test_scaling_sweep")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Workers take the longest files first, so that they end together."""
+    if hasattr(config, "workerinput"):
+        sizes = Counter(item.path for item in items)
+        items.sort(key=lambda item: (item.path.stem not in _LONG_FILES, -sizes[item.path], item.path))
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection of garbage would walk all that the tests have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

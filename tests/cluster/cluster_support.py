@@ -1,43 +1,26 @@
 """Real ranks that can be sent a signal at a chosen call, and what the tests of launchers share."""
 
-import functools
 import itertools
-import multiprocessing.forkserver
 import os
 import pkgutil
 import shutil
 import signal
-import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import pytest
-from support import assert_same_weights, free_port, last_checkpoint, popshift
+from support import PATIENCE, Ranks, assert_same_weights, last_checkpoint, popshift  # noqa: F401
 
-from distrib import cli
 from distrib.runs.run import Run
 from distrib.runs.weights import read_manifest
 
-PATIENCE = 600
 STEP = "distrib.training.learner:Learner.step"
 # 21 steps an epoch on the tests' dataset. Every option that decides how long it runs is named.
 TINY = ["method=bpr", "method.dim=8", "method.rate=0.1", "device=cpu"]
 TINY += ["train.batch_size=256", "train.group_size=64", "train.epochs=3", "train.patience=5", "train.workers=0"]
 GATED = [*TINY, "method=gated", "train.epochs=6", "train.patience=0", "refit=false", "checkpoint.every_steps=21"]
-
-
-@functools.cache
-def _forks():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["warm_rank"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-        patch.setenv("OMP_NUM_THREADS", "1")
-        multiprocessing.forkserver.ensure_running()
-    return context
 
 
 class Fault(NamedTuple):
@@ -61,52 +44,6 @@ class Fault(NamedTuple):
             return original(*arguments, **keywords)
 
         setattr(owner, name, faulty)
-
-
-class Ranks:
-    """One command on `count` ranks. `before` is called first on each, with its rank."""
-
-    def __init__(self, count, arguments, *faults, before=None):
-        self._folder = tempfile.TemporaryDirectory()
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
-        shared |= {"LOCAL_WORLD_SIZE": count, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        environment = os.environ | {key: str(value) for key, value in shared.items()}
-        job = [str(argument) for argument in arguments], environment, self._folder.name, faults, before
-        self.processes = [_forks().Process(target=_rank, args=(rank, *job), daemon=True) for rank in range(count)]
-        for process in self.processes:
-            process.start()
-
-    def wait(self, *ranks):
-        """The exit codes of those ranks, or of all. Any others are then killed."""
-        awaited = [self.processes[rank] for rank in ranks] or self.processes
-        for process in awaited:
-            process.join(PATIENCE)
-        codes = [process.exitcode for process in awaited]
-        for process in self.processes:
-            process.kill()
-            process.join()
-        return codes
-
-    @property
-    def output(self):
-        return "".join(path.read_text() for path in sorted(Path(self._folder.name).iterdir()))
-
-
-def _rank(rank, arguments, environment, folder, faults, before):
-    os.environ.clear()
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
-    with open(Path(folder) / str(rank), "w") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-    sys.stdout.reconfigure(line_buffering=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    cli.FIRST_RANK_GRACE_SECONDS = 0.5
-    for fault in faults:
-        if fault.rank == rank:
-            fault.plant()
-    if before:
-        before(rank)
-    cli.main(arguments)
 
 
 def command(data, out, *arguments):

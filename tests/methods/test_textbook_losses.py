@@ -2,7 +2,7 @@
 
 import dataclasses
 
-import dcor
+import numba
 import numpy as np
 import pytest
 import textbook
@@ -179,8 +179,18 @@ def test_padding_adds_nothing(tiny, world, method):
         assert loss == 0 and not any(gradient.any() for gradient in gradients.values())
 
 
+@pytest.fixture(scope="module")
+def dcor():
+    """Importing it compiles all of its fast methods, for longer than these tests take. The naive one is NumPy's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numba.config, "DISABLE_JIT", True)
+        patch.setattr(numba, "guvectorize", lambda *_, **__: lambda function: function)
+        import dcor
+    return dcor
+
+
 @pytest.mark.parametrize("dependence_share", [0.0, 0.5, 1.0])
-def test_distance_correlation_is_the_dcor_packages(dependence_share):
+def test_distance_correlation_is_the_dcor_packages(dcor, dependence_share):
     random = np.random.default_rng(1)
     left = random.normal(size=(50, 6))
     right = dependence_share * left**2 + (1 - dependence_share) * random.normal(size=(50, 6))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same_weights, last_checkpoint, on_ranks, popshift, start_ranks, train
+from support import PATIENCE, assert_same_weights, last_checkpoint, popshift, start_ranks, train
 
 from distrib.errors import UserError
 from distrib.kernels import index
@@ -116,5 +116,10 @@ def test_two_replicas_stay_equal_even_on_one_gpu(dataset, tmp_path, compiles):
 def test_all_gpus_agree_with_the_cpu(dataset, tmp_path, method, parallel):
     case = [f"method={method}", *STEPS]
     command = ["train", f"data={dataset.path}", f"out={tmp_path / 'gpu'}", "device=cuda", f"parallel={parallel}", *case]
-    assert on_ranks(torch.cuda.device_count(), [command], backend="nccl") == [None]
+    ranks = start_ranks(torch.cuda.device_count(), ["-m", "distrib", *command])
+    try:
+        assert not any(rank.wait(PATIENCE) for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
     assert_same_weights(last_checkpoint(train(dataset, tmp_path / "cpu", *case)), last_checkpoint(tmp_path / "gpu"))

@@ -16,6 +16,7 @@ with contextlib.suppress(ImportError):
 
     import distrib.parallel.sharded  # noqa: F401
 
-train.parse({})
+for given in ({}, {"method": "bpr"}):
+    train.parse(given)
 randomness.uniform(0, np.arange(1), 1)
 gc.freeze()
