@@ -62,6 +62,7 @@ class _Lists(NamedTuple):
     items: np.ndarray
     as_source: np.ndarray  # each row's weight; empty if all are 1
     as_target: np.ndarray
+    item_counts: np.ndarray  # of these rows
 
 
 def count_all(counting: Counting, history: History, ranks: Sharing) -> dict[str, SparseRows]:
@@ -69,7 +70,7 @@ def count_all(counting: Counting, history: History, ranks: Sharing) -> dict[str,
     parts = [slice(own.start + each.start, own.start + each.stop) for each in ranges_of(history.user_counts[own])]
     rows = on_cores(lambda users: (histories.between(users.start, users.stop), None), parts)
     lists = _lists(counting, history, history.end_time, rows, int(history.user_counts[own].sum()))
-    return _tables(counting, lists, history.num_items, ranks, {})
+    return _tables(counting, lists, ranks, {})
 
 
 def count_last_split(
@@ -92,7 +93,7 @@ def count_last_split(
 
     rows = on_cores(rows_of, ranges_of(history.user_counts[users]))
     lists = _lists(counting, history, origin, rows, int(history.user_counts[users].sum()))
-    return _tables(counting, lists, history.num_items, ranks, earlier)
+    return _tables(counting, lists, ranks, earlier)
 
 
 def _lists(
@@ -128,71 +129,65 @@ def _lists(
 
     types = {"item": "int32", "value": "float32"} | ({"weight": "float32"} if history.dataset.has_weights else {})
     offsets, rows = joined_lists(valued(), types, most_rows)
-    joined = history.sharing.joined
+    joined, item_counts = history.sharing.joined, np.zeros(history.num_items, np.int32)
+    np.add.at(item_counts, rows["item"], np.int32(1))
     rows = {name: joined(column) for name, column in rows.items()}
     as_source = rows.get("weight", rows["value"][:0])
-    return _Lists(
-        offsets_of(joined(np.diff(offsets))), joined(np.concatenate(olds)), rows["item"], as_source, rows["value"]
-    )
+    offsets, num_old = offsets_of(joined(np.diff(offsets))), joined(np.concatenate(olds))
+    return _Lists(offsets, num_old, rows["item"], as_source, rows["value"], joined(item_counts[None]).sum(0))
 
 
 def _tables(
-    counting: Counting, lists: _Lists, num_items: int, ranks: Sharing, earlier: Mapping[str, SparseRows]
+    counting: Counting, lists: _Lists, ranks: Sharing, earlier: Mapping[str, SparseRows]
 ) -> dict[str, SparseRows]:
     """Each rank counts a range of the items."""
-    counts, tables, mask = np.zeros(num_items, np.int64), {}, entries.mask_for(num_items)
-    np.add.at(counts, lists.items, 1)
+    tables, mask = {}, entries.mask_for(len(lists.item_counts))
+    types = {"ids": "int32"} | ({"values": "float32"} if mask == entries.UNPACKED else {})
     for window in counting.windows:
         # An item with few rows still has a row to choose and to write.
-        costs = counts + window.width // 4
+        costs = lists.item_counts + window.width // 4
         own = ranks.span(costs)
-        runs = _runs(counting, window, lists, counts, costs, own, earlier.get(window.name))
-        sized = ((len(lengths), (lengths, found)) for lengths, found in runs)
-        offsets, found = joined_lists(
-            console.counted("Counting neighbours", own.stop - own.start, "item", sized),
-            {"ids": "int32"} | ({"values": "float32"} if mask == entries.UNPACKED else {}),
-            (own.stop - own.start) * window.width,
-        )
-        found = {"values": np.empty(0, np.float32)} | {name: ranks.joined(column) for name, column in found.items()}
-        tables[window.name] = SparseRows(
-            offsets_of(ranks.joined(np.diff(offsets))), found["ids"], found["values"], mask
-        )
+        runs = ((len(run[0]), run) for run in _runs(counting, window, lists, costs, own, earlier.get(window.name)))
+        count = own.stop - own.start
+        shown = console.counted("Counting neighbours", count, "item", runs)
+        offsets, found = joined_lists(shown, types, count * window.width)
+        ids, values = (ranks.joined(found.get(name, np.empty(0, np.float32))) for name in ("ids", "values"))
+        tables[window.name] = SparseRows(offsets_of(ranks.joined(np.diff(offsets))), ids, values, mask)
     return tables
 
 
 def _runs(
-    counting: Counting,
-    window: Window,
-    lists: _Lists,
-    counts: np.ndarray,
-    costs: np.ndarray,
-    own: slice,
-    earlier: SparseRows | None,
+    counting: Counting, window: Window, lists: _Lists, costs: np.ndarray, own: slice, earlier: SparseRows | None
 ) -> Iterator[tuple[np.ndarray, Block]]:
     """For successive items: the lengths of their rows, and the entries."""
-    reaches, num_ids, mask = np.array(window.reaches, np.float64), len(counts), entries.mask_for(len(counts))
+    reaches, counts = np.array(window.reaches, np.float64), lists.item_counts
+    mask = entries.mask_for(len(counts))
 
     def listed(ends: tuple[int, int]) -> tuple[int, np.ndarray, np.ndarray]:
-        bounds = offsets_of(counts[slice(*ends)] * len(reaches))
+        """Each item's windows, and then an empty one, which stands for its earlier row."""
+        bounds = offsets_of(counts[slice(*ends)] * len(reaches) + 1)
         found = np.empty(bounds[-1], windows.WINDOW)
+        found[bounds[1:] - 1] = 0, 0, 1
         windows.list_windows(*lists[:4], reaches, counting.length_power, ends[0], bounds[:-1].copy(), found)
         return ends[0], bounds, found
 
     def summed(first: int, bounds: np.ndarray, found: np.ndarray, some: slice) -> tuple[np.ndarray, Block]:
         bounds, items = bounds[some.start : some.stop + 1], np.arange(first + some.start, first + some.stop)
-        found = found[bounds[0] : bounds[-1]]
-        ranges = strongest.Ranges(lists.items, lists.as_target, found["start"], found["start"] + found["length"])
-        sources = items.repeat(np.diff(bounds))
-        ids, values = strongest.sums(bounds - bounds[0], found["weight"], sources, [ranges], num_ids, window.width)
+        found, bounds = found[bounds[0] : bounds[-1]], bounds - bounds[0]
+        layers = [strongest.Ranges(lists.items, lists.as_target, found["start"], found["start"] + found["length"])]
         if earlier is not None:
-            each, starts = np.arange(len(items) + 1), np.arange(len(items)) * window.width
-            added = strongest.Ranges(ids.ravel(), values.ravel(), starts, starts + (ids >= 0).sum(1))
-            both = [added, earlier.ranges(items)]
-            ids, values = strongest.sums(each, np.ones(len(items), np.float32), items, both, num_ids, window.width)
-        is_entry = ids >= 0
-        if mask == entries.UNPACKED:
-            return is_entry.sum(1), {"ids": ids[is_entry], "values": values[is_entry]}
-        return is_entry.sum(1), {"ids": entries.packed(ids, values, mask)[is_entry]}
+            rows, (starts, stops) = earlier.ranges(items), np.zeros((2, len(found)), np.int64)
+            starts[bounds[1:] - 1], stops[bounds[1:] - 1] = rows.starts, rows.stops
+            layers.append(rows._replace(starts=starts, stops=stops))
+        sources = items.repeat(np.diff(bounds))
+        ids, values = strongest.sums(bounds, found["weight"], sources, layers, len(counts), window.width)
+        places = np.flatnonzero(ids >= 0)
+        ids, values = ids.take(places), values.take(places)
+        lengths = np.diff(places.searchsorted(np.arange(len(bounds)) * window.width))
+        return lengths, {
+            "ids": ids if mask == entries.UNPACKED else entries.packed(ids, values, mask),
+            "values": values,
+        }
 
     # Each range of items takes a pass over all rows, which spares holding every window at once.
     edges = even_edges(counts[own], max(_WINDOWS_AT_ONCE // len(reaches), len(lists.items) // _MOST_PASSES))
