@@ -11,7 +11,7 @@ from distrib.commands.score_tables import describe_lift
 from distrib.commands.train_options import train_options
 from distrib.errors import UserError
 from distrib.evaluation.baselines import POPULAR
-from distrib.evaluation.periods import ScoredPeriod
+from distrib.evaluation.periods import periods_in
 from distrib.jobs import backtest as backtesting
 from distrib.jobs.backtest_options import Backtest, BacktestOptions
 from distrib.jobs.backtest_results import NDCG
@@ -75,7 +75,7 @@ def _describe(metrics: Mapping[str, Any]) -> str:
             )
         return found
 
-    overall, periods = metrics["overall"], [*map(ScoredPeriod.read, metrics["periods"])]
+    overall, periods = metrics["overall"], periods_in(metrics)
     rows = [[str(each.start)[:19].replace("T", " "), *cells(each.scores, each.spread)] for each in periods]
     rows.append(["All", *cells(overall["scores"], overall["spread"])])
     lines = [console.table(["NDCG@20 from (UTC)", "Users", *overall["scores"]], rows)]

@@ -79,7 +79,7 @@ def score_lists(location: str, dataset: Dataset, ks: Sequence[int]) -> Results:
         for truth in (Truth(dataset, split) for split in dataset.splits[1:]):
             lists = lists_for(truth)
             rivals = Baselines.before(dataset, truth.split, lists.world).rankers(lists.history, lists.world)
-            results = merged(results, compare(lists, rivals, [truth], ks, None))
+            results = merged(results, compare("recommendations", lists, rivals, truth, ks, None))
             results[truth.split] |= lists.shortfalls(truth, truth.users(), max(ks))
         return results | {"recommendations": lists.entries.counts}
 

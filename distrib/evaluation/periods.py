@@ -13,6 +13,7 @@ from distrib.evaluation.scoring import Scored
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredPeriod:
+    split: str | None = None  # the name of its rows in the dataset; format 2 stored none
     start: str | None  # in UTC; None without times
     end: str | None  # a row at this time is the next period's
     rows: int
@@ -33,6 +34,7 @@ class ScoredPeriod:
         # A run of the method `popular` stands in that baseline's place.
         everyone = {**models, **{name: scored for name, scored in baselines.items() if name not in models}}
         return cls(
+            split=split,
             start=start,
             end=end,
             rows=dataset.manifest["rows"][split],
@@ -42,17 +44,9 @@ class ScoredPeriod:
             **more,
         )
 
-    @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "ScoredPeriod":
-        if isinstance(stored["lift"].get("baseline"), str):
-            model = next(iter(stored["scores"]))
-            stored = {**stored, "lift": {model: stored["lift"]}, "sums": {model: stored["sums"]}}
-        return cls(**stored)
-
-    def stored(self, one_model: bool = False) -> dict[str, Any]:
-        """For metrics.json. A run has one model, whose `lift` and `sums` need no name."""
-        entries = {key: value for key, value in vars(self).items() if value or key in ("start", "end", "rows")}
-        return entries | {"lift": self.lift[self.model], "sums": self.sums[self.model]} if one_model else entries
+    def stored(self) -> dict[str, Any]:
+        """An entry of `periods` in metrics.json."""
+        return {key: value for key, value in vars(self).items() if value or key in ("start", "end", "rows")}
 
     @property
     def model(self) -> str:
@@ -67,6 +61,16 @@ class ScoredPeriod:
     def is_evidence(self) -> bool:
         """It had users to score, its rows were sound, and the model had learnt all that the baselines had."""
         return bool(self.users) and not self.held and not any(each.get("stale") for each in self.scores.values())
+
+
+def periods_in(metrics: Mapping[str, Any]) -> list[ScoredPeriod]:
+    """Of a metrics.json. An update of format 2 has only `nights`, whose lifts and sums do not name their model."""
+    if "periods" in metrics:
+        return [ScoredPeriod(**stored) for stored in metrics["periods"]]
+    return [
+        ScoredPeriod(**night | {key: {next(iter(night["scores"])): night[key]} for key in ("lift", "sums")})
+        for night in metrics.get("nights", [])
+    ]
 
 
 def mean_over_seeds(seeds: Sequence[Any]) -> Any:

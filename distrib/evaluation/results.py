@@ -6,7 +6,7 @@ from typing import Any
 from distrib.evaluation.baselines import Baselines
 from distrib.evaluation.metrics import NEXT_ITEM_K
 from distrib.evaluation.periods import ScoredPeriod
-from distrib.evaluation.scoring import ListSource, score_split, score_users
+from distrib.evaluation.scoring import ListSource, Scored, score_split, score_users
 from distrib.evaluation.truth import Truth
 from distrib.evaluation.visit_scores import score_visits
 from distrib.ranking.ranker import Ranker
@@ -31,8 +31,9 @@ def score_model(
     truths = [Truth(scorer.history.dataset, split) for split in splits]
     rivals, (first, *others) = baselines.rankers(scorer.history, scorer.world), scorer.method.modes
     ranker = ranker_of(scorer, first, dial)
-    results = compare(ranker, rivals, truths, ks, limit)
+    results: Results = {}
     for truth in truths:
+        results = merged(results, compare(scorer.method.options.name, ranker, rivals, truth, ks, limit))
         # The weights were fitted on valid's visits, so only later ones are scored.
         if truth.split != "valid" and (visits := score_visits(scorer, ranker, rivals, truth, ks)):
             results["visits"] = {truth.split: visits}
@@ -45,33 +46,26 @@ def score_model(
 
 
 def compare(
-    ranker: ListSource, rivals: Mapping[str, ListSource], truths: Sequence[Truth], ks: Sequence[int], limit: int | None
+    name: str, ranker: ListSource, rivals: Mapping[str, ListSource], truth: Truth, ks: Sequence[int], limit: int | None
 ) -> Results:
-    """The splits' periods, with the model at the top level and all else by split."""
-    results: Results = {truth.split: {} for truth in truths} | {name: {} for name in (*rivals, "lift")}
-    for truth in truths:
-        period = score_period({truth.split: ranker}, rivals, truth, ks, limit)
-        results[truth.split], results["lift"][truth.split] = period.scores[truth.split], period.lift[truth.split]
-        for name in rivals:
-            results[name][truth.split] = period.scores[name]
-    return results
+    """The split's period, and its scores again by the split's name: the model's at the top, and then all else."""
+    own, theirs = score_all(ranker, rivals, truth, ks, limit)
+    period = ScoredPeriod.of(truth.dataset, truth.split, {name: own}, theirs)
+    others = {rival: scored.metrics for rival, scored in theirs.items()} | {"lift": period.lift[name]}
+    by_split = {key: {truth.split: value} for key, value in others.items()}
+    return {truth.split: own.metrics, **by_split, "periods": [period.stored()]}
 
 
-def score_period(
-    models: Mapping[str, ListSource],
-    rivals: Mapping[str, ListSource],
-    truth: Truth,
-    ks: Sequence[int],
-    limit: int | None,
-) -> ScoredPeriod:
+def score_all(
+    ranker: ListSource, rivals: Mapping[str, ListSource], truth: Truth, ks: Sequence[int], limit: int | None
+) -> tuple[Scored, dict[str, Scored]]:
     ks = list(dict.fromkeys([*ks, *[NEXT_ITEM_K] * truth.dataset.is_per_user]))
-    own, theirs = (
-        {name: score_users(ranker, truth, ks, limit) for name, ranker in rankers.items()}
-        for rankers in (models, rivals)
-    )
-    return ScoredPeriod.of(truth.dataset, truth.split, own, theirs)
+    own = score_users(ranker, truth, ks, limit)
+    return own, {name: score_users(rival, truth, ks, limit) for name, rival in rivals.items()}
 
 
-def merged(earlier: Results, later: Results) -> Results:
+def merged(earlier: Any, later: Any) -> Any:
     """The results of different splits, as one."""
+    if isinstance(earlier, list):
+        return earlier + later
     return earlier | {key: merged(earlier[key], value) if key in earlier else value for key, value in later.items()}

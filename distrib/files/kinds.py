@@ -158,7 +158,7 @@ def _is_recommendations(file: Location) -> bool:
 def _is_evaluation(file: Location) -> bool:
     """A run's and a backtest's metrics.json have these scores too, and more."""
     scores = json.loads(_head(file, 1 << 26))
-    if not isinstance(scores, dict) or {"train", "periods"} & {*scores}:
+    if not isinstance(scores, dict) or {"train", "overall"} & {*scores}:
         return False
     baseline = scores.get("popular", scores.get("before"))
     return isinstance(baseline, dict) and any(isinstance(each, dict) and "users" in each for each in baseline.values())

@@ -78,4 +78,4 @@ def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> Ranke
 
 
 def _as_before(night: ScoredPeriod) -> Results:
-    return {"before": night.scores, "lift": night.lift[night.model]}
+    return {"before": night.scores, "lift": night.lift[night.model], "periods": [night.stored()]}

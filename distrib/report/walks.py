@@ -14,7 +14,7 @@ from distrib.errors import UserError
 from distrib.evaluation import lift
 from distrib.evaluation.external import describe_file, describe_split
 from distrib.evaluation.metrics import K
-from distrib.evaluation.periods import ScoredPeriod
+from distrib.evaluation.periods import ScoredPeriod, periods_in
 from distrib.evaluation.truth import Truth
 from distrib.jobs.nights import nights_of
 from distrib.report import statistics
@@ -41,7 +41,7 @@ def backtest_page(folder: files.Location) -> Page:
     standings, against = _standings(folder, names, overall["spread"], len(metrics["seeds"])), metrics["against"]
     models = [name for name in standings.order if name in overall["lift"]]
     contenders = standings.among([*models, against] if against else names).contenders
-    numbered = [(number, each) for number, each in enumerate(map(ScoredPeriod.read, metrics["periods"])) if each.users]
+    numbered = [(number, each) for number, each in enumerate(periods_in(metrics)) if each.users]
     record = Standing(
         leader=models[0],
         lift=Lift(**overall["lift"][models[0]]),
@@ -78,14 +78,13 @@ def backtest_page(folder: files.Location) -> Page:
 
 def latest_of_chain(runs: Sequence[Run]) -> Run:
     """An update keeps the scores of every night before it, so the latest one tells the whole chain."""
-    latest = max(runs, key=lambda run: len(run.metrics.get("nights", ())))
+    latest = max(runs, key=lambda run: len(nights_of(run)))
     for run in runs:
-        nights = run.metrics.get("nights")
         if not run.manifest.updated_from:
             raise UserError(f"{run.path} is no update, so its scores are on other rows; report on the updates apart")
-        if nights is None:
+        if "nights" not in run.metrics:
             raise UserError(f"{run.path} is an update of format 1, which kept no scores; update it, and report on that")
-        if nights != latest.metrics["nights"][: len(nights)]:
+        if (nights := nights_of(run)) != nights_of(latest)[: len(nights)]:
             raise UserError(f"{run.path} and {latest.path} are updates of different chains; report on each apart")
     return latest
 

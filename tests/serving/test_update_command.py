@@ -13,6 +13,7 @@ from distrib import cli
 from distrib.data.history import History
 from distrib.data.stream import Layout
 from distrib.errors import UserError
+from distrib.evaluation.periods import periods_in
 from distrib.jobs import update as updating
 from distrib.jobs.update_options import UpdateOptions
 from distrib.jobs.update_rows import continued_stream
@@ -220,6 +221,11 @@ def test_updates_in_a_row_end_with_the_whole_log(cosine_run, days, tmp_path):
         len(nights) == run.metrics["lift"]["nights"] == 3 and nights[0]["start"] < nights[1]["start"] < nights[2]["end"]
     )
     assert nights[2]["scores"]["softmax"]["ndcg@20"] == run.metrics["before"]["softmax"]["ndcg@20"]
+    periods, (_, test) = run.metrics["periods"], cosine_run.metrics["periods"]
+    assert [night["lift"] for night in nights] == [period["lift"]["softmax"] for period in periods]
+    assert test.keys() == periods[0].keys() and test["scores"]["softmax"] == cosine_run.metrics["test"]
+    of_format_2 = [night | {"sums": period["sums"]["softmax"]} for night, period in zip(nights, periods, strict=True)]
+    assert periods_in({"nights": of_format_2}) == periods_in(run.metrics)
 
 
 @pytest.mark.parametrize("choice", [*(f"method={name}" for name in method_names()), "backbone=lightgcn"])
