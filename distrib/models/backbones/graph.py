@@ -1,12 +1,12 @@
 """The user-item graph of a history's liked pairs. Â has 1 / √(degree × degree) for each pair."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrib.data.dataset import Side
 from distrib.data.history import History
-from distrib.kernels.cpu.graph import invert, merge, normalised_rows
+from distrib.kernels.cpu.graph import normalised_rows
 from distrib.models.backbones.sparse import Sparse
 
 OTHER: dict[Side, Side] = {"user": "item", "item": "user"}
@@ -24,8 +24,8 @@ class Graph:
 
     def __init__(self, history: History) -> None:
         self.sizes: dict[Side, int] = {"user": history.num_users, "item": history.num_items}
-        by_user = _frozen(*_liked_pairs(history))
-        self.lists: dict[Side, Adjacency] = {"user": by_user, "item": _frozen(*invert(*by_user, history.num_items))}
+        pairs = _liked_pairs(history)
+        self.lists: dict[Side, Adjacency] = {"user": _lists_of(pairs), "item": _lists_of(pairs.tocsc())}
         # A warm node has no pair if it took back every like.
         self.scales = {
             side: (np.diff(lists.offsets).clip(1) ** -0.5).astype(np.float32) for side, lists in self.lists.items()
@@ -37,20 +37,24 @@ class Graph:
         return Sparse.of(*normalised_rows(*self.lists[side], *scales, nodes.astype(np.int64)))
 
 
-def _liked_pairs(history: History) -> tuple[np.ndarray, np.ndarray]:
-    first = history.indexes[0]
-    if len(history.indexes) == 1 and first.liked.all():
-        # The dataset's own index is mapped, so the ranks of a node share it.
-        return first.user_offsets[: history.num_users + 1], first.items
-    offsets, items = np.zeros(history.num_users + 1, np.int64), np.empty(0, np.int32)
+def _liked_pairs(history: History) -> Any:
+    """[users, items] of the warm ones, in CSR."""
+    # Importing it is slow, and only this backbone needs it.
+    from scipy.sparse import csr_array
+
+    matrices, shape = [], (history.num_users, history.dataset.num_items)
     for index in history.indexes:
-        room = np.empty(len(items) + np.count_nonzero(index.liked), np.int32)
-        offsets = merge(offsets, items, index.user_offsets, index.items, index.liked, room)
-        items = room[: offsets[-1]]
-    return offsets, items
+        # SciPy would widen the items to the offsets' type, and so copy them.
+        offsets = index.user_offsets[: shape[0] + 1].astype(np.int32 if len(index.items) < 2**31 else np.int64)
+        matrices.append(csr_array((index.liked, index.items, offsets), shape))
+    # The dataset's own index is mapped, so the ranks of a node share it. A sum drops the pairs that are not liked.
+    is_whole = len(matrices) == 1 and history.indexes[0].liked.all()
+    pairs = matrices[0] if is_whole else sum(matrices, csr_array(shape, dtype=bool))
+    return csr_array((pairs.data, pairs.indices, pairs.indptr), (history.num_users, history.num_items))
 
 
-def _frozen(offsets: np.ndarray, neighbours: np.ndarray) -> Adjacency:
-    """Mapped arrays are read-only, and a kernel is compiled again for ones that are not."""
+def _lists_of(matrix: Any) -> Adjacency:
+    offsets, neighbours = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False)
+    # Mapped arrays are read-only, and a kernel is compiled again for ones that are not.
     offsets.flags.writeable = neighbours.flags.writeable = False
     return Adjacency(offsets, neighbours)
