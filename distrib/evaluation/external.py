@@ -4,8 +4,7 @@ An unknown item, a repeat and a rank that the file skips each hold their place a
 them. An item that the split masks is taken out and the rest move up, because a run's lists get the same help.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -23,11 +22,12 @@ from distrib.ranking.ranker import Lists, blocks
 
 
 class ExternalLists:
-    """Looking lists up is cheap, so one rank does it alone."""
+    """They are taken to have learnt all that a run has before that split. One rank looks them up alone."""
 
-    def __init__(self, entries: Entries, history: History) -> None:
-        self.entries, self.history, self.world = entries, history, World(torch.device("cpu"))
-        self._longest = int(np.diff(entries.offsets).max()) + int(entries.places.max())
+    def __init__(self, entries: Entries, truth: Truth) -> None:
+        self.entries, self.world = entries, World(torch.device("cpu"))
+        self.history = History(truth.dataset, truth.learnt)
+        self._longest = int(np.diff(entries.offsets).max()) + int(entries.places.max(initial=0))
 
     def top(self, users: np.ndarray, k: int, masked: Sequence[str]) -> Lists:
         items, _ = self._lists(users, k, masked)
@@ -58,30 +58,23 @@ class ExternalLists:
         return lists, int(skipped)
 
 
-@contextmanager
-def open_lists(location: str, dataset: Dataset) -> Iterator[Callable[[Truth], ExternalLists]]:
-    """Yields the lists for a split, which are taken to have learnt all that a run has before that split."""
-    with read_entries(location, dataset) as entries:
-        yield lambda truth: ExternalLists(entries, History(dataset, truth.learnt))
-
-
 def served_users(location: str, dataset: Dataset) -> np.ndarray:
     """By user code, whether the file has a list."""
-    with read_entries(location, dataset) as entries:
-        if not entries.offsets[-1]:
-            raise UserError(f"{location} has no list for any user of the log; are its user ids the log's?")
-        return np.diff(entries.offsets) > 0
+    offsets = read_entries(location, dataset).offsets
+    if not offsets[-1]:
+        raise UserError(f"{location} has no list for any user of the log; are its user ids the log's?")
+    return np.diff(offsets) > 0
 
 
 def score_lists(location: str, dataset: Dataset, ks: Sequence[int]) -> Results:
     results: Results = {}
-    with open_lists(location, dataset) as lists_for:
-        for truth in (Truth(dataset, split) for split in dataset.splits[1:]):
-            lists = lists_for(truth)
-            rivals = Baselines.before(dataset, truth.split, lists.world).rankers(lists.history, lists.world)
-            results = merged(results, compare("recommendations", lists, rivals, truth, ks, None))
-            results[truth.split] |= lists.shortfalls(truth, truth.users(), max(ks))
-        return results | {"recommendations": lists.entries.counts}
+    entries = read_entries(location, dataset)
+    for truth in (Truth(dataset, split) for split in dataset.splits[1:]):
+        lists = ExternalLists(entries, truth)
+        rivals = Baselines.before(dataset, truth.split, lists.world).rankers(lists.history, lists.world)
+        results = merged(results, compare("recommendations", lists, rivals, truth, ks, None))
+        results[truth.split] |= lists.shortfalls(truth, truth.users(), max(ks))
+    return results | {"recommendations": entries.counts}
 
 
 def describe_file(counts: dict[str, int]) -> str:

@@ -1,15 +1,13 @@
 """Another system's recommendations, read into each known user's entries from best to worst."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from distrib.data.database import Database, identifier, literal, open_database, scratch_database
+from distrib.data.blocks import mapped
+from distrib.data.database import Database, identifier, literal, scratch_database
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.ids import codes_of
 from distrib.data.logs.names import USUAL_NAMES, best_named, plain
@@ -20,7 +18,6 @@ from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
 from distrib.data.tables import located
 from distrib.errors import UserError
-from distrib.resources import spill_folder
 
 _NAMES = {"user": USUAL_NAMES["user"], "item": USUAL_NAMES["item"], "order": [{"rank"}, {"score"}]}
 _LAST_PLACE = 2**31 - 1
@@ -35,21 +32,16 @@ class Entries(NamedTuple):
     counts: dict[str, int]  # of the whole file: its rows, and each kind of fault
 
 
-@contextmanager
-def read_entries(location: str, dataset: Dataset) -> Iterator[Entries]:
-    with tempfile.TemporaryDirectory(prefix="popshift-", dir=spill_folder()) as folder:
-        with open_database(Path(folder)) as database:
-            by_rank = _load(database, location)
-            for side in SIDES:
-                ids = database.table(f"SELECT DISTINCT {side}_id FROM listed")[0].combine_chunks()
-                codes = codes_of(dataset.ids(side), ids)
-                database.store(f"{side}s", pa.table({f"{side}_id": ids, f"{side}_code": codes}).filter(codes >= 0))
-            database.run(
-                "CREATE VIEW coded AS FROM listed LEFT JOIN users USING (user_id) LEFT JOIN items USING (item_id)"
-            )
-            counts = _count(database, location)
-            entries = _sort(database, dataset, by_rank, counts)
-        yield entries
+def read_entries(location: str, dataset: Dataset) -> Entries:
+    with scratch_database() as database:
+        database.run("SET preserve_insertion_order = false")
+        by_rank = _load(database, location)
+        for side in SIDES:
+            ids = database.table(f"SELECT DISTINCT {side}_id FROM listed")[0].combine_chunks()
+            codes = codes_of(dataset.ids(side), ids)
+            database.store(f"{side}s", pa.table({f"{side}_id": ids, f"{side}_code": codes}).filter(codes >= 0))
+        database.run("CREATE VIEW coded AS FROM listed LEFT JOIN users USING (user_id) LEFT JOIN items USING (item_id)")
+        return _sort(database, dataset, by_rank, _count(database, location))
 
 
 def read_pairs(source: Any) -> pa.Table:
@@ -133,12 +125,6 @@ def _sort(database: Database, dataset: Dataset, by_rank: bool, counts: dict[str,
     # Among equals an unknown item comes first, so that it can only cost; then the item's code, as in a run's lists.
     query = f"""SELECT user_code, coalesce(item_code, -1)::INTEGER AS item, ({place})::INTEGER AS place
         FROM coded WHERE user_code IS NOT NULL ORDER BY user_code, key, item"""
-    lengths, path = np.zeros(dataset.num_users + 1, np.int64), database.scratch / "entries"
-    with open(path, "wb") as file:
-        for batch in database.batches(query):
-            np.add.at(lengths, batch["user_code"] + 1, 1)
-            file.write(np.stack([batch["item"], batch["place"]], axis=1).tobytes())
-        # An empty file cannot be mapped.
-        file.write(np.zeros(2, np.int32).tobytes())
-    both = np.asarray(np.memmap(path, np.int32, "r")).reshape(-1, 2)
-    return Entries(lengths.cumsum(), both[:, 0], both[:, 1], counts)
+    rows = mapped(database.batches(query), dict.fromkeys(("user_code", "item", "place"), "int32"))
+    offsets = rows["user_code"].searchsorted(np.arange(dataset.num_users + 1, dtype=np.int32))
+    return Entries(offsets, rows["item"], rows["place"], counts)

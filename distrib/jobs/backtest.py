@@ -14,7 +14,8 @@ from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.evaluation.baselines import Baselines
-from distrib.evaluation.external import open_lists, served_users
+from distrib.evaluation.external import ExternalLists, served_users
+from distrib.evaluation.external_file import read_entries
 from distrib.evaluation.metrics import K
 from distrib.evaluation.scoring import ListSource, score_split, score_users
 from distrib.evaluation.truth import Truth
@@ -161,7 +162,6 @@ def _score_baselines(
 
 def _score_file(file: str, period: _Period) -> PeriodRecord:
     truth = period.truth
-    with open_lists(file, truth.dataset) as lists_for:
-        lists = lists_for(truth)
-        faults = lists.entries.counts | lists.shortfalls(truth, truth.users(period.limit), K)
-        return period.record(lists) | {"faults": faults}
+    lists = ExternalLists(read_entries(file, truth.dataset), truth)
+    faults = lists.entries.counts | lists.shortfalls(truth, truth.users(period.limit), K)
+    return period.record(lists) | {"faults": faults}

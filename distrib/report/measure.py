@@ -10,6 +10,7 @@ import numpy as np
 from distrib.data.history import History
 from distrib.evaluation import external, metrics, scoring, shift
 from distrib.evaluation.baselines import Baselines
+from distrib.evaluation.external_file import read_entries
 from distrib.evaluation.periods import mean_over_seeds
 from distrib.evaluation.scoring import ListSource
 from distrib.parallel.world import World
@@ -108,14 +109,14 @@ def _score_baseline(name: str, scope: Scope, split: str, world: World) -> SplitS
 
 def _score_file(file: str, scope: Scope) -> tuple[dict[str, SplitScores], list[str]]:
     scores, faults = {}, []
-    with external.open_lists(file, scope.dataset) as lists_for:
-        # Lists that were made for a test set leave out the validation items, and would score 0 there.
-        for split in (name for name in scope.truths if name != "valid" or name == scope.main):
-            lists = lists_for(scope.truths[split])
-            scores[split] = _score_split(lists, scope, split)
-            counts = lists.shortfalls(scope.truths[split], scope.users[split], scope.k)
-            faults.append(external.describe_split(split, counts, scope.k, has_hits=scores[split].ndcg[0].value > 0))
-        return scores, [external.describe_file(lists.entries.counts), *filter(None, faults)]
+    entries = read_entries(file, scope.dataset)
+    # Lists that were made for a test set leave out the validation items, and would score 0 there.
+    for split in (name for name in scope.truths if name != "valid" or name == scope.main):
+        lists = external.ExternalLists(entries, scope.truths[split])
+        scores[split] = _score_split(lists, scope, split)
+        counts = lists.shortfalls(scope.truths[split], scope.users[split], scope.k)
+        faults.append(external.describe_split(split, counts, scope.k, has_hits=scores[split].ndcg[0].value > 0))
+    return scores, [external.describe_file(entries.counts), *filter(None, faults)]
 
 
 def _turn_dial(ranker: Ranker, run: Run, scope: Scope, dials: Sequence[float]) -> list[DialPoint]:
