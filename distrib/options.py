@@ -79,12 +79,19 @@ def build(schema: type[Schema], given: Mapping[str, Any], prefix: str = "") -> S
     return _instantiate(schema, given, prefix)
 
 
+def build_own(schema: type[Schema], given: Mapping[str, Any]) -> tuple[Schema, dict[str, Any]]:
+    """For a command that also takes `train`'s options: an instance from its own keys, and the others."""
+    names = {key for key, _, _ in _leaves(schema, "")}
+    own = {key: value for key, value in given.items() if key.partition(".")[0] in names}
+    return build(schema, own), {key: value for key, value in given.items() if key not in own}
+
+
 def describe(schema: type, values: Mapping[str, Any] | None = None) -> str:
     """The option list of `--help`, with `values` in place of the defaults."""
     lines = []
     for key, field, _ in _leaves(schema, ""):
         default = (values or {}).get(key, _default(field))
-        shown = "(required)" if default is dataclasses.MISSING else _spell(default)
+        shown = "(required)" if default is dataclasses.MISSING else "" if default is None else spell(default)
         choices = field.metadata["choices"]
         text = field.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else "")
         lines += [f"  {key}={shown}", textwrap.indent(textwrap.fill(text, 94), " " * 6)]
@@ -108,10 +115,13 @@ def _default(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
+    """As it is written on the command line."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spell(element)}" for key, element in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(_spell, value))}]"
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        return f"[{','.join(map(spell, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _instantiate(schema: Any, given: Mapping[str, Any], prefix: str) -> Any:

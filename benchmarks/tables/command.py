@@ -16,9 +16,8 @@ from benchmarks.tables.records import Records
 from distrib import files
 from distrib.commands.printing import say
 from distrib.errors import UserError
-from distrib.options import help_text, split_arguments
+from distrib.options import help_text, spell, split_arguments
 from distrib.parallel.world import choose_device
-from distrib.tuning.options import spell
 
 
 def dispatch(arguments: list[str], started: float | None = None) -> None:

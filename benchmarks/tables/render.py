@@ -16,7 +16,7 @@ from benchmarks.tables.records import Record
 from distrib import files
 from distrib.errors import UserError
 from distrib.evaluation import intervals
-from distrib.tuning.options import spell
+from distrib.options import spell
 
 _FIELDS = (
     "data,method,backbone,mode,split,metric,mean,seed_interval,user_interval,published,seeds,trials,"

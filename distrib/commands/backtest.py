@@ -1,6 +1,5 @@
 """`popshift backtest`."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,6 @@ from distrib.jobs.backtest_options import Backtest, BacktestOptions
 from distrib.jobs.backtest_results import NDCG
 from distrib.report.walks import backtest_page
 
-_OWN = {field.name for field in dataclasses.fields(BacktestOptions)}
 _SHARED = ("data", "out", "overwrite")
 _NO_MEANING = ("refit", "split", "ratios", "cuts")
 
@@ -29,9 +27,8 @@ def parse(given: Mapping[str, Any]) -> Backtest:
             raise UserError(f"{key}= has no meaning in a backtest; choose its periods with periods=, every= and start=")
     if "method" in given and "methods" in given:
         raise UserError("give methods= or method=, not both")
-    own = {key: value for key, value in given.items() if key.partition(".")[0] in _OWN}
-    options = option_lists.build(BacktestOptions, own)
-    rest = {key: value for key, value in given.items() if key not in own or key in _SHARED}
+    options, rest = option_lists.build_own(BacktestOptions, given)
+    rest |= {key: given[key] for key in _SHARED if key in given}
     common = {key: value for key, value in rest.items() if not key.startswith("method.")}
     choices = [{"method": name} for name in dict.fromkeys(options.methods)] if "methods" in given else [{}]
     trainings, unused = [], rest.keys() - common.keys()

@@ -1,6 +1,5 @@
 """`popshift plan`."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,11 +18,8 @@ _WRITE_RATE = 500e6
 
 
 def parse(given: Mapping[str, Any]) -> PlanOptions:
-    own = {field.name for field in dataclasses.fields(Shape)}
-    return PlanOptions(
-        options.build(Shape, {key: value for key, value in given.items() if key in own}),
-        train_options({key: value for key, value in given.items() if key not in own}),
-    )
+    shape, rest = options.build_own(Shape, given)
+    return PlanOptions(shape, train_options(rest))
 
 
 def help_text(given: Mapping[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """`popshift tune`: trials until the budget is spent, then the best `popshift train` command."""
 
-import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Mapping
@@ -10,24 +9,23 @@ from distrib import options
 from distrib.commands.printing import say
 from distrib.commands.train_options import config_of, train_options
 from distrib.tuning import tune as tuning
-from distrib.tuning.options import Budget, TuneOptions, spell
+from distrib.tuning.options import Budget, TuneOptions
 from distrib.tuning.space import search_space
 
 _SEARCH = "search."
 
 
 def parse(given: Mapping[str, Any]) -> TuneOptions:
-    names = {field.name for field in dataclasses.fields(Budget)}
-    budget = options.build(Budget, {key: value for key, value in given.items() if key in names})
+    budget, given = options.build_own(Budget, given)
     added = {key.removeprefix(_SEARCH): value for key, value in given.items() if key.startswith(_SEARCH)}
-    rest = {key: value for key, value in given.items() if key not in names and not key.startswith(_SEARCH)}
+    rest = {key: value for key, value in given.items() if not key.startswith(_SEARCH)}
     train = train_options(rest)
     return TuneOptions(budget=budget, train=train, space=search_space(train, config_of(train), rest, added), given=rest)
 
 
 def help_text(given: Mapping[str, Any]) -> str:
     tune = parse(given)
-    ranges = [f"  {_SEARCH}{key}={spell(entry)}" for key, entry in tune.space.items()]
+    ranges = [f"  {_SEARCH}{key}={options.spell(entry)}" for key, entry in tune.space.items()]
     return "\n".join(
         [
             f"{inspect.getdoc(TuneOptions)}\n\nOptions:\n{options.describe(Budget)}\n",

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrib import console, files
+from distrib.data.blocks import order_by, run_starts
 from distrib.options import option
 
 SIZES = {"demo": (3_000, 1_000, 100_000), "tencent": (95_709, 41_602, 2_937_228)}
@@ -31,8 +32,6 @@ PERIOD_SECONDS = 7 * 86_400
 START_SECONDS = 1_640_995_200
 FASHION_PERIODS = 8
 CONFORMITY_DECAY = 0.7
-# Holds a row's place in a period at the largest scale.
-_PLACE_BITS = 28
 SCHEMA = pa.schema({"user_id": pa.int64(), "item_id": pa.int64(), "rating": pa.int8(), "timestamp": pa.int64()})
 EVENTS_SCHEMA = SCHEMA.set(2, pa.field("event", pa.string()))
 # The chance that a view of an average item leads to a purchase, in the topic that the user buys in and elsewhere.
@@ -86,12 +85,6 @@ def _search(edges: np.ndarray, values: np.ndarray, side: Literal["left", "right"
     return found
 
 
-def _sorted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Values below 2³⁵ in order, and their stable `argsort`, which NumPy would take several times as long over."""
-    packed = np.sort(values << _PLACE_BITS | np.arange(len(values)))
-    return packed >> _PLACE_BITS, packed & (1 << _PLACE_BITS) - 1
-
-
 class _Catalogue:
     def __init__(self, quality: np.ndarray, random: np.random.Generator) -> None:
         self.quality = quality
@@ -137,13 +130,14 @@ class _PairFilter:
         keys = (users << 32 | items).astype(np.uint64)
         for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
             keys = (keys ^ keys >> 31) * np.uint64(multiplier)
-        slots, order = _sorted(((keys >> 16) % (8 * len(self.bits))).view(np.int64))
-        is_first = np.diff(slots, prepend=-1) > 0
-        slots, firsts = slots[is_first], order[is_first]
+        slots = ((keys >> 16) % (8 * len(self.bits))).view(np.int64)
+        order = order_by(slots)
+        firsts = order[run_starts(slots[order])]
+        slots = slots[firsts]
         places, masks = slots >> 3, (1 << (slots & 7)).astype(np.uint8)
         is_new = np.zeros(len(users), bool)
         is_new[firsts] = self.bits[places] & masks == 0
-        starts = np.flatnonzero(np.diff(places, prepend=-1))
+        starts = run_starts(places)
         self.bits[places[starts]] |= np.bitwise_or.reduceat(masks, starts)
         return is_new
 
@@ -176,9 +170,9 @@ def _periods(options: SynthOptions) -> Iterator[pa.Table]:
         catalogue.record(items)
         to_taste = (tastes.take(users, axis=0) == catalogue.topics[items, None]).any(axis=1)
         opinion = 2.7 + 0.6 * catalogue.quality[items] + 0.8 * to_taste + random.normal(0, 0.7, size)
-        seconds, order = _sorted(random.integers(PERIOD_SECONDS, size=size))
+        order = order_by(seconds := random.integers(PERIOD_SECONDS, size=size))
         columns = [column[order] for column in (users, items, np.clip(np.round(opinion), 1, 5).astype(np.int8))]
-        table = pa.table([*columns, START_SECONDS + period * PERIOD_SECONDS + seconds], schema=SCHEMA)
+        table = pa.table([*columns, START_SECONDS + period * PERIOD_SECONDS + seconds[order]], schema=SCHEMA)
         yield table if buys_in is None else _with_purchases(table, catalogue, buys_in, shopping)
 
 

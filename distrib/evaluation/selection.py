@@ -70,7 +70,6 @@ class Validation:
         self._truth = Truth(history.dataset, "valid")
         self.warm_users = self._truth.users(options.users, below=history.num_users)
         self._flattening = flattening_for(history, "valid", options)
-        self.is_reweighted = self._flattening != [0.0]
 
     @property
     def is_informative(self) -> bool:

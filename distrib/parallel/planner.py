@@ -30,7 +30,7 @@ def plan_shardings(specs: Sequence[Table], hardware: Hardware) -> dict[str, Shar
         world_size=hardware.num_ranks,
         local_world_size=hardware.local_ranks,
         hbm_cap_bytes=_gpu_room(specs, hardware),
-        ddr_cap_bytes=_UNLIMITED,  # training/footprint.py checks the host
+        ddr_cap_bytes=_UNLIMITED,  # jobs/footprint.py checks the host
     )
     planner = EmbeddingShardingPlanner(
         TopologyFactory.create_topology(cluster, kernel_config=KernelConfig(compute_device=hardware.device)),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrib.errors import UserError
-from distrib.options import option
+from distrib.options import option, spell
 from distrib.runs.options import TrainOptions
 from distrib.tuning.space import Space
 
@@ -43,12 +43,3 @@ class TuneOptions:
         kept = {key: value for key, value in self.given.items() if key not in ("out", "overwrite")}
         chosen = {"method": self.train.method.name} | kept | dict(values)
         return shlex.join(["popshift", "train", *(f"{key}={spell(value)}" for key, value in chosen.items())])
-
-
-def spell(value: Any) -> str:
-    """As it is written on the command line."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spell(element)}" for key, element in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(spell, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

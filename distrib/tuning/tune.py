@@ -9,11 +9,12 @@ from distrib import files
 from distrib.console import logger
 from distrib.errors import UserError
 from distrib.files import Location
+from distrib.options import spell
 from distrib.parallel.world import join
 from distrib.runs.claim import claimed
 from distrib.training import preemption
 from distrib.tuning import study
-from distrib.tuning.options import TuneOptions, spell
+from distrib.tuning.options import TuneOptions
 from distrib.tuning.search import Search, Trial
 
 

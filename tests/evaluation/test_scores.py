@@ -12,7 +12,7 @@ from support import on_ranks, popshift, small_log, train
 
 from distrib.data.history import History
 from distrib.evaluation import metrics
-from distrib.evaluation.selection import SelectOptions, Validation
+from distrib.evaluation.selection import SelectOptions, Validation, flattening_for
 from distrib.evaluation.shift import shifted_ndcg
 from distrib.evaluation.truth import Pairs, Truth
 from distrib.parallel.world import World
@@ -153,8 +153,8 @@ def test_reweighting_counts_rare_items_for_more(run):
 
 def test_only_a_split_not_cut_by_time_is_reweighted(run, log, tmp_path):
     options = SelectOptions(shift="worst", dial=True)
-    assert not Validation(History(run.dataset, ["train"]), options).is_reweighted
+    assert flattening_for(History(run.dataset, ["train"]), "valid", options) == [0.0]
     shuffled = train(log, tmp_path / "run", "split=random", "method=softmax", "train.epochs=3", "refit=false")
     ranker = Ranker(shuffled.scorer("held_out", CPU))
     worst, plain = (Validation(ranker.history, each) for each in (options, SelectOptions(dial=True)))
-    assert worst.is_reweighted and worst.judge(ranker, 0).dial < plain.judge(ranker, 0).dial
+    assert worst.judge(ranker, 0).dial < plain.judge(ranker, 0).dial
