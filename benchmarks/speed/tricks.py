@@ -80,19 +80,30 @@ def with_numbas_cache() -> None:
 
 class Trick(NamedTuple):
     turn_off: Callable[[], None]
-    command: str
+    commands: list[str]
     clock: str  # "processor" time, on one thread, or "wall" time
     is_first: bool = False  # nothing is compiled yet
 
 
 # No rows are held out, so that it is all steps.
-_LONG_FIT = "train data=dataset out=out method=softmax train.max_steps=3000 train.epochs=1000"
+_FIT = "train data=dataset out=out train.epochs=1000"
 TRICKS = {
-    "product": Trick(with_blas, _LONG_FIT, "wall"),
-    "team": Trick(with_python_threads, _LONG_FIT, "wall"),
-    "fork": Trick(without_forking, "train data=LOG out=out", "wall", is_first=True),
-    "cache": Trick(with_numbas_cache, "recommend run=run out=out", "processor"),
+    "product": Trick(
+        with_blas, [f"{_FIT} train.max_steps=3000 method=invcf method.in_batch=true train.group_size=32"], "processor"
+    ),
+    "team": Trick(
+        with_python_threads,
+        [
+            f"{_FIT} train.max_steps=5000 method=softmax method.dim=32",
+            f"{_FIT} train.max_steps=2000 method=bpr train.batch_size=8192",
+        ],
+        "wall",
+    ),
+    "fork": Trick(without_forking, ["train data=LOG out=out"], "wall", is_first=True),
+    "cache": Trick(with_numbas_cache, ["recommend run=run out=out"], "processor"),
 }
+# These change what is compiled, or where it is kept.
+_WITH_OWN_KERNELS = ("with_blas", "with_numbas_cache")
 
 
 def seconds(command: Sequence[str], folder: Path, kernels: Path, clock: str, turn_off: str | None = None) -> float:
@@ -113,18 +124,19 @@ def seconds(command: Sequence[str], folder: Path, kernels: Path, clock: str, tur
     return now() - started
 
 
-def measure(trick: Trick, log: Path, folder: Path, repeats: int) -> dict[str, Any]:
-    command = [word.replace("=LOG", f"={log}") for word in trick.command.split()]
+def measure(trick: Trick, text: str, log: Path, folder: Path, repeats: int) -> dict[str, Any]:
+    command = [word.replace("=LOG", f"={log}") for word in text.split()]
     found: dict[str | None, list[float]] = {None: [], trick.turn_off.__name__: []}
     for repeat in range(0 if trick.is_first else -1, repeats):
         for change, times in found.items():
-            kernels = Path(tempfile.mkdtemp(dir=folder)) if trick.is_first else folder / f"kernels-{change}"
+            kept = folder / f"kernels-{change if change in _WITH_OWN_KERNELS else None}"
+            kernels = Path(tempfile.mkdtemp(dir=folder)) if trick.is_first else kept
             # The round before the first only compiles.
             shortened = ["train.max_steps=1" if repeat < 0 and "max_steps" in word else word for word in command]
             times.append(seconds(shortened, folder, kernels, trick.clock, change))
     on, off = (round(statistics.median(times[-repeats:]), 2) for times in found.values())
     figures = {"seconds_on": on, "seconds_off": off, "saved": round(1 - on / off, 3)}
-    return {"command": trick.command, "log": log.name, "clock": trick.clock, "repeats": repeats} | figures
+    return {"command": text, "log": log.name, "clock": trick.clock, "repeats": repeats} | figures
 
 
 def main() -> None:
@@ -139,10 +151,12 @@ def main() -> None:
     inputs["run=run"] = ["train", f"data={given.log}", "out=run"]
     with tempfile.TemporaryDirectory() as scratch:
         for word, command in inputs.items():
-            if any(word in TRICKS[name].command for name in given.only):
+            if any(word in text for name in given.only for text in TRICKS[name].commands):
                 seconds(command, Path(scratch), Path(scratch, "kernels-None"), "processor")
         for name in given.only:
-            print(name, found := measure(TRICKS[name], given.log, Path(scratch), given.repeats), flush=True)
+            trick = TRICKS[name]
+            found = [measure(trick, text, given.log, Path(scratch), given.repeats) for text in trick.commands]
+            print(name, *found, sep="\n  ", flush=True)
             records.save(RECORD, records.load(RECORD) | {name: found})
 
 
