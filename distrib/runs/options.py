@@ -85,7 +85,8 @@ class TrainOptions:
 
 
 def schema_for(method: str) -> type[TrainOptions]:
-    return _schema_with(registry.method_class(method).Options)
+    of_method: type = registry.method_class(method).Options
+    return _schema_with(of_method)
 
 
 @cache
