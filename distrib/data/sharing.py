@@ -20,5 +20,9 @@ class Sharing:
         """Every rank's rows in turn. The result must not be written to. All ranks call it together."""
         return own
 
+    def sum(self, own: np.ndarray) -> np.ndarray:
+        """Over the ranks, which all call it together."""
+        return own
+
 
 ALONE = Sharing()

@@ -9,12 +9,14 @@ from distrib.evaluation.truth import Pairs, Truth
 from distrib.kernels import randomness
 
 ROWS_SHOWN = 3
+_MOST_SHOWN_TO_FIT = 8
 
 
 class Visits(Truth):
     """Of at most `limit` users, fixed by hash. Each is shown up to `ROWS_SHOWN` liked rows, and has a hit after them.
 
-    Given `is_known`, by item, only such items are shown, and a user who then has no row is left out.
+    Visits to fit on are given `is_known`, by item. Only such items are shown, and a user who then has no row is left
+    out. They are cut anywhere in their first few rows, or the weights would not hold for longer visits.
     """
 
     def __init__(self, truth: Truth, limit: int, is_known: np.ndarray | None = None) -> None:
@@ -26,7 +28,10 @@ class Visits(Truth):
         users = randomness.sample(users[self._index.user_counts[users] > 1], limit)
         rows = History(dataset, self.learnt).with_ties_shuffled(rows_by_user.liked(dataset, (self.split,), users))
         owners, keys = rows.owners, users[rows.owners] << 32 | rows.items
-        is_first = np.arange(len(keys)) - rows.offsets[owners] < np.minimum(rows.lengths - 1, ROWS_SHOWN)[owners]
+        counts = np.minimum(rows.lengths - 1, ROWS_SHOWN if is_known is None else _MOST_SHOWN_TO_FIT)
+        if is_known is not None:
+            counts = np.ceil(counts * (1 - randomness.uniform(randomness.key_of("cut"), users, 1)[:, 0])).astype(int)
+        is_first = np.arange(len(keys)) - rows.offsets[owners] < counts[owners]
         self._first = keys[is_first]
         self._later = keys[~is_first] if self.shown_can_recur else np.setdiff1d(keys[~is_first], self._first)
         is_shown = is_first if is_known is None else is_first & is_known[rows.items]

@@ -47,6 +47,14 @@ class SparseRows:
             self.check(self.offsets[:1], self.offsets[-1:])
         return self.offsets, self.ids, self.values
 
+    def between(self, first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and values of the rows [first, last)."""
+        offsets, ids, values = self.whole()
+        own = slice(offsets[first], offsets[last])
+        if self.mask == entries.UNPACKED:
+            return ids[own], values[own]
+        return ids[own] & self.mask, entries.value_bits(ids[own], self.mask).view(np.float32)
+
     def unpacked(self, device: torch.device) -> list[Tensor]:
         """The offsets, the ids and the values."""
         offsets, ids, values = (index.upload(array, device) for array in self.whole())

@@ -1,6 +1,7 @@
 """A layer of counted tables on disk: a folder with TABLE.offsets.npy, TABLE.ids.npy and TABLE.values.npy.
 
-The last is empty where the ids hold the values too. The manifest has each table's mask for that.
+The last is empty where the ids hold the values too. The manifest has each table's mask for that. A signal's sums
+by item are in SIGNAL.tally.npy.
 """
 
 from functools import partial
@@ -27,10 +28,10 @@ def write_layer(layer: Layer, parent: files.Location) -> None:
             written / f"{table}.{name}.npy": array
             for table, rows in layer.tables.items()
             for name, array in zip(_ARRAYS, rows.whole(), strict=True)
-        }
+        } | {written / f"{signal}.tally.npy": array for signal, array in layer.tallies.items()}
         files.side_by_side(lambda path: np.save(path, arrays[path]), list(arrays))
         masks = {table: rows.mask for table, rows in layer.tables.items()}
-        facts = {"tables": masks, "rows": layer.num_rows, "end_time": layer.end_time}
+        facts = {"tables": masks, "tallies": list(layer.tallies), "rows": layer.num_rows, "end_time": layer.end_time}
         files.write_json(written / "manifest.json", {"popshift": KIND, "format": FORMAT, **facts})
 
 
@@ -42,7 +43,8 @@ def read_layer(folder: files.Location) -> Layer:
         ids, values = (file.covering(none, none) for file in entries)
         filled = entries if len(values) else entries[:1]
         tables[table] = SparseRows(offsets.array(), ids, values, mask, partial(_check, stored, filled))
-    return Layer(folder.name, tables, stored.manifest["rows"], stored.manifest["end_time"], folder)
+    tallies = {signal: stored[f"{signal}.tally.npy"].array() for signal in stored.manifest["tallies"]}
+    return Layer(folder.name, tables, tallies, stored.manifest["rows"], stored.manifest["end_time"], folder)
 
 
 def _check(held: files.Snapshot, entries: list[files.CheckedFile], starts: np.ndarray, stops: np.ndarray) -> None:

@@ -28,6 +28,8 @@ from distrib.parallel.world import World
 from distrib.runs.weights import StoredWeights
 
 _SIGNALS_OF_FORMAT_2 = "taste", "content", "new_content", "trend", "count", "new", "near", "had", "habit"
+# What would need a table, a tally or an encoder that it has not stored.
+_LATER_THAN_FORMAT_2 = {"order", "follows", "near.hub", "near.listed", "trend.users", "trend.users.slow"}
 _WEIGHTS_OF_FORMAT_2 = "method:blend.weights"
 # An id was stored as the float with these bits added.
 _ID_SHIFT = 1 << 24
@@ -56,7 +58,8 @@ def blend_of_format_2(stored: StoredWeights, history: History) -> tuple[Fitted |
 
         parts = map(entries, np.array_split(np.arange(num_items), num_items // 4096 + 1))
         offsets, found = joined_lists(parts, {"id": "int32", "value": "float32"}, num_items * width)
-        return Counts(history.splits, (Layer.of(history, {"near": SparseRows(offsets, found["id"], found["value"])}),))
+        near = SparseRows(offsets, found["id"], found["value"])
+        return Counts(history.splits, (Layer.of(history, {"near": near}, {}),))
 
     return _by_name(weights.tolist()), counts
 
@@ -82,7 +85,7 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     if manifest["format"] == 2:
         # `habit` named one term, and now names the signal that also has `had`. Its stored weight is 0.
         given = set(manifest["options"]["method.without"])
-        without = sorted(given - (set() if "had" in given else {"habit"}) | {"order", "follows"})
+        without = sorted(given - (set() if "had" in given else {"habit"}) | _LATER_THAN_FORMAT_2)
         options, derived = dict(manifest["options"]), manifest["derived"] | {"method.without": without}
         # It keeps the defaults of its day, and the command that made it still counts as the same.
         for key, (then, now) in {"method.temperature": (0.25, None), "method.context": (8, 12)}.items():

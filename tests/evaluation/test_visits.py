@@ -63,6 +63,13 @@ def test_the_first_rows_are_shown_and_the_rest_are_to_be_found(repeats, tmp_path
     assert len(shown) and shown.lengths.min() > 0 and not (item_ids[shown.items] % 2).any()
 
 
+def test_visits_to_fit_on_are_cut_anywhere_in_their_first_rows(tmp_path):
+    rows = pd.DataFrame({"user_id": np.arange(6000) // 12, "item_id": np.arange(6000) % 97, "timestamp": 1_700_000_000})
+    dataset = distrib.prepare(rows.assign(timestamp=rows.timestamp + 60 * rows.index), tmp_path / "data")
+    visits = Visits(Truth(dataset, "test"), 10_000, np.ones(97, bool))
+    assert set(visits.shown(visits.users()).lengths) == set(range(1, 9))
+
+
 def test_rows_of_one_time_are_not_shown_by_their_codes(tmp_path):
     baskets = sessions().assign(timestamp=lambda rows: rows.timestamp // 600 * 600)
     visits = Visits(Truth(distrib.prepare(baskets, tmp_path / "data"), "test"), 10_000)

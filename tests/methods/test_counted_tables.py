@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from method_cases import open_model
 from support import popshift, small_log, train
 
 from distrib.data import blocks
@@ -14,10 +15,10 @@ from distrib.errors import UserError
 from distrib.kernels import forms, strongest
 from distrib.kernels.cpu import entries
 from distrib.kernels.strongest import SparseRows, SparseTable
-from distrib.models.signals import cooccurrence
+from distrib.models.signals import cooccurrence, counts
 from distrib.models.signals.cooccurrence import Counting, Window
 from distrib.parallel.world import World
-from distrib.runs.run import Run
+from distrib.runs.run import Run, model_of
 
 CPU = World(torch.device("cpu"))
 BOTH_WAYS = Counting((Window("table", ((4, 4, 1.0),), 199, 199),), 0.7, 0.5, 1, 0.5, half_life=2e6, pairs_once=True)
@@ -171,3 +172,38 @@ def test_a_late_row_does_not_follow_the_rows_after_it(tmp_path):
     assert first < scorer.history.num_items and len(scorer.blend.counts.layers) == 2
     for layer in scorer.blend.counts.layers:
         assert not dense(layer.tables["follows.next"], scorer.history.num_items)[second, first]
+
+
+def prepared_signal(dataset, name):
+    options, _, _ = open_model(dataset, "method.dim=4", "method.time_scale=20000")
+    blend = model_of(options, History(dataset, dataset.splits)).method.blend
+    blend.prepare(ALONE)
+    return next(signal for signal in blend if signal.name == name), blend.counts
+
+
+def test_a_user_has_one_vote_in_a_stretch_of_time_however_the_rows_arrived(repeats, monkeypatch):
+    monkeypatch.setattr(blocks, "CACHED_ROWS", 400)
+    monkeypatch.setattr(counts, "_MOST_GROWTH", 1)
+    voters, layered = prepared_signal(repeats, "popularity.voters")
+    history, own = voters.history, voters.history.of_users(np.arange(repeats.num_users))
+    rows = pd.DataFrame({"user": own.owners, "item": own.items, "age": (history.end_time - own.times) / 2e13})
+    stretches = (rows.groupby("user").age.transform("max") - rows.age) // 20
+    shares = own.weights / rows.groupby(["user", stretches]).item.transform("size")
+    expected = [(shares * 0.5 ** (rows.age / half_life)).groupby(rows.item).sum() for half_life in (5, 64)]
+    assert len(layered.layers) == 2 and shares.min() < 0.2
+    np.testing.assert_allclose(voters.tallied.T, expected, rtol=1e-4, atol=1e-7)
+
+
+def test_a_hub_is_an_item_that_the_table_favours_beyond_its_count(tmp_path):
+    """Small circles of users share their items, so far fewer others list those than items that are met by chance."""
+    random, users = np.random.default_rng(0), np.arange(600).repeat(6)
+    items = np.where(users < 300, users // 10 * 6 + np.arange(3600) % 6, 180 + random.integers(180, size=3600))
+    pd.DataFrame({"user_id": users, "item_id": items}).to_parquet(tmp_path / "log.parquet")
+    popshift("prepare", f"input={tmp_path / 'log.parquet'}", f"out={tmp_path / 'data'}", "split=none")
+    dataset = Dataset(tmp_path / "data")
+    hubs, counted = prepared_signal(dataset, "near.hubs")
+    sizes, table = hubs.history.item_counts, dense(counted.layers[0].tables["near"], hubs.history.num_items)
+    np.testing.assert_allclose(hubs.tallied.T, [sizes**0.3 @ table, sizes @ (table > 0)], rtol=1e-5)
+    values, in_circle = hubs.of_items(), dataset.ids("item").to_numpy() < 180
+    assert values[:-1][in_circle, 1].max() < 0 < np.median(values[:-1][~in_circle, 1]) and not values[-1].any()
+    np.testing.assert_allclose((sizes * np.log(sizes)) @ values[:-1] / sizes.sum(), 0, atol=1e-5)

@@ -28,24 +28,28 @@ from distrib.models.signals.blend import Blend
 from distrib.models.signals.content import Content, NewContent
 from distrib.models.signals.follows import Follows
 from distrib.models.signals.habit import Habit
+from distrib.models.signals.hubs import Hubs
 from distrib.models.signals.kind import Kind, OwnKind
 from distrib.models.signals.near import NEIGHBOURS, Near
 from distrib.models.signals.order import Order
 from distrib.models.signals.popularity import Popularity, PopularityThen, default_time_scale
 from distrib.models.signals.signal import Signal
 from distrib.models.signals.taste import DistinctTaste, Taste
+from distrib.models.signals.voters import Voters
 from distrib.models.table import Table
 from distrib.options import option
 
 SIGNALS: tuple[type[Signal], ...] = (
     *(Taste, DistinctTaste, Order, Content, NewContent, PopularityThen),
-    *(Popularity, Kind),
+    *(Popularity, Voters, Hubs, Kind),
     *(Near, Follows, OwnKind, Habit),
 )
 # The fit runs √(this / rows) epochs: a small log needs more passes than a large one.
 _ROWS_OF_ONE_EPOCH, _FEWEST_EPOCHS, _MOST_EPOCHS = 5_000_000, 2, 20
 # Sharper vectors memorise a small log. τ falls with this power of the rows, between these bounds.
 _ROWS_OF_HIGHEST, _TEMPERATURE_POWER, _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 200_000, 0.4, 0.15, 0.25
+# Without times the negatives are easier, and a sharper softmax finds the hard ones among them.
+_UNTIMED_TEMPERATURE = 0.75
 _TINY = 1e-30
 
 
@@ -54,7 +58,9 @@ class RobustOptions(EmbeddingOptions):
     rate: float = option("Row-wise Adagrad's learning rate.", 0.03, above=0)
     dense_rate: float = option("Adagrad's learning rate for the encoder of the history.", 0.02, above=0)
     temperature: float | None = option(
-        "The softmax's τ. By default it falls from 0.25 on a small log to 0.15 on a large one.", None, above=0
+        "The softmax's τ. By default it is between 0.11 and 0.25, and lower on a large log or without times.",
+        None,
+        above=0,
     )
     context: int = option("How many of the user's other items stand for them in a step.", 12, minimum=1, maximum=256)
     neighbours: int = option("How many neighbours each item keeps.", NEIGHBOURS, minimum=1, maximum=2048)
@@ -92,7 +98,8 @@ class Robust(Method):
         derived: dict[str, Any] = {"train.default_epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)}
         if options.temperature is None:
             falling = _HIGHEST_TEMPERATURE * min(1, _ROWS_OF_HIGHEST / history.num_rows) ** _TEMPERATURE_POWER
-            derived["temperature"] = round(max(falling, _LOWEST_TEMPERATURE), 2)
+            share = 1 if history.dataset.has_times else _UNTIMED_TEMPERATURE
+            derived["temperature"] = round(max(falling, _LOWEST_TEMPERATURE) * share, 2)
         if options.time_scale is None and history.dataset.has_times:
             derived["time_scale"] = default_time_scale(history)
         return derived

@@ -19,7 +19,7 @@ from distrib.kernels.index import Index
 from distrib.models.scoring import ItemTerms, PairTerms, Pick, Read, ReadAt
 from distrib.models.signals import counts
 from distrib.models.signals.arrays import Array, at_least, at_most, floats, library_of, like
-from distrib.models.signals.counts import CountedSignal, Counts
+from distrib.models.signals.counts import Counts
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal, VectorSignal
 
@@ -97,8 +97,7 @@ class Blend(torch.nn.Module):
         """For scoring with the tables as they now are, and counts up to the history's end. All ranks call it."""
         for signal in self:
             signal.reset()
-        counted = [signal for signal in self._pair_signals if isinstance(signal, CountedSignal)]
-        self.counts = counts.brought_up(self.counts, counted, self._history, ranks)
+        self.counts = counts.brought_up(self.counts, list(self), self._history, ranks)
 
     def traits(self, rows: HistoryRows) -> Array:
         """[users, traits], each near 0 for a typical user but the first."""

@@ -4,7 +4,7 @@ They have a base, and one layer for all the rows since. So a night writes little
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,26 +19,30 @@ from distrib.models.signals import cooccurrence
 from distrib.models.signals.arrays import library_of
 from distrib.models.signals.cooccurrence import Counting
 from distrib.models.signals.history_rows import HistoryRows
-from distrib.models.signals.signal import Pairs, PairSignal
+from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal
 
 # A base is cut to its strongest entries and scaled by the counts of its day. Past this growth it is counted anew.
 _MOST_GROWTH = 0.15
 # A term is log(1 + this × the item's share of the sum).
 _SHARE_SCALE = 75
 
+# Items, and for each sum what they add.
+Addends = tuple[np.ndarray, Sequence[np.ndarray]]
+
 
 @dataclass(frozen=True)
 class Layer:
     name: str  # of its folder in a run
     tables: Mapping[str, SparseRows]
+    tallies: Mapping[str, np.ndarray]  # by signal, of this layer and those under it
     num_rows: int  # of the history that it brings the tables up to
     end_time: int
     stored: Any = field(default=None, compare=False)  # where it was read from
 
     @classmethod
-    def of(cls, history: History, tables: Mapping[str, SparseRows]) -> "Layer":
+    def of(cls, history: History, tables: Mapping[str, SparseRows], tallies: Mapping[str, np.ndarray]) -> "Layer":
         digest = hashlib.sha256(repr((history.dataset.fingerprint, history.splits)).encode()).hexdigest()
-        return cls(digest[:16], tables, history.num_rows, history.end_time)
+        return cls(digest[:16], tables, tallies, history.num_rows, history.end_time)
 
 
 @dataclass(frozen=True)
@@ -76,9 +80,34 @@ class CountedSignal(PairSignal):
         return found
 
 
-def brought_up(counts: Counts | None, signals: Sequence[CountedSignal], history: History, ranks: Sharing) -> Counts:
+class TalliedSignal(ItemSignal):
+    """Its values take a pass over the users' rows or a counted table, so their sums are kept with the counts."""
+
+    tallied: np.ndarray
+
+    def tally(
+        self, history: History, tables: Mapping[str, SparseRows], earlier: Sequence[Layer], ranks: Sharing
+    ) -> np.ndarray:
+        """[warm items, sums], given a new layer's tables. Any `earlier` layers have all but the last split."""
+        raise NotImplementedError
+
+    def open(self, counts: Counts) -> None:
+        self.tallied = counts.layers[-1].tallies[self.name]
+
+    def summed(self, parts: Iterable[Addends], shape: tuple[int, int], ranks: Sharing) -> np.ndarray:
+        """[items, sums], of all ranks' parts."""
+        sums = np.zeros(shape[::-1])
+        for items, columns in parts:
+            for own, column in zip(sums, columns, strict=True):
+                np.add.at(own, items, column.astype(np.float64, copy=False))
+        return ranks.sum(sums).T
+
+
+def brought_up(counts: Counts | None, signals: Sequence[Signal], history: History, ranks: Sharing) -> Counts:
     """Without earlier counts it gives what a walk from the first split would have, so a run need not store them all."""
     dataset, splits = history.dataset, history.splits
+    counted = [signal for signal in signals if isinstance(signal, CountedSignal)]
+    tallied = [signal for signal in signals if isinstance(signal, TalliedSignal)]
 
     def up_to(stop: int) -> History:
         return history if stop == len(splits) else History(dataset, splits[:stop])
@@ -93,14 +122,16 @@ def brought_up(counts: Counts | None, signals: Sequence[CountedSignal], history:
     for stop in range(anew or known + 1, len(splits) + 1):
         reached, tables = up_to(stop), dict[str, SparseRows]()
         with reached.divided(history.sharing):
-            for counting in (signal.counting() for signal in signals):
+            for counting in (signal.counting() for signal in counted):
                 if stop == anew:
                     tables |= cooccurrence.count_all(counting, reached, ranks)
                 else:
                     earlier = layers[1].tables if len(layers) > 1 else {}
                     tables |= cooccurrence.count_last_split(counting, reached, ranks, layers[0].end_time, earlier)
-        layers = (*layers[: stop != anew], Layer.of(reached, tables))
+            under = layers if stop != anew else ()
+            tallies = {each.name: each.tally(reached, tables, under, ranks).astype(np.float32) for each in tallied}
+        layers = (*under[:1], Layer.of(reached, tables, tallies))
     counts = Counts(splits, layers)
-    for signal in signals:
+    for signal in (*counted, *tallied):
         signal.open(counts)
     return counts

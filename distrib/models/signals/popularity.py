@@ -27,33 +27,33 @@ _TRENDS = {"trend.fast": -2, "trend": 0, "trend.slow": 2}
 # In rows of the mean weight. They keep a logarithm finite, and an item with a row or two from standing out.
 _TREND_FLOOR, _COUNT_FLOOR = 2.0, 0.5
 _MOMENTS = 32
+# A period's hits fall on the same few items, so they say less of the items' own values than their number suggests.
+ITEM_PRIOR = 100
 
 
 class Popularity(ItemSignal):
     name = "popularity"
     terms: tuple[Term, ...] = (
-        Term("count", 0.05, 0.05, 0.4),
-        Term("trend.fast"),
-        Term("trend", 0.45, 0.4),
-        Term("trend.slow", 0.35, 0.15),
-        Term("trend.age", -0.15, -0.05),
+        Term("count", 0.05, 0.05, 0.5, ITEM_PRIOR),
+        Term("trend.fast", prior_hits=ITEM_PRIOR),
+        Term("trend", 0.4, 0.3, prior_hits=ITEM_PRIOR),
+        Term("trend.slow", 0.25, 0.15, prior_hits=ITEM_PRIOR),
+        Term("trend.age", -0.15, -0.05, prior_hits=ITEM_PRIOR),
     )
 
     def __init__(self, method: Any) -> None:
         super().__init__(method)
-        # Under split=last the log's end is nobody's present.
-        self._has_trends = self.history.dataset.has_times and not self.history.dataset.is_per_user
-        self.terms = self.terms if self._has_trends else self.terms[:1]
+        self.terms = self.terms if has_trends(self.history) else self.terms[:1]
 
     def of_items(self) -> np.ndarray:
         history, scale = self.history, self.options.time_scale
-        columns = [_centred_log(history, history.item_weights, _COUNT_FLOOR)]
-        if self._has_trends:
+        columns = [centred_log(history, history.item_weights, _COUNT_FLOOR)]
+        if has_trends(history):
             lives = 4.0 ** np.arange(min(_TRENDS.values()), max(_TRENDS.values()) + _HALF_LIVES_IN_TREND)
             counts = history.decayed_counts_at((scale * lives[::-1]).tolist())[::-1] / lives[:, None]
             for power in _TRENDS.values():
                 trend = np.sum(counts[power - min(_TRENDS.values()) :][:_HALF_LIVES_IN_TREND], axis=0)
-                columns.append(_centred_log(history, trend, _TREND_FLOOR))
+                columns.append(centred_log(history, trend, _TREND_FLOOR))
             ages = np.log1p(np.append(_ages(history), 0) / scale)
             columns.append(ages - ages.mean())
         return np.stack(columns, 1, dtype=np.float32)
@@ -98,6 +98,11 @@ class PopularityThen(VectorSignal):
         return ((float(history.end_time) - moments) / NANOSECONDS).astype(np.float32), values.astype(np.float32)
 
 
+def has_trends(history: History) -> bool:
+    """Under split=last the log's end is nobody's present."""
+    return history.dataset.has_times and not history.dataset.is_per_user
+
+
 def default_time_scale(history: History) -> float:
     """In seconds. The span is that of the latest 95% of the rows, as many logs begin with years of very few."""
     span = (history.end_time - int(np.quantile(_sampled_times(history), 0.05, method="lower"))) / NANOSECONDS
@@ -119,7 +124,7 @@ def _ages(history: History) -> np.ndarray:
     return (float(history.end_time) - firsts).clip(min=0) / NANOSECONDS
 
 
-def _centred_log(history: History, counts: np.ndarray, floor: float) -> np.ndarray:
+def centred_log(history: History, counts: np.ndarray, floor: float) -> np.ndarray:
     """The last value is that of an item with no liked row."""
     logs = np.log(np.append(counts, 0) + (floor * counts.sum() / history.item_counts.sum() or 1))
     return logs - logs.mean()
