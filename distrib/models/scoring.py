@@ -39,6 +39,9 @@ class PairTerms(NamedTuple):
     def masking(cls, offsets: np.ndarray, items: np.ndarray) -> "PairTerms":
         return cls(offsets, items, np.full(len(items), -np.inf, np.float32))
 
+    def on_host(self) -> "PairTerms":
+        return PairTerms(*(part.cpu().numpy() if isinstance(part, Tensor) else part for part in self))
+
     def of_rows(self, rows: slice) -> "PairTerms":
         if not rows.start and rows.stop + 1 >= len(self.offsets):
             return self

@@ -21,6 +21,7 @@ from distrib.data.sharing import ALONE
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
+from distrib.models.signals.credit import Explainer
 from distrib.parallel.world import World
 from distrib.ranking import topk
 from distrib.ranking.scorer import Scorer, places_of
@@ -174,6 +175,17 @@ class Ranker:
         return dataclasses.replace(self.item_index, vectors=vectors, link="identity", scale=None, bias=None)
 
     @cached_property
+    def columns(self) -> np.ndarray:
+        """Each item's place in `items`, or −1. The extra place is for the item −1."""
+        return places_of(self.items, len(self.scorer.places))
+
+    @cached_property
+    def explainer(self) -> Explainer:
+        scorer, index = self.scorer, self.item_index
+        assert scorer.blend is not None and index is not None
+        return Explainer(scorer.blend, scorer.pick, index.host_vectors, self.columns, scorer.recent_counts)
+
+    @cached_property
     def fallback(self) -> FixedRanker:
         scores = self._recent_counts if self.user_free_scores is None else self.user_free_scores
         return FixedRanker(self.history, self.world, self.items, scores)
@@ -194,7 +206,7 @@ class Ranker:
             if self.item_index is not None:
                 self.item_index.pack(self._sharing)
             own = self.world.share(np.arange(len(users)))
-            users, extra, left_out = users[own], _take(extra, own), _take(left_out, own)
+            users, extra, left_out = users[own], taken(extra, own), taken(left_out, own)
         k, (personal, extra), world = min(k, len(self.items)), self.personal(users, extra), self._holders
         ranked = personal & (self.item_index is not None)
         if 0 < len(rows := ranked.nonzero()[0]) == len(users):
@@ -202,10 +214,10 @@ class Ranker:
         own = world.share(ranked)
         items, scores = np.empty((len(own), k), np.int64), np.empty((len(own), k))
         if len(rows):
-            found = self._best(users[rows], k, masked, _take(extra, rows), _take(left_out, rows))
+            found = self._best(users[rows], k, masked, taken(extra, rows), taken(left_out, rows))
             items[own], scores[own] = self._merge(*found, ranked)
         rows = world.share(np.arange(len(users)))[~own]
-        items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, _take(left_out, rows))
+        items[~own], scores[~own], _ = self.fallback.lists_for(users[rows], k, masked, taken(left_out, rows))
         return Lists(items, scores, ~world.share(personal))
 
     def top_of_one(
@@ -241,39 +253,13 @@ class Ranker:
         personal, found = warm[rows] & (scores > -np.inf), np.zeros(len(items))
         asking = np.unique(rows[warm[rows]])
         if len(asking := self.world.share(asking) if self.scorer.divides_users else asking):
-            vectors, terms = self.scorer.user_terms(users[asking], self.mode, _take(extra, asking))
+            vectors, terms = self.scorer.user_terms(users[asking], self.mode, taken(extra, asking))
             columns = self.item_index.column_of_item[items]
             if (own := personal & (columns >= 0) & (rows >= asking[0]) & (rows <= asking[-1])).any():
                 places = asking.searchsorted(rows[own]), columns[own]
                 pairs = (torch.from_numpy(each).to(vectors.device, torch.int64) for each in places)
                 found[own] = self.item_index.pair_scores(vectors, next(pairs), next(pairs), terms).cpu().numpy()
         return np.where(personal, self.world.sum(found), scores)
-
-    def all_scores(
-        self,
-        users: np.ndarray,
-        masked: Sequence[str],
-        extra: UserHistories | None = None,
-        left_out: UserHistories | None = None,
-        dtype: torch.dtype = torch.float64,
-    ) -> Tensor:
-        """[users, `items`], with −inf for those that `top` leaves out. The ranker must be `alone`."""
-        (personal, extra), places = self.personal(users, extra), places_of(self.items, len(self.scorer.places))
-        rows = np.flatnonzero(personal & (self.item_index is not None))
-        if len(rows) < len(users):
-            common = self.fallback.pair_scores(users, rows, self.items)
-            scores = torch.tensor(common, dtype=dtype, device=self.world.device).repeat(len(users), 1)
-        if self.item_index is not None and len(rows):
-            found = self.item_index.all_scores(
-                *self.scorer.user_terms(users[rows], self.mode, _take(extra, rows)), dtype
-            )
-            scores = (
-                found if len(rows) == len(users) else scores.index_copy_(0, torch.tensor(rows).to(found.device), found)
-            )
-        for mask in masks_of(self.history, users, masked, left_out):
-            owners, columns = np.arange(len(users)).repeat(np.diff(mask.offsets)), places[mask.items]
-            scores[owners[columns >= 0], columns[columns >= 0]] = -torch.inf
-        return scores
 
     def _best(
         self,
@@ -288,7 +274,7 @@ class Ranker:
         step = _USERS_FOR_A_THREAD * (torch.get_num_threads() if self._holders.size == 1 else self._holders.size)
         if len(users) > step and self.world.device.type == "cpu":
             parts = np.split(np.arange(len(users)), range(step, len(users), step))
-            found = [self._best(users[part], k, masked, _take(extra, part), _take(left_out, part)) for part in parts]
+            found = [self._best(users[part], k, masked, taken(extra, part), taken(left_out, part)) for part in parts]
             return torch.cat([columns for columns, _ in found]), torch.cat([scores for _, scores in found])
         vectors, terms = self.scorer.user_terms(users, self.mode, extra)
         return self.item_index.best(vectors, k, terms + masks_of(self.history, users, masked, left_out))
@@ -324,7 +310,7 @@ def _is_warm(users: np.ndarray, history: History) -> np.ndarray:
     return (users >= 0) & (users < history.num_users)
 
 
-def _take(histories: UserHistories | None, rows: np.ndarray) -> UserHistories | None:
+def taken(histories: UserHistories | None, rows: np.ndarray) -> UserHistories | None:
     return histories if histories is None or len(rows) == len(histories) else histories.take(rows)
 
 

@@ -1,34 +1,23 @@
-"""Lists that obey a shop's rules. They are picked, one place at a time, from a longer list of the ranker's."""
+"""Lists that obey a shop's rules, and their explanations. They are picked from a longer list of the ranker's."""
 
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from distrib.data.blocks import offsets_of, run_starts
+from distrib.data.blocks import ranges_of, run_starts
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
-from distrib.ranking.ranker import Lists, Ranker, masks_of
+from distrib.kernels.cpu import picks
+from distrib.models.scoring import PairTerms
+from distrib.ranking.ranker import Lists, Ranker, masks_of, taken
 from distrib.ranking.rules import Caps, Rules
+from distrib.ranking.user_scores import UserScores
 
 # How many times longer than the list its pool is, and the least. Diversity chooses within the pool.
 _DEPTH, _SHORTEST_POOL = 3, 60
-# So many numbers stay in a core's cache while a pool's vectors are compared.
-_CACHED_NUMBERS, _SCORES_AT_ONCE = 1 << 20, 1 << 23
-
-
-class _Asked(NamedTuple):
-    users: np.ndarray
-    extra: UserHistories | None
-    left_out: UserHistories | None
-    among: UserHistories | None  # each user's only items
-
-    def take(self, rows: np.ndarray) -> "_Asked":
-        return _Asked(self.users[rows], *(None if each is None else each.take(rows) for each in self[1:]))
-
-    def without(self, more: UserHistories) -> "_Asked":
-        return self._replace(left_out=more if self.left_out is None else self.left_out.followed_by(more))
+# A user's vectors and pair terms take as much memory as so many rows of a history.
+_ROWS_A_USER = 200
 
 
 class Reranker:
@@ -38,10 +27,12 @@ class Reranker:
         self, ranker: Ranker, rules: Rules, caps: Caps | None, known: History, candidates: UserHistories | None = None
     ) -> None:
         """`ranker` has the boost in its scores. `known` says what each user has had. `candidates` are by user code."""
-        self._candidates = candidates
         self.history, self.world, self.items = ranker.history, ranker.world, ranker.items
-        self._ranker, self._rules, self._caps, self._known = ranker.alone(), rules, caps, known
-        self._directions = ranker.directions if rules.diversity else None
+        self._ranker, self._rules, self._known, self._candidates = ranker.alone(), rules, known, candidates
+        self._is_capped = caps is not None
+        caps = caps or Caps(np.empty((self.history.dataset.num_items, 0), np.int32), np.empty(0, np.int64))
+        self._caps = caps.groups.take(self.items, 0), caps.limits
+        self._directions = ranker.directions.host_vectors if rules.diversity else np.empty((0, 0), np.float32)
 
     def top(
         self,
@@ -50,128 +41,83 @@ class Reranker:
         masked: Sequence[str],
         extra: UserHistories | None = None,
         left_out: UserHistories | None = None,
-        among: UserHistories | None = None,
     ) -> Lists:
-        """As `Ranker.top`. With `among`, each user's list has only their items of it."""
-        among = among if self._candidates is None else self._candidates.take(users)
-        k, asked = min(k, len(self.items)), _Asked(users, extra, left_out, among)
-        if self.world.size > 1:
-            asked = asked.take(self.world.share(np.arange(len(users))))
-        asked = self._only(asked)
-        if not (self._caps or self._rules.diversity) or not len(asked.users):
-            return self._pool(asked, k, masked)
-        depth = min(max(_DEPTH * k, _SHORTEST_POOL), len(self.items))
-        pool = self._pool(asked, depth, masked)
-        lists = self._picked(pool, k)
-        # A list can be short only because the caps have closed all of its pool.
-        short = np.flatnonzero((lists.items[:, -1] < 0) & (pool.items[:, -1] >= 0) & (depth < len(self.items)))
-        longest = len(self.items) if asked.among is None else int(asked.among.lengths.max())
-        for rows in _chunks(short, _SCORES_AT_ONCE // max(longest, 1)):
-            self._fill(lists, rows, asked.take(rows), masked, longest)
-        return lists
+        """As `Ranker.top`."""
+        among = None if self._candidates is None else self._candidates.take(users)
+        return self.explained(users, k, masked, extra, left_out, among, explain=False)[0]
 
-    def _fill(self, lists: Lists, rows: np.ndarray, asked: _Asked, masked: Sequence[str], longest: int) -> None:
-        """Goes on with these lists, by score alone, from all the items that their users may have."""
-        assert self._caps
-        if asked.among is None:
-            scores = self._ranker.all_scores(asked.users, masked, asked.extra, asked.left_out).cpu().numpy()
-            members = self._caps.members(self.items)
-            pools = [(self.items, own, members) for own in scores]
-        else:
-            found = self._pool(asked, longest, masked)
-            pools = [(items, own, self._caps.members(items)) for items, own in zip(*found[:2], strict=True)]
-        for row, pool in zip(rows, pools, strict=True):
-            self._caps.fill(lists.items[row], lists.scores[row], *pool)
+    def explained(
+        self,
+        users: np.ndarray,
+        k: int,
+        masked: Sequence[str],
+        extra: UserHistories | None,
+        left_out: UserHistories | None,
+        among: UserHistories | None,
+        explain: bool,
+    ) -> tuple[Lists, np.ndarray]:
+        """With `among`, each user's list has only their items of it.
 
-    def _only(self, asked: _Asked) -> _Asked:
-        if self._rules.only == "new":
-            asked = asked.without(_pairs_of(self._known, asked.users))
-            return asked if asked.extra is None else asked.without(asked.extra)
-        if self._rules.only == "again":
-            own = self._known.of_users(asked.users)
-            own = own if asked.extra is None else own.followed_by(asked.extra)
-            return asked._replace(among=own if asked.among is None else _common(own, asked.among))
-        return asked
-
-    def _pool(self, asked: _Asked, k: int, masked: Sequence[str]) -> Lists:
-        ranker, (users, extra, left_out, among) = self._ranker, asked
-        if among is None:
-            return ranker.top(users, k, masked, extra, left_out)
-        keys = np.sort(_keys(among))
-        keys = keys[run_starts(keys)]
-        for mask in masks_of(self.history, users, masked, left_out):
-            keys = keys[~_is_among(keys, _keys(UserHistories(mask.offsets, mask.items)))]
-        rows, items = np.divmod(keys, 1 << 32)
-        scores = ranker.pair_scores(users, rows, items, extra)
-        order = np.lexsort((ranker.scorer.places[items], -scores, rows))
-        places = np.arange(len(rows)) - rows.searchsorted(rows)
-        kept = (places < k) & (scores[order] > -np.inf)
-        lists = Lists(
-            np.full((len(users), k), -1), np.full((len(users), k), -np.inf), ~ranker.personal(users, extra)[0]
-        )
-        lists.items[rows[kept], places[kept]], lists.scores[rows[kept], places[kept]] = (
-            items[order[kept]],
-            scores[order[kept]],
-        )
-        return lists
-
-    def _picked(self, pool: Lists, k: int) -> Lists:
-        width = 16 if self._directions is None else self._directions.vectors.shape[1]
-        chunks = _chunks(np.arange(len(pool.items)), _CACHED_NUMBERS // (pool.items.shape[1] * width))
-        places = np.concatenate([self._places(pool.items[rows], pool.scores[rows], k) for rows in chunks])
-        items, scores = np.take_along_axis(pool.items, places, 1), np.take_along_axis(pool.scores, places, 1)
-        return Lists(np.where(places >= 0, items, -1), np.where(places >= 0, scores, -np.inf), pool.fallback)
-
-    def _places(self, items: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
-        """Each next place goes to the highest (1 − d) · score − d · likeness that the caps allow.
-
-        The score runs from 0 to 1 over the pool, and the likeness is the highest cosine with an item above.
+        The array [2, users, k] is that of `Explainer.explain`, and −1 wherever nothing is explained.
         """
-        rows, is_item, diversity = np.arange(len(items)), items >= 0, self._rules.diversity
-        gains, likeness = np.where(is_item, -np.arange(items.shape[1]), -np.inf), np.zeros(items.shape, np.float32)
-        if self._directions is not None:
-            lowest = scores.min(1, keepdims=True, where=is_item, initial=np.inf)
-            above = np.subtract(scores, lowest, out=np.zeros(items.shape), where=is_item)
-            gains[is_item] = ((1 - diversity) * above / above.max(1, keepdims=True).clip(1e-30))[is_item]
-            vectors = self._directions.vectors[self._directions.column_of_item[items]].cpu().numpy()
-        if self._caps:
-            groups = self._caps.groups[items]
-            room = self._caps.limits[groups]
-        places = np.full((len(items), k), -1)
-        for place in range(k):
-            best = (gains - diversity * likeness).argmax(1)
-            places[:, place] = np.where(gains[rows, best] > -np.inf, best, -1)
-            gains[rows, best] = -np.inf
-            if self._caps:
-                for group in groups[rows, best].T:
-                    room -= groups == group[:, None, None]
-                gains[(room <= 0).any(2)] = -np.inf
-            if self._directions is not None:
-                np.maximum(likeness, (vectors @ vectors[rows, best, :, None])[..., 0], out=likeness)
-        return places
+        ranker, k, own = self._ranker, min(k, len(self.items)), self.world.share(np.arange(len(users)))
+        users, extra, left_out, among = users[own], taken(extra, own), taken(left_out, own), taken(among, own)
+        personal, extra = ranker.personal(users, extra)
+        lists = Lists(np.empty((len(users), k), np.int64), np.empty((len(users), k)), ~personal)
+        why, explain = np.full((2, len(users), k * explain), -1), explain and ranker.scorer.blend is not None
+        lengths = self.history.user_counts.take(users, mode="clip") + (0 if extra is None else extra.lengths)
+        sizes = (lengths * max(k // 20, 1) + _ROWS_A_USER) // (2 * torch.get_num_threads()) + 1
+        for is_personal in (True, False):
+            group = np.flatnonzero(personal == is_personal)
+            for rows in (group[part] for part in ranges_of(sizes[group]) if len(group)):
+                new_rows = taken(extra, rows)
+                masks = masks_of(self.history, users[rows], masked, taken(left_out, rows))
+                masks += self._had(users[rows], new_rows) if self._rules.only == "new" else []
+                scores = UserScores(ranker, users[rows], new_rows, masks, is_personal, explain)
+                columns, lists.scores[rows] = self._lists(scores, k, self._only(users[rows], new_rows, among, rows))
+                lists.items[rows] = items = np.where(columns >= 0, self.items[columns], -1).astype(np.int64)
+                if explain and is_personal:
+                    why[:, rows] = scores.why(items)
+        return lists, why
 
+    def _lists(self, scores: UserScores, k: int, among: UserHistories | None) -> tuple[np.ndarray, np.ndarray]:
+        """Columns and scores [users, k]."""
+        is_picked, count = self._is_capped or self._rules.diversity, len(self.items)
+        depth = min(max(_DEPTH * k, _SHORTEST_POOL), count) if is_picked else k
 
-def _chunks(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    size = max(size, 1)
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+        def picked(offsets: np.ndarray, columns: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            rules = self._caps, self._directions, float(self._rules.diversity)
+            return picks.picked(offsets, columns.ravel(), found.ravel(), k, depth, *rules)
 
+        if among is not None:
+            return picked(among.offsets, among.items, scores.at(among.offsets, among.items))
+        pool = scores.best(depth)
+        if not is_picked:
+            return pool
+        lists = picked(np.arange(len(pool[0]) + 1) * depth, *pool)
+        # A list can be short only because the caps have closed all of its pool.
+        short = np.flatnonzero((lists[0][:, -1] < 0) & (pool[0][:, -1] >= 0) & (depth < count))
+        for rows, found in scores.of_all(short, torch.float64):
+            again = picked(np.arange(len(rows) + 1) * count, np.arange(count), found.cpu().numpy())
+            lists[0][rows], lists[1][rows] = again
+        return lists
 
-def _pairs_of(history: History, users: np.ndarray) -> UserHistories:
-    """Every item that each user has a row of, liked or not."""
-    found = [UserHistories(index.user_offsets, index.items).take(users) for index in history.indexes]
-    return functools.reduce(UserHistories.followed_by, found)
+    def _had(self, users: np.ndarray, extra: UserHistories | None) -> list[PairTerms]:
+        """Every item that each user has a row of, liked or not."""
+        found = [UserHistories(index.user_offsets, index.items).take(users) for index in self._known.indexes]
+        return [PairTerms.masking(each.offsets, each.items) for each in (*found, *filter(None, [extra]))]
 
+    def _only(
+        self, users: np.ndarray, extra: UserHistories | None, candidates: UserHistories | None, rows: np.ndarray
+    ) -> UserHistories | None:
+        """The only columns that each user may have, ascending."""
+        keys = None if candidates is None else self._keys([candidates.take(rows)])
+        if self._rules.only == "again":
+            own = self._keys([self._known.of_users(users), *filter(None, [extra])])
+            keys = own if keys is None else np.intersect1d(keys, own, assume_unique=True)
+        return None if keys is None else UserHistories(keys.searchsorted(np.arange(len(users) + 1) << 32), keys % 2**32)
 
-def _keys(lists: UserHistories) -> np.ndarray:
-    return lists.owners << 32 | lists.items
-
-
-def _is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`np.isin` takes ten times as long."""
-    others = np.sort(np.append(others, 2**62))
-    return others[others.searchsorted(keys)] == keys
-
-
-def _common(left: UserHistories, right: UserHistories) -> UserHistories:
-    kept = _is_among(_keys(left), _keys(right))
-    return UserHistories(offsets_of(kept)[left.offsets], left.items[kept])
+    def _keys(self, lists: Sequence[UserHistories]) -> np.ndarray:
+        """Of the distinct pairs of a user's place and a column. A column of −1 makes a key negative."""
+        keys = np.sort(np.concatenate([each.owners << 32 | self._ranker.columns[each.items] for each in lists]))
+        return keys[keys >= 0][run_starts(keys[keys >= 0])]

@@ -1,9 +1,7 @@
 """A shop's rules for its lists, as options, and what they say of each item."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +68,7 @@ def boosts(dataset: Dataset, sql: str) -> np.ndarray:
 class Caps(NamedTuple):
     """A group is the items with one value in one column. An empty cell is in no group, and a list in several."""
 
-    groups: np.ndarray  # [items + 1, most]; −1 pads, and the last row is that of the item −1
+    groups: np.ndarray  # [items, most]; −1 pads
     limits: np.ndarray  # [groups + 1]; the last is never reached
 
     @classmethod
@@ -88,36 +86,9 @@ class Caps(NamedTuple):
             limits += [limit] * len(values)
         items, groups = np.divmod(np.unique(np.concatenate(keys)), 1 << 32)
         places = np.arange(len(items)) - items.searchsorted(items)
-        padded = np.full((dataset.num_items + 1, places.max(initial=0) + 1), -1, np.int32)
+        padded = np.full((dataset.num_items, places.max(initial=0) + 1), -1, np.int32)
         padded[items, places] = groups
         return cls(padded, np.array([*limits, np.iinfo(np.int64).max]))
-
-    def members(self, items: np.ndarray) -> Callable[[int], np.ndarray]:
-        """Gives a group's places among these items."""
-        groups = self.groups[items]
-        return cache(lambda group: np.flatnonzero(groups == group) // groups.shape[1])
-
-    def fill(
-        self,
-        listed: np.ndarray,
-        listed_scores: np.ndarray,
-        items: np.ndarray,
-        scores: np.ndarray,
-        members: Callable[[int], np.ndarray],
-    ) -> None:
-        """Gives one list's empty places to the best of `items` that the caps allow. It uses `scores` up."""
-        counts, earlier = Counter[int](), set(listed.tolist())
-        for place in range(len(listed)):
-            while listed[place] < 0:
-                if scores[best := scores.argmax()] == -np.inf:
-                    return
-                if items[best] not in earlier:
-                    listed[place], listed_scores[place] = items[best], scores[best]
-                scores[best] = -np.inf
-            for group in self.groups[listed[place]].tolist():
-                counts[group] += 1
-                if counts[group] == self.limits[group]:
-                    scores[members(group)] = -np.inf
 
 
 def _catalog(dataset: Dataset, option: str) -> Catalog:

@@ -17,7 +17,6 @@ from distrib.kernels.forms import use_numba
 from distrib.kernels.index import free_bytes
 from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
-from distrib.models.signals import credit
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
@@ -95,16 +94,16 @@ class Scorer:
 
     @torch.no_grad()
     def user_terms(
-        self, users: np.ndarray, mode: str, extra: UserHistories | None = None
+        self, users: np.ndarray, mode: str, extra: UserHistories | None = None, rows: HistoryRows | None = None
     ) -> tuple[Tensor, list[PairTerms]]:
-        """Vectors and any pair terms, for users who are warm or have `extra` rows."""
+        """Vectors and any pair terms, for users who are warm or have `extra` rows. `rows` are their `history_rows`."""
         method, terms = self.method, list[PairTerms]()
         users = users if extra is None else self._warm(users)
         if self.blend is not None:
-            if len(users) == 1 and self.takes_arrays:
+            if len(users) == 1 and self.takes_arrays and rows is None:
                 own, terms = self.terms_of_one(self._histories(users, extra))
                 return torch.from_numpy(own), terms
-            vectors, terms = self.blend.user_terms(self.pick, self.rows_of(self._histories(users, extra)))
+            vectors, terms = self.blend.user_terms(self.pick, rows or self.history_rows(users, extra))
         elif method.ranks_by_history:
             histories = self._histories(users, extra)
             vectors = method.history_vectors(self.read_at, users, histories, mode).float()
@@ -126,14 +125,8 @@ class Scorer:
             raise Diverged(NOT_FINITE)
         return vectors.astype(np.float32, copy=False), terms
 
-    @torch.no_grad()
-    def explain(
-        self, users: np.ndarray, extra: UserHistories | None, listed: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`credit.explain`, for users who are warm or have `extra` rows."""
-        assert self.blend is not None
-        rows = self.rows_of(self._histories(self._warm(users), extra))
-        return credit.explain(self.blend, self._typical_values, self.read_at, self.pick, rows, listed)
+    def history_rows(self, users: np.ndarray, extra: UserHistories | None) -> HistoryRows:
+        return self.rows_of(self._histories(self._warm(users), extra))
 
     def fold_in(self, mode: str) -> FoldIn:
         if mode not in self._fold_ins:
@@ -190,11 +183,6 @@ class Scorer:
         items = np.arange(history.dataset.num_items if history.catalog else history.num_items)
         own = torch.cat(self._in_chunks(np.array_split(items, sharing.size)[sharing.rank], lambda read, _: read(table)))
         return torch.from_dlpack(sharing.joined(own.numpy())) if sharing.size > 1 else own
-
-    @cached_property
-    def _typical_values(self) -> Tensor:
-        assert self.blend is not None
-        return credit.typical_values(self.blend, self.recent_counts)
 
     def _warm(self, users: np.ndarray) -> np.ndarray:
         return np.where(users < self.history.num_users, users, -1)

@@ -58,7 +58,7 @@ class ItemIndex:
         """What the CPU's kernel scans. Ranks that hold the same items may share the work, before their first `best`."""
         if not self._packed and self.compiled and len(self.vectors):
             counts = np.zeros(len(self.vectors)) if self.counts is None else self.counts
-            places, packed = scan.pack(self.vectors.contiguous().numpy(), *self._host_terms, counts, sharing)
+            places, packed = scan.pack(self.host_vectors, *self.host_terms, counts, sharing)
             place_of_item = np.append(places, np.int32(-1))[np.append(self.column_of_item, -1)]
             self._packed.append((packed, scan.LINKS.index(self.link), place_of_item))
         return next(iter(self._packed), None)
@@ -165,14 +165,18 @@ class ItemIndex:
         return torch.from_numpy(np.append(self.column_of_item, -1)).to(self.vectors.device)
 
     @cached_property
-    def _host_terms(self) -> tuple[np.ndarray, np.ndarray]:
+    def host_vectors(self) -> np.ndarray:
+        return self.vectors.contiguous().cpu().numpy()
+
+    @cached_property
+    def host_terms(self) -> tuple[np.ndarray, np.ndarray]:
         count = len(self.vectors)
         return np.ones(count) if self.scale is None else self.scale, np.zeros(count) if self.bias is None else self.bias
 
     @cached_property
     def _terms(self) -> dict[torch.dtype, list[Tensor]]:
         kinds = torch.float32, torch.float64
-        return {kind: [self.vectors.new_tensor(terms, dtype=kind) for terms in self._host_terms] for kind in kinds}
+        return {kind: [self.vectors.new_tensor(terms, dtype=kind) for terms in self.host_terms] for kind in kinds}
 
     @cached_property
     def _largest(self) -> tuple[Tensor, Tensor]:

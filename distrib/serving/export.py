@@ -98,7 +98,7 @@ class _Vectors:
 
     def _pairs(self, user_ids: pa.Array, terms: list[PairTerms]) -> pa.Table:
         """One row for each pair whose terms do not add up to 0."""
-        parts = [[torch.asarray(part, device="cpu", copy=True).numpy() for part in each] for each in terms]
+        parts = [each.on_host() for each in terms]
         rows = np.concatenate([np.arange(len(user_ids)).repeat(np.diff(offsets)) for offsets, _, _ in parts])
         items, values = (np.concatenate([each[column] for each in parts]) for column in (1, 2))
         keys, kept = (rows << 32) | items, self._served.scorer.is_rankable[items]

@@ -19,7 +19,6 @@ from distrib.ranking.ranker import Ranker
 from distrib.ranking.rules import Rules
 from distrib.runs.run import loaded
 from distrib.serving.audience import audience_table
-from distrib.serving.explain import explanations
 from distrib.serving.id_finder import IdFinder
 from distrib.serving.new_rows import history_of
 from distrib.serving.options import RankingOptions
@@ -115,20 +114,19 @@ class Recommender:
         liked, masked = history_of(scorer.history, known) if known else None, self._served.masked(exclude, chosen)
         denied = self._denied(*filters, items_where, known if masked else [])
         left_out = UserHistories(np.array([0, len(denied)]), denied) if len(denied) else None
-        among = []
+        among = None
         if candidates is not None:
             codes = np.array([self._find_item(item) for item in _texts("candidates", candidates) or ()], np.int32)
-            among.append(UserHistories.of_pairs(np.zeros_like(codes), codes, 1))
+            among = UserHistories.of_pairs(np.zeros_like(codes), codes, 1)
         ranker = self._ranker(mode, popularity, None, None, None, chosen.boost)
-        if chosen is _NO_RULES:
+        if chosen is _NO_RULES and not explain:
             lists = ranker.top_of_one(users.item(), _checked(k), masked, liked, left_out)
         else:
-            lists = self._served.ruled(ranker, chosen).top(users, _checked(k), masked, liked, left_out, *among)
+            lists, why = self._served.lists(ranker, chosen, explain, users, _checked(k), masked, liked, left_out, among)
         ranking = self._ranking(lists.items[0], lists.scores[0], bool(lists.fallback[0]), len(asked) - len(known))
         if not ranking.items:
             self._served.allowed(*filters, items_where)  # a filter that leaves nobody anything is a mistake
         if explain:
-            why = explanations(ranker, self._served.item_ids, users, liked, lists)
             return replace(ranking, reason=why["reason"].to_pylist(), because_of=why["because_of"].to_pylist())
         return ranking
 

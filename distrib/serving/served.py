@@ -14,12 +14,12 @@ from distrib.data.history import History
 from distrib.data.ids import TEXT, codes_of, exact_codes, first_text_id, unwrapped
 from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
+from distrib.evaluation.baselines import POPULAR
 from distrib.parallel.world import World
-from distrib.ranking.ranker import Lists, Ranker, blocks
+from distrib.ranking.ranker import Lists, Ranker, blocks, taken
 from distrib.ranking.reranker import Reranker
 from distrib.ranking.rules import Caps, Rules, boosts
 from distrib.runs.run import Run
-from distrib.serving.explain import explanations
 from distrib.serving.new_rows import NewRows
 
 _IDS_SHOWN, _CAPS_KEPT = 5, 8
@@ -66,10 +66,32 @@ class Served:
         ranker = Ranker(self.scorer, mode, allowed, whole).dialed(self.run.dial + popularity)
         return ranker.boosted(boosts(self.dataset, boost)) if boost else ranker
 
-    def ruled(self, ranker: Ranker, rules: Rules) -> Ranker | Reranker:
-        if not rules.need_reranking:
-            return ranker
-        return Reranker(ranker, rules, self._caps(*rules.at_most.items()) if rules.at_most else None, self.whole_log)
+    def lists(
+        self,
+        ranker: Ranker,
+        rules: Rules,
+        explain: bool,
+        users: np.ndarray,
+        k: int,
+        masked: Sequence[str],
+        extra: UserHistories | None,
+        left_out: UserHistories | None,
+        among: UserHistories | None,
+    ) -> tuple[Lists, dict[str, pa.Array]]:
+        """For this rank's share of the users. With `explain`, also its columns, which have each listed item's entry."""
+        if not (rules.need_reranking or explain):
+            return ranker.top(users, k, masked, extra, left_out), {}
+        reranker = Reranker(
+            ranker, rules, self._caps(*rules.at_most.items()) if rules.at_most else None, self.whole_log
+        )
+        lists, why = reranker.explained(users, k, masked, extra, left_out, among, explain)
+        if not explain:
+            return lists, {}
+        # A method that cannot say gives nulls.
+        names = [*ranker.explainer.reasons, POPULAR] if self.scorer.blend else []
+        why[0, lists.fallback] = len(names) - 1
+        reasons, because = (pa.array(each, mask=each < 0) for each in why[:, lists.items >= 0])
+        return lists, {"reason": pa.array(names, pa.string()).take(reasons), "because_of": self.item_ids.take(because)}
 
     def allowed(
         self, items: Sequence[str] | None, exclude_items: Sequence[str] | None, items_where: str | None
@@ -155,33 +177,22 @@ class Served:
         self, ranker: Ranker, rules: Rules, users: Users, k: int, masked: Sequence[str], explain: bool
     ) -> Iterator[tuple[Lists, pa.Table]]:
         """Block by block, the lists of this rank's share of the users, and the same as rows."""
-        k, ruled = min(k, len(ranker.items)), self.ruled(ranker, rules)
+        k, with_seen = min(k, len(ranker.items)), masked or rules.only == "new"
         for block in list(blocks(len(users.codes), k)) or [slice(0, 0)]:
             places = np.arange(block.start, block.stop)
             liked, seen = (None, None) if users.new_rows is None else users.new_rows.take(places)
-            among = [] if users.candidates is None else [users.candidates.take(places)]
-            lists = ruled.top(
-                users.codes[block], k, masked, liked, seen if masked or rules.only == "new" else None, *among
-            )
-            own = self.world.share(places)
-            table = self._table(users.ids.take(own), lists)
-            if explain:
-                liked = None if users.new_rows is None else users.new_rows.liked.take(own)
-                for name, column in explanations(ranker, self.item_ids, users.codes[own], liked, lists).items():
-                    table = table.append_column(name, column)
-            yield lists, table
+            given = liked, seen if with_seen else None, taken(users.candidates, places)
+            lists, why = self.lists(ranker, rules, explain, users.codes[block], k, masked, *given)
+            listed = lists.items >= 0
+            rows, ranks = np.nonzero(listed)
+            ids = [users.ids.take(self.world.share(places)[rows]), self.item_ids.take(lists.items[listed])]
+            values = [(ranks + 1).astype(np.int32), lists.scores[listed], lists.fallback[rows], *why.values()]
+            yield lists, pa.table(ids + values, schema=self.schema(users.ids, explain))
 
     def schema(self, user_ids: pa.Array, explain: bool = False) -> pa.Schema:
         ids = {"user_id": user_ids.type, "item_id": self.item_ids.type}
         why = {"reason": pa.string(), "because_of": self.item_ids.type} if explain else {}
         return pa.schema(ids | {"rank": pa.int32(), "score": pa.float64(), "fallback": pa.bool_()} | why)
-
-    def _table(self, user_ids: pa.Array, lists: Lists) -> pa.Table:
-        listed = lists.items >= 0
-        rows, places = np.nonzero(listed)
-        ids = [user_ids.take(rows), self.item_ids.take(lists.items[listed])]
-        values = [(places + 1).astype(np.int32), lists.scores[listed], lists.fallback[rows]]
-        return pa.table(ids + values, schema=self.schema(user_ids))
 
     def _named(self, ids: Sequence[str], option: str) -> Users:
         """A known user gets the log's own id, in whatever form it was asked for."""

@@ -50,14 +50,14 @@ def sums(
     """
     shape = len(offsets) - 1, limit
     out = out or (np.empty(shape, np.int32), np.empty(shape, np.float32))
-    parts = tuple(map(_read_only, (offsets, weights, left_out)))
-    both = [(*map(_read_only, own[:4]), own.mask) for own in layers]
+    parts = tuple(map(read_only, (offsets, weights, left_out)))
+    both = [(*map(read_only, own[:4]), own.mask) for own in layers]
     with _scratch(num_ids, limit).lent() as scratch:
         _sum(parts, (both[0], both[-1]), len(both), num_ids, *scratch, *out)
     return out
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
+def read_only(array: np.ndarray) -> np.ndarray:
     """Mapped or not, the kernel is then compiled once."""
     array = np.ascontiguousarray(array).view()
     array.flags.writeable = False

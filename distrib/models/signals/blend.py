@@ -130,7 +130,7 @@ class Blend(torch.nn.Module):
             vectors[space] = vectors[space] + own if space in vectors else own
         beyond_bias = (weights[:, self._of_items] - like(weights, self.weights)[0, 0, self._of_items]) * _COLUMN_SCALE
         terms = []
-        for at, (items, values) in self._pairs(rows):
+        for at, (items, values) in self.pairs(rows):
             if items.ndim == 1:
                 terms.append(PairTerms(rows.offsets, items, _weighted(values, weights[rows.owners, at])))
             else:
@@ -151,22 +151,23 @@ class Blend(torch.nn.Module):
             users = torch.stack([self._vector_signals[n].user_vectors(pick, rows) for n in sharing], 2)
             found[sharing] = (embedding(at, of_items) @ users).permute(2, 0, 1)
         found[self._of_items] = embedding(at, own).permute(2, 0, 1)
-        for terms, pairs in self._pairs(rows):
+        for terms, pairs in self.pairs(rows):
             found[terms] = _values_at(pairs, rows, asked).permute(2, 0, 1)
         return found.permute(1, 2, 0) * self.is_used.to(found.device)
 
     def _of(self, read: Read, items: np.ndarray) -> tuple[dict[str, Tensor], Tensor]:
         """The items' vectors by signal, and their own values."""
         device, own = self.weights.device, [signal for signal in self._vector_signals if not signal.shares]
-        columns = [values.take(items, axis=0, mode="clip") for values in self._item_values]
+        columns = [values.take(items, axis=0, mode="clip") for values in self.item_values]
         values = torch.from_numpy(np.concatenate([np.empty((len(items), 0)), *columns], 1, dtype=np.float32))
         return {signal.name: signal.item_vectors(read, items).to(device) for signal in own}, values.to(device)
 
-    def _pairs(self, rows: HistoryRows) -> Iterator[tuple[slice, Pairs]]:
-        first = self._of_items.stop
-        for signal in self._pair_signals:
-            for pairs in signal.pairs(rows):
-                yield slice(first, first := first + pairs.values.shape[-1]), pairs
+    def pairs(self, rows: HistoryRows) -> list[tuple[slice, Pairs]]:
+        """Each with its terms. The rows keep them, so that an explanation need not work them out again."""
+        if "pairs" not in rows.kept:
+            first, found = self._of_items.stop, (each for signal in self._pair_signals for each in signal.pairs(rows))
+            rows.kept["pairs"] = [(slice(first, first := first + each.values.shape[-1]), each) for each in found]
+        return rows.kept["pairs"]
 
     def _default_weights(self) -> Tensor:
         dataset, weights = self._history.dataset, torch.zeros(len(KINDS), len(TRAITS), len(self.terms))
@@ -175,7 +176,7 @@ class Blend(torch.nn.Module):
         return weights
 
     @cached_property
-    def _item_values(self) -> list[np.ndarray]:
+    def item_values(self) -> list[np.ndarray]:
         return [signal.of_items() for signal in self._item_signals]
 
     @cached_property

@@ -5,20 +5,17 @@ A user's item is credited with what the score would lose without it, to first or
 item than the rest of the history does: a cosine and a share both give back what the item took up.
 """
 
-from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from distrib.kernels.cpu.entries import add_entries
-from distrib.kernels.cpu.pair_dots import dots_at
+from distrib.kernels.cpu import listed as kernels
+from distrib.kernels.cpu.strongest import read_only
 from distrib.kernels.strongest import SparseTable
-from distrib.models.scoring import Pick, ReadAt
+from distrib.models.scoring import PairTerms, Pick
 from distrib.models.signals.blend import Blend
 from distrib.models.signals.counts import CountedSignal
-from distrib.models.signals.habit import Habit
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import ItemSignal, Signal, VectorSignal
 
@@ -26,105 +23,112 @@ from distrib.models.signals.signal import ItemSignal, Signal, VectorSignal
 _LEAST_CREDIT = 0.02
 
 
-def typical_values(blend: Blend, sales: np.ndarray) -> Tensor:
-    """[terms]: the mean of the items' own values, over each warm item's `sales`."""
-    typical = torch.zeros(len(blend.terms))
-    for signal in blend:
-        if isinstance(signal, ItemSignal):
-            means = np.average(signal.of_items()[: len(sales)], axis=0, weights=sales + 1e-30)
-            typical[_terms_of(blend, [signal])] = torch.tensor(means).float()
-    return typical
+class Explainer:
+    """It works on the host, with the items' `vectors` of `Blend.item_terms`, whose rows are called columns."""
 
+    def __init__(self, blend: Blend, pick: Pick, vectors: np.ndarray, columns: np.ndarray, sales: np.ndarray) -> None:
+        self._blend, self._pick, self._vectors, self._columns = blend, pick, vectors, columns
+        self.reasons = list(dict.fromkeys(blend.signal_of_term))
+        self._reason_of_term = [self.reasons.index(name) for name in blend.signal_of_term]
+        self._vector_signals = [signal for signal in blend if isinstance(signal, VectorSignal)]
+        spaces = {signal.name: signal.width() for signal in self._vector_signals if not signal.shares}
+        self._firsts = dict(zip(spaces, accumulate(spaces.values(), initial=0), strict=False))
+        self._of_items = [
+            (signal, values - np.average(values[: len(sales)], axis=0, weights=sales + 1e-30).astype(np.float32))
+            for signal, values in zip((s for s in blend if isinstance(s, ItemSignal)), blend.item_values, strict=True)
+        ]
 
-def explain(
-    blend: Blend, typical: Tensor, read_at: ReadAt, pick: Pick, rows: HistoryRows, listed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each user's items [users, k]: the signal's place in `blend.signal_of_term`, and the user's item or −1."""
-    values, weights = blend.values(read_at, pick, rows, listed).cpu(), blend.weights_of(rows).cpu()
-    parts = (values - typical) * weights.unsqueeze(1)
-    own = _OwnItems(rows, listed)
-    credits = torch.zeros(len(own.items), listed.shape[1])
-    for signal in blend:
-        terms = _terms_of(blend, [signal])
-        if isinstance(signal, VectorSignal) and signal.reads and not signal.shares:
-            # Those that share its vectors are taken to be the same cosine.
-            alike = _terms_of(
-                blend, [each for each in blend if signal.name in (each.name, getattr(each, "shares", None))]
+    def explain(self, rows: HistoryRows, terms: list[PairTerms], listed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each user's items [users, k]: the place in `reasons`, and the user's own item or −1.
+
+        `terms` are those of `Blend.user_terms`, on the host.
+        """
+        blend, (count, k) = self._blend, listed.shape
+        weights, columns, bounds = _host(blend.weights_of(rows)), self._columns[listed], np.arange(count + 1) * k
+        parts, found = np.zeros((len(self.reasons), count, k), np.float32), np.empty((count, k), np.float32)
+        for term, signal in enumerate(self._vector_signals):
+            own = _host(signal.user_vectors(self._pick, rows)) * weights[:, term, None], self._vectors
+            kernels.run(kernels.dots, count, bounds, columns.ravel(), *own, self._first(signal), found.ravel())
+            parts[self._reason_of_term[term]] += found
+        for signal, values in self._of_items:
+            at = self._terms(signal)
+            parts[self._reason_of_term[at.start]] += (values.take(listed, 0, mode="clip") @ weights[:, at, None])[
+                ..., 0
+            ]
+
+        # An item's credit stands at its first row. The kernels take the listed items in fours.
+        credits, of_itself = np.zeros((len(rows.items), -(-k // 4) * 4), np.float32), np.zeros_like(found)
+        offsets, items, counted = _host(rows.offsets), _host(rows.items), self._counted(rows)
+        for (at, pairs), own in zip(blend.pairs(rows), terms, strict=True):
+            part = terms_at(bounds, listed.ravel(), [own], len(self._columns)).reshape(count, k).astype(np.float32)
+            parts[self._reason_of_term[at.start]] += part
+            if pairs.items.ndim == 1:
+                of_itself += part
+            elif at.start in counted:
+                weight = weights[:, at]
+                slopes = -np.expm1(np.divide(-part, weight, out=np.zeros_like(part), where=weight != 0)) * weight
+                self._credit_shares(*counted[at.start], offsets, items, listed, slopes, credits)
+        self._credit_cosines(rows, weights, columns, credits)
+        most, because = np.full((count, k), _LEAST_CREDIT, np.float32), np.full((count, k), -1)
+        kernels.run(kernels.most_credited, count, offsets, items, credits, listed, of_itself, most, because)
+        return parts.argmax(0), because
+
+    def _counted(self, rows: HistoryRows) -> dict[int, tuple[SparseTable, np.ndarray]]:
+        """By term: its table, and each row's share in the sum."""
+        found = {}
+        for signal in (each for each in self._blend if isinstance(each, CountedSignal)):
+            shares = _host(rows.sums_by_pair(signal.row_weights(rows) * signal.by_source[rows.items]))
+            for term, (table, _) in enumerate(signal.sparse_tables):
+                found[self._terms(signal).start + term] = table, shares[term]
+        return found
+
+    def _credit_shares(self, table: SparseTable, shares: np.ndarray, *given: np.ndarray) -> None:
+        offsets, items, listed, *rest = given
+        (count, k), longest = listed.shape, np.diff(offsets).max()
+        layers = [(*map(read_only, own[:4]), own.mask) for own in (layer.ranges(items) for layer in table.layers)]
+
+        def scratch() -> tuple[np.ndarray, ...]:
+            places = np.full(len(self._columns) + 1, k, np.uint32)
+            return places, np.empty(k + 1, np.int64), np.empty((longest + 1, k + 1), np.float32)
+
+        both = (layers[0], layers[-1]), len(layers)
+        kernels.run(kernels.credit_shares, count, offsets, shares, *both, listed, *rest, scratch=scratch)
+
+    def _credit_cosines(self, rows: HistoryRows, weights: np.ndarray, columns: np.ndarray, credits: np.ndarray) -> None:
+        """Every signal that reads a table for the history's items is taken to be a cosine with their sum `by_place`."""
+        shares, signals = _host(rows.sums_by_pair(rows.by_place[None]))[0], self._vector_signals
+        for name in dict.fromkeys(signal.reads[0] for signal in signals if signal.reads):
+            firsts = np.array([self._first(signal) if signal.reads[:1] == (name,) else -1 for signal in signals])
+            spaces = np.unique(firsts[firsts >= 0])
+            by_space = weights[:, : len(signals)] @ (firsts[:, None] == spaces).astype(np.float32)
+            table, at = self._pick(name, rows.items)
+            table, at = (table, _host(at)) if table.is_cpu else (table[at], np.arange(len(at)))
+            shape = credits.shape[1], table.shape[1]
+            kernels.run(
+                kernels.credit_cosines,
+                len(columns),
+                *(_host(rows.offsets), shares, _host(table), at, columns, self._vectors, spaces, by_space, credits),
+                scratch=lambda shape=shape: (np.empty(shape[1], np.float32), np.zeros(shape, np.float32)),  # type: ignore[misc]
             )
-            vectors, at = pick(signal.reads[0], own.items.to(rows.items.device))
-            vectors = vectors.index_select(0, at).cpu()
-            credits += own.of_cosine(
-                vectors, own.dots(vectors, signal, read_at), rows.by_place, weights[:, alike].sum(1)
-            )
-        elif isinstance(signal, CountedSignal):
-            by_row = signal.row_weights(rows) * signal.by_source[rows.items]
-            for term, (table, _), row_weights in zip(terms, signal.sparse_tables, by_row, strict=True):
-                slopes = -(-values[..., term]).expm1() * weights[:, term, None]
-                credits += own.of_share(table, row_weights, slopes)
-        elif isinstance(signal, Habit):
-            credits += parts[..., terms].sum(2)[own.owners] * (
-                own.items[:, None] == torch.from_numpy(listed)[own.owners]
-            )
-    most = torch.full(listed.shape, _LEAST_CREDIT)
-    most.scatter_reduce_(0, own.owners[:, None].expand_as(credits), credits, "amax")
-    winners, places = (credits == most[own.owners]).numpy().nonzero()
-    because = np.full(listed.shape, -1)
-    because[own.owners.numpy()[winners], places] = own.items.numpy()[winners]
-    # Each term stands for the sum of its signal's.
-    same = torch.tensor([[one == other for one in blend.signal_of_term] for other in blend.signal_of_term])
-    return (parts @ same.float()).argmax(2).numpy(), because
+
+    def _first(self, signal: VectorSignal) -> int:
+        return self._firsts[signal.shares or signal.name]
+
+    def _terms(self, signal: Signal) -> slice:
+        first = self._blend.terms.index(signal.terms[0])
+        return slice(first, first + len(signal.terms))
 
 
-def _terms_of(blend: Blend, signals: Sequence[Signal]) -> list[int]:
-    return [blend.terms.index(term) for signal in signals for term in signal.terms]
+def terms_at(bounds: np.ndarray, listed: np.ndarray, terms: list[PairTerms], num_items: int) -> np.ndarray:
+    """The sums of the terms at user u's items [bounds[u], bounds[u + 1]) of `listed`, which are distinct."""
+    found = np.zeros(len(listed))
+    for offsets, items, values in terms:
+        own = read_only(offsets), read_only(items.astype(np.int32, copy=False)), read_only(values), found
+        kernels.run(
+            kernels.add_terms, len(bounds) - 1, bounds, listed, *own, scratch=lambda: (np.full(num_items + 1, -1),)
+        )
+    return found
 
 
-class _OwnItems:
-    """Each user's distinct items, on the host. Credits are [own items, k]."""
-
-    def __init__(self, rows: HistoryRows, listed: np.ndarray) -> None:
-        firsts, self._item_of_row = rows.firsts.cpu().unique(return_inverse=True)
-        self.owners, self.items, self._listed = rows.owners.cpu()[firsts], rows.items.cpu()[firsts], listed
-        self._offsets = torch.searchsorted(self.owners, torch.arange(len(listed) + 1))
-        # A user's only item has no others to be compared with.
-        self._has_others = self._offsets.diff()[self.owners] > 1
-
-    def dots(self, vectors: Tensor, signal: VectorSignal, read_at: ReadAt) -> Tensor:
-        distinct, places = np.unique(self._listed.clip(min=0), return_inverse=True)
-        listed = signal.item_vectors(lambda table: read_at(table, distinct), distinct).cpu()
-        return dots_at(vectors, torch.arange(len(vectors)), listed, torch.from_numpy(places)[self.owners])[0]
-
-    def _entries(self, table: SparseTable, is_read: np.ndarray) -> Tensor:
-        """[own items, k + 1]: each one's row of the table at the listed items, and then the sum of the rest of it."""
-        count, offsets = self._listed.shape[1], self._offsets.numpy()
-        found = np.zeros((len(self.items), count + 1), np.float32)
-        places = np.full(max(table.num_ids, self._listed.max() + 1) + 1, count, np.int32)
-        for layer in table.layers:
-            ids, values, starts, stops, mask = layer.ranges(self.items.numpy())
-            add_entries(ids, values, starts, stops * is_read, mask, offsets, self._listed, places, found)
-        return torch.from_numpy(found)
-
-    def of_cosine(self, vectors: Tensor, dots: Tensor, row_weights: Tensor, weights: Tensor) -> Tensor:
-        shares = self._by_item(row_weights)
-        vectors, dots = vectors * shares, dots * shares
-        sums = self._of_owner(vectors)
-        squares = sums.square().sum(1, keepdim=True).clamp(min=1e-30)
-        taken = (vectors * sums).sum(1, keepdim=True) / squares * self._has_others[:, None]
-        return (dots - taken * self._of_owner(dots)) * (weights[self.owners, None] * squares.rsqrt())
-
-    def of_share(self, table: SparseTable, row_weights: Tensor, slopes: Tensor) -> Tensor:
-        """`slopes` [users, k] are those of the score by the log of each listed item's share."""
-        shares = self._by_item(row_weights)
-        entries = self._entries(table, shares.numpy()[:, 0] > 0).mul_(shares)
-        entries[:, -1] = entries.sum(1)
-        given = entries / self._of_owner(entries).clamp(min=1e-30)
-        taken = given[:, -1:] * self._has_others[:, None]
-        return (given[:, :-1] - taken) / (1 - taken).clamp(min=0.05) * slopes[self.owners]
-
-    def _by_item(self, row_weights: Tensor) -> Tensor:
-        return torch.zeros(len(self.items)).index_add_(0, self._item_of_row, row_weights.cpu())[:, None]
-
-    def _of_owner(self, values: Tensor) -> Tensor:
-        """The sum over the items of each one's user."""
-        sums = embedding_bag(torch.arange(len(values)), values, self._offsets[:-1], mode="sum")
-        return sums.index_select(0, self.owners)
+def _host(values: Tensor) -> np.ndarray:
+    return values.contiguous().cpu().numpy()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ class HistoryRows:
     latest_ages: Array  # [users]
     is_visiting: Array  # [users]: whether the latest row is later than the model's
     is_long: bool  # whether a history may have more than LATEST_ROWS rows
-    _directions: dict[str, Array] = field(default_factory=dict)
+    kept: dict[Any, Any] = field(default_factory=dict)  # what has been worked out from these rows
 
     @classmethod
     def of(cls, histories: UserHistories, end_time: int, device: torch.device) -> "HistoryRows":
@@ -162,9 +163,9 @@ class HistoryRows:
 
     def direction(self, pick: Pick, table: str) -> Array:
         """[users, dim] of length 1: the sum of each history's vectors `by_place`."""
-        if table not in self._directions:
-            self._directions[table] = unit(self.bags(pick, table, self.by_place[None])[:, 0])
-        return self._directions[table]
+        if (key := ("direction", table)) not in self.kept:
+            self.kept[key] = unit(self.bags(pick, table, self.by_place[None])[:, 0])
+        return self.kept[key]
 
 
 def place_profiles(rates: tuple[float, ...], reach: int) -> Tensor:
