@@ -17,16 +17,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Tests run side by side, and their models are too small for threads to help.
 torch.set_num_threads(1)
-# These have few tests, and take long.
-_LONG_FILES = ("test_method_contract", "test_slurm", "test_parity", "test_torchrun", "test_scaling_sweep")
+# The first compiles most kernels, while the other workers read logs and so do not compile them too. The rest have few
+# tests, and take long.
+_FIRST_FILES = ["method_contract", "log_forms", "bad_input", "misreads", "questions"]
+_FIRST_FILES += ["slurm", "parity", "torchrun", "scaling_sweep"]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Workers take the longest files first, so that they end together."""
     if hasattr(config, "workerinput"):
+        places = {f"test_{name}": place for place, name in enumerate(_FIRST_FILES)}
         sizes = Counter(item.path for item in items)
-        items.sort(key=lambda item: (item.path.stem not in _LONG_FILES, -sizes[item.path], item.path))
+        items.sort(key=lambda item: (places.get(item.path.stem, len(places)), -sizes[item.path], item.path))
 
 
 def pytest_collection_finish():
