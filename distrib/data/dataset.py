@@ -55,11 +55,9 @@ class SplitIndex:
 
     def __init__(self, stored: Callable[[str], files.CheckedFile], dataset: "Dataset") -> None:
         self._stored, self._format, self._sizes = stored, dataset.format, (dataset.num_users, dataset.num_items)
-        self._has_times, self._has_ratings, self._has_weights = (
-            dataset.has_times,
-            dataset.has_ratings,
-            dataset.has_weights,
-        )
+        self._has_times = dataset.has_times
+        self._has_ratings = dataset.has_ratings
+        self._has_weights = dataset.has_weights
         self._unpacked: Block = {}
 
     @cached_property

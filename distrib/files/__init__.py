@@ -21,7 +21,6 @@ from distrib.files.paths import (
     S3Path,
     bytes_below,
     children,
-    filesystem_of,
     is_within,
     location_of,
     new_token,

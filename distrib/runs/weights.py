@@ -1,6 +1,6 @@
 """The checkpoint format, which is also how a run stores its models.
 
-    manifest.json           see `Manifest`
+    manifest.json           see `CheckpointIndex`
     rank-N*.safetensors     TABLE.weights and TABLE.accumulators for a range of rows; the first also has dense state
 
 Nothing in it is code, and any number of ranks can read it. `share.py` writes a rank's files.
