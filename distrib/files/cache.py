@@ -1,16 +1,19 @@
-"""Each node's copies of what is on S3. An entry is named after its content, so it is never out of date."""
+"""A node's copies of what is on S3, which its processes share. An entry is named after its content.
+
+An entry goes with its last user, as it may hold users who are later forgotten, and no update can reach this node.
+"""
 
 import hashlib
 import json
 import os
 import shutil
-import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from distrib.errors import Damaged, UserError
 from distrib.files import checksums
@@ -20,7 +23,9 @@ from distrib.files.lease import is_locked
 from distrib.files.paths import Location, S3Path, new_token, size_of
 from distrib.resources import spill_folder
 
-UNUSED_SECONDS = 86_400
+_RELEASE_SECONDS = 5
+# For each job that this process is running, the caches in which it has let go of an entry.
+_jobs: list[set[Path]] = []
 
 
 def local_folder(folder: Location, kind: str, user: object) -> Path:
@@ -60,19 +65,44 @@ def local_file(file: Location, checksum: str, user: object, check: Callable[[Pat
     return _cached(checksum, user, fetch)
 
 
+def private_copy(file: Path, user: object) -> Path:
+    """A copy that nothing will write into, for as long as `user` lives. A node without room serves the file itself."""
+    status = file.stat()
+
+    def fetch(target: Path) -> None:
+        _make_room(status.st_size, file)
+        shutil.copyfile(file, target)
+
+    try:
+        name = f"{status.st_dev}-{status.st_ino}-{status.st_ctime_ns}"
+        return file if file.is_relative_to(node_cache()) else _cached(name, user, fetch)
+    except (UserError, OSError):
+        warnings.warn("POPSHIFT_CACHE cannot take a copy of this run, so do not write over its files", stacklevel=1)
+        return file
+
+
+@contextmanager
+def keeping_copies() -> Iterator[None]:
+    """Until the block ends, unused copies stay while there is room. A job's stages open the same checkpoints."""
+    _jobs.append(set())
+    try:
+        yield
+    finally:
+        for root in _jobs.pop():
+            _sweep(root)
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     """An empty folder on this node's disk."""
     entry = node_cache() / f"scratch-{new_token()}"
-    lock = _use(entry)
+    release = _use(entry)
     try:
         (entry / "files").mkdir()
         yield entry / "files"
     finally:
         shutil.rmtree(entry / "files", ignore_errors=True)
-        with FileLock(entry.with_name("index.lock")):
-            lock.release()
-            shutil.rmtree(entry, ignore_errors=True)
+        release()
 
 
 @contextmanager
@@ -98,18 +128,42 @@ def node_cache() -> Path:
     return root
 
 
-def _use(entry: Path) -> FileLock:
-    """Keeps the entry from being removed, until the lock is released or this process dies."""
+def _use(entry: Path) -> Callable[[], None]:
+    """Keeps the entry from being removed, until the result is called or this process dies."""
     with FileLock(entry.with_name("index.lock")):
         entry.mkdir(exist_ok=True)
-        lock = FileLock(entry / f"{new_token()}.user", thread_local=False)
+        lock, owner = FileLock(entry / f"{new_token()}.user", thread_local=False), os.getpid()
         lock.acquire()
-    return lock
+
+    def release() -> None:
+        # A forked child shares its parent's lock.
+        if os.getpid() != owner:
+            return
+        lock.release()
+        if _jobs:
+            return _jobs[-1].add(entry.parent)
+        # The collector may call this in a thread that holds the index. The next sweep then removes the entry.
+        with suppress(Timeout, OSError):
+            _sweep(entry.parent, _RELEASE_SECONDS)
+
+    return release
+
+
+def _sweep(root: Path, timeout: float = -1) -> None:
+    """Removes the entries that nobody uses, with those of processes that were killed."""
+    (trash := root / "trash").mkdir(exist_ok=True)
+    with FileLock(root / "index.lock", timeout):
+        for entry in set(root.iterdir()) - {trash, root / "kernels"}:
+            if entry.is_dir() and not any(map(is_locked, entry.glob("*.user"))):
+                # Renamed first, so that a kill cannot leave half of it under its name.
+                entry.rename(trash / new_token())
+    for entry in trash.iterdir():
+        shutil.rmtree(entry, ignore_errors=True)
 
 
 def _cached(name: str, user: object, fetch: Callable[[Path], None]) -> Path:
     entry = node_cache() / name
-    weakref.finalize(user, _use(entry).release)
+    weakref.finalize(user, _use(entry))
     with FileLock(entry / "fetch.lock"):
         if not (entry / "content").exists():
             remove(entry / "fetching")
@@ -120,14 +174,8 @@ def _cached(name: str, user: object, fetch: Callable[[Path], None]) -> Path:
 
 
 def _make_room(size: int, wanted: Location) -> None:
-    """Removes idle entries: those that are a day old, and younger ones while the disk is short."""
-    root = node_cache()
-    with FileLock(root / "index.lock"):
-        for used, entry in sorted((each.stat().st_mtime, each) for each in root.iterdir() if each.is_dir()):
-            is_old = entry.name.startswith("scratch-") or time.time() - used > UNUSED_SECONDS
-            if (is_old or shutil.disk_usage(root).free < 2 * size) and not any(map(is_locked, entry.glob("*.user"))):
-                # Renamed first, so that a kill cannot leave half of it under its name.
-                shutil.rmtree(entry.rename(root / f"scratch-{new_token()}"), ignore_errors=True)
+    if shutil.disk_usage(root := node_cache()).free < 2 * size:
+        _sweep(root)
     if (free := shutil.disk_usage(root).free) < size:
         raise UserError(
             f"{wanted} needs {size / 1e9:,.1f} GB in {root}, which has {free / 1e9:,.1f} GB free; "

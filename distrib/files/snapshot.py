@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from distrib.errors import Damaged, UserError
 from distrib.files import checksums, kinds
-from distrib.files.cache import local_folder
+from distrib.files.cache import local_folder, private_copy
 from distrib.files.checksums import BLOCK_BYTES
 from distrib.files.output import current
 from distrib.files.paths import Location, info_of
@@ -26,23 +26,30 @@ Result = TypeVar("Result")
 
 _ATTEMPTS = 5
 _NPY_HEADER_BYTES = 4096
-_is_private = ContextVar("is_private", default=False)
+_private_contents: ContextVar[Callable[[Path], pa.Buffer] | None] = ContextVar("private_contents", default=None)
 
 
 @contextmanager
-def private_copies(is_wanted: bool = True) -> Iterator[None]:
-    """Files opened inside it are read into memory. A mapped file outlasts its name, but not a copy written over it."""
-    token = _is_private.set(is_wanted)
+def private_copies(user: object, in_memory: bool) -> Iterator[None]:
+    """Files opened inside it are copied. A mapped file outlasts its name, but not another that is written over it."""
+
+    def contents(path: Path) -> pa.Buffer:
+        return pa.py_buffer(path.read_bytes()) if in_memory else _mapped(private_copy(path, user))
+
+    token = _private_contents.set(contents)
     try:
         yield
     finally:
-        _is_private.reset(token)
+        _private_contents.reset(token)
 
 
 def contents_of(path: Path) -> pa.Buffer:
-    """A file's bytes, mapped and read-only. Unlike Python's map, it holds no file descriptor."""
-    if _is_private.get():
-        return pa.py_buffer(path.read_bytes())
+    """A file's bytes, read-only."""
+    return (_private_contents.get() or _mapped)(path)
+
+
+def _mapped(path: Path) -> pa.Buffer:
+    """Unlike Python's map, it holds no file descriptor."""
     with pa.memory_map(str(path)) as file:
         return file.read_buffer()
 
@@ -72,7 +79,7 @@ class CheckedFile:
     def __init__(self, path: Path, expected: str | None = None) -> None:
         self.path, self._expected, self.has_checksum = path, expected, expected is not None
         # Parquet is decoded into other memory, so a map of it would only swell the process.
-        is_streamed = path.suffix == ".parquet" and not _is_private.get()
+        is_streamed = path.suffix == ".parquet" and not _private_contents.get()
         self._file = pa.OSFile(str(path)) if is_streamed else pa.BufferReader(contents_of(path))
         self._contents = None if is_streamed else self._file.read_buffer()
         self._size = self._file.size()
@@ -80,7 +87,7 @@ class CheckedFile:
         self.is_checked = expected is None
         self._array: np.ndarray | None = None
         self._offset = 0
-        if _is_private.get():
+        if _private_contents.get():
             self.checked()
 
     def checked(self) -> pa.NativeFile:

@@ -15,6 +15,7 @@ from distrib import files
 from distrib.console import logger
 from distrib.errors import UserError
 from distrib.files import Location, Output
+from distrib.files.cache import keeping_copies
 from distrib.parallel.world import World
 
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "POPSHIFT_RESTART_COUNT")
@@ -59,7 +60,7 @@ class Claim(NamedTuple):
 @contextmanager
 def claimed(job: Job, world: World) -> Iterator[Claim]:
     """All ranks enter it. No other job writes to the output until the block ends."""
-    with ExitStack() as held:
+    with keeping_copies(), ExitStack() as held:
         claim = world.on_first(lambda: _take(job, held), patient=True)
         yield claim
         world.on_first(held.close, patient=True)

@@ -199,14 +199,14 @@ class Run:
 def loaded(folder: Location, use: Callable[[Run], Result]) -> Result:
     """What `use` opens of the finished run stays whole for as long as it lives, whatever happens to the folder.
 
-    A large run is mapped and not copied, so that a server's workers share it. Only writing into its files changes it.
+    A large run is copied to the node's disk and not to memory, so that a server's workers share one copy.
     """
 
     def load() -> Result:
         run = Run.finished(folder)
         served = run.trained("served")
         size = sum(map(files.bytes_below, (run.path / "dataset", served.checkpoint, *served.stored_counts)))
-        with files.private_copies(size <= min(_MOST_BYTES_COPIED, free_host_bytes(1) // 4)):
+        with files.private_copies(run, in_memory=size <= min(_MOST_BYTES_COPIED, free_host_bytes(1) // 4)):
             return use(run)
 
     return files.steadily(folder, load)

@@ -1,5 +1,6 @@
 """A loaded model stays whole and works in forked workers, and a damaged run is refused."""
 
+import gc
 import json
 import shutil
 import socket
@@ -51,21 +52,30 @@ def replace(run, other):
     shutil.copytree(other, run)
 
 
-@pytest.mark.parametrize(
-    ("change", "is_large"),
-    [
-        (replace, True),
-        (lambda run, _: shutil.rmtree(run), True),
-        (lambda run, other: shutil.copytree(other, run, dirs_exist_ok=True), False),
-    ],
-    ids=["replaced", "removed", "copied over"],
-)
+def copy_over(run, other):
+    shutil.copytree(other, run, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(("change", "is_large"), [(replace, True), (copy_over, True), (copy_over, False)])
 def test_a_loaded_model_is_whole_whatever_happens_to_its_folder(shops, tmp_path, monkeypatch, change, is_large):
+    expected = answers(distrib.load(shops[0]))
+    monkeypatch.setenv("POPSHIFT_CACHE", str(tmp_path / "cache"))
     if is_large:
         monkeypatch.setattr(runs, "_MOST_BYTES_COPIED", 0)
     model = distrib.load(shutil.copytree(shops[0], tmp_path / "run"))
     change(tmp_path / "run", shops[1])
-    assert answers(model) == answers(distrib.load(shops[0]))
+    assert answers(model) == expected
+    assert any((tmp_path / "cache").rglob("content")) == is_large
+    del model
+    gc.collect()
+    assert not any((tmp_path / "cache").rglob("content"))
+
+
+def test_a_large_run_is_served_in_place_where_it_cannot_be_copied(shops, monkeypatch):
+    monkeypatch.setenv("POPSHIFT_CACHE", str(shops[0] / "manifest.json"))
+    monkeypatch.setattr(runs, "_MOST_BYTES_COPIED", 0)
+    with pytest.warns(UserWarning, match="do not write over its files"):
+        assert distrib.load(shops[0]).recommend("u3").items
 
 
 def test_a_command_does_not_take_another_runs_weights(shops, tmp_path):

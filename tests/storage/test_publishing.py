@@ -228,23 +228,27 @@ def test_the_buckets_region_is_used_and_not_the_jobs(monkeypatch):
     assert made == ["ap-south-1", "eu-west-1"]
 
 
-def test_the_cache_fetches_once_and_drops_only_what_is_idle_and_old(s3_bucket, tmp_path, monkeypatch):
+def test_the_cache_fetches_once_and_drops_a_copy_with_its_last_user(s3_bucket, tmp_path, monkeypatch):
     class User:
         pass
 
     monkeypatch.setenv("POPSHIFT_CACHE", str(tmp_path))
-    monkeypatch.setattr(files.cache, "UNUSED_SECONDS", 0)
     home, users = files.location_of(s3_bucket), {name: User() for name in "abc"}
-    for name in users:
+    for name in "ab":
         publish(home / name, {name: b"1"})
     put(home / "a", THEIRS)
     a, b = (files.local_folder(home / name, "export", users[name]) for name in "ab")
     assert held(a) == {"a": b"1"}
     files.remove(home / "a" / "a")
-    assert files.local_folder(home / "a", "export", users["a"]) == a
-    del users["b"]
-    files.local_folder(home / "c", "export", users["c"])
-    assert held(a) == {"a": b"1"} and not b.exists()
+    assert files.local_folder(home / "a", "export", users["c"]) == a
+    (killed := a.parent.with_name("of-a-killed-job")).mkdir()
+    (killed / "its.user").touch()
+    with files.cache.keeping_copies():
+        del users["a"], users["b"]
+        assert b.exists()
+    assert held(a) == {"a": b"1"} and not b.exists() and not killed.exists()
+    users.clear()
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} <= {"index.lock"}
 
 
 @pytest.mark.parametrize(
