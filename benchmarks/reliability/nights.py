@@ -1,7 +1,7 @@
 """Which nights of real logs `update` holds, and what a bad night or wide weights cost the next period.
 
-`held` walks each log night by night, with datasets and no model, and tries broken copies of some nights. `spoilt` and
-`weights` train the default method.
+`held` walks each log night by night, with datasets and no model, and tries broken copies of some nights. `spoilt`,
+`missed` and `weights` train the default method.
 
 Example:
   python -m benchmarks.reliability.nights data=public/logs parts=[held]
@@ -23,7 +23,7 @@ import pandas as pd
 
 import distrib
 from benchmarks import records
-from benchmarks.future.cut import read_log
+from benchmarks.future.cut import PAIR, Cut, K, read_log, without
 from distrib import options
 from distrib.data.dataset import Dataset
 from distrib.data.preparation.extend import extend
@@ -41,14 +41,17 @@ _WALKS = {
     "movietweetings": (_DAY, 50, 1, False),
     "yelp-2019": (_DAY, 20, 1, False),
     "amazon-toys": (_DAY, 50, 1, False),
+    # These two chose none of the judge's constants. MovieLens's busy days are its first year's.
+    "amazon-beauty": (_DAY, 40, 1, False),
+    "ml-1m": (_DAY, 40, 800, False),
 }
-_BROKEN_NIGHTS = 2
+_BROKEN_NIGHTS, _FEWEST_ROWS_SCORED = 2, 2000
 
 
 @dataclass(kw_only=True)
 class NightsOptions:
     data: str = option("The folder of the public logs.")
-    parts: list[str] = option("What to measure.", ["held", "spoilt", "weights"])
+    parts: list[str] = option("What to measure.", ["held", "spoilt", "missed", "weights"])
     logs: list[str] = option("Only these logs.", [])
 
 
@@ -60,9 +63,9 @@ def broken(night: pd.DataFrame, items: np.ndarray) -> dict[str, pd.DataFrame]:
         "new_users": night.assign(user_id="99999" + night.user_id),
         "swapped": night.assign(user_id=night.item_id, item_id=night.user_id),
         "one_item": night.assign(item_id=night.item_id.mode()[0]),
-        "first_tenth": night[: len(night) // 10],
         "first_quarter": night[: len(night) // 4],
         "first_half": night[: len(night) // 2],
+        "middle_half_missing": pd.concat([night[: len(night) // 4], night[-len(night) // 4 :]]),
         "random_tenth": night.sample(frac=0.1, random_state=0),
     }
 
@@ -81,7 +84,7 @@ def held(rows: pd.DataFrame, name: str, work: Path) -> dict[str, Any]:
     def after(night: pd.DataFrame, out: str) -> Dataset:
         shutil.rmtree(work / out, ignore_errors=True)
         night.to_parquet(work / "night.parquet", index=False)
-        return extend(dataset, dataset.splits, str(work / "night.parquet"), work / out, night="judged").dataset
+        return extend(dataset, dataset.splits, str(work / "night.parquet"), work / out, night="judged")
 
     for number, night in enumerate(nights):
         # The first of these is the first update after `train`.
@@ -122,7 +125,6 @@ def spoilt(rows: pd.DataFrame, name: str, work: Path) -> dict[str, Any]:
     first, tonight = trained(past, "first"), nights[0]
     chains = {
         "clean": [tonight],
-        "remapped": [broken(tonight, rows.item_id.unique())["remapped"]],
         "fast_1%_3d": [ahead(tonight, 0.01, 3)],
         "fast_8%_12h": [ahead(tonight, 0.08, 0.5)],
         "backfill_alone": [tonight, missed],
@@ -134,6 +136,27 @@ def spoilt(rows: pd.DataFrame, name: str, work: Path) -> dict[str, Any]:
     return figures
 
 
+def missed(rows: pd.DataFrame, name: str, work: Path) -> dict[str, Any]:
+    """NDCG@20 on the next period after the true night, after none, and after broken ones, whether held or not."""
+    seconds, _, left_out, repeats = _WALKS[name]
+    past, (tonight, *later) = nights_of(rows, seconds, 20, left_out)
+    following = pd.concat(later[: np.cumsum([*map(len, later)]).searchsorted(_FEWEST_ROWS_SCORED) + 1])
+    wanted = following.loc[following.user_id.isin(past.user_id), PAIR].drop_duplicates()
+    period = Cut(past, wanted if repeats else without(wanted, pd.concat([past, tonight])))
+    first = distrib.train(past, work / "first", options={"repeats": repeats}).path
+
+    def score(run: Path) -> float:
+        return float(period.ndcg(distrib.load(run).recommend_many(list(period.users), K).to_pandas()).mean())
+
+    figures: dict[str, Any] = {"users": len(period.users), "no_night": {"ndcg@20": score(first)}}
+    nights = {"true_night": tonight} | broken(tonight, rows.item_id.unique())
+    for kind in ("true_night", "remapped", "truncated", "first_half"):
+        with contextlib.suppress(distrib.NightHeld):
+            distrib.update(first, nights[kind], work / kind)
+        figures[kind] = {"ndcg@20": score(work / kind), "held": Run(work / kind).metrics["update"]["held"]}
+    return figures
+
+
 def weights(folder: Path, name: str, work: Path) -> dict[str, Any]:
     """Test NDCG@20, and the largest share of the top tens that an item with one buyer enters."""
     is_shop = name == "online-retail"
@@ -142,10 +165,16 @@ def weights(folder: Path, name: str, work: Path) -> dict[str, Any]:
     if is_shop:
         amounts = {"none": None, "quantity": rows.quantity, "money": rows.quantity * rows.price}
     buyers, figures = rows.groupby("item_id").user_id.nunique().rename(index=str), {}
+    ways: dict[str, dict[str, Any]] = {
+        kind: {} if amount is None else {"columns.weight": "amount"} for kind, amount in amounts.items()
+    }
+    if name == "tmall-events":
+        rows = pd.read_parquet(folder / f"{name}.parquet").astype(dict.fromkeys(PAIR, str))
+        ways["events"] = {"weights": {"click": 1, "favourite": 2, "cart": 3, "buy": 5}}
     for repeats in sorted({False, _WALKS[name][3]}):
-        for kind, amount in amounts.items():
-            given = {"repeats": repeats} | ({} if amount is None else {"columns.weight": "amount"})
-            model = distrib.train(rows.assign(amount=amount), work / f"{kind}{repeats}", options=given)
+        for kind, way in ways.items():
+            log = rows.assign(amount=amounts.get(kind))
+            model = distrib.train(log, work / f"{kind}{repeats}", options={"repeats": repeats} | way)
             lists = model.recommend_many(list(rows.user_id.unique()[:5000]), 10).to_pandas()
             lone = lists.item_id[lists.item_id.astype(str).map(buyers) == 1].value_counts()
             figures[kind + ", repeats" * repeats] = {
@@ -160,6 +189,10 @@ def main(given: NightsOptions) -> None:
     parts: dict[str, tuple[Callable[[str, Path], Any], list[str]]] = {
         "held": (lambda name, work: held(read_log(folder, name), name, work), [*_WALKS]),
         "spoilt": (lambda name, work: spoilt(read_log(folder, name), name, work), ["globo-news", "online-retail"]),
+        "missed": (
+            lambda name, work: missed(read_log(folder, name), name, work),
+            ["globo-news", "online-retail", "tmall-events", "amazon-toys"],
+        ),
         "weights": (
             lambda name, work: weights(folder, name, work),
             ["online-retail", "movietweetings", "tmall-events"],

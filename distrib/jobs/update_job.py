@@ -61,7 +61,7 @@ class UpdateJob(Job):
             options.forget_users,
             options.weights,
             "accepted" if options.accept else "judged",
-        ).dataset
+        )
         write_new_manifest(
             folder,
             parent.options,

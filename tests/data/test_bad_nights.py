@@ -39,7 +39,7 @@ def after(tmp_path_factory):
         folder = tmp_path_factory.mktemp("night")
         log = written(folder / "day.parquet", *logs) if logs else None
         kind = "accepted" if accept else "judged"
-        return extend(dataset, dataset.splits, log, folder / "dataset", night=kind, **options).dataset
+        return extend(dataset, dataset.splits, log, folder / "dataset", night=kind, **options)
 
     return night
 
@@ -89,17 +89,40 @@ def test_held_rows_stay_out_of_a_catch_up_until_they_are_accepted(first, after):
 
 def test_a_night_that_was_cut_short_is_learnt_with_the_next(first, after):
     night = after(after(first, day(0)), part(day(1), slice(150)))
-    assert "hours" in held(night)
+    assert "150 rows" in held(night)
     assert added(after(night, day(1))) == count(day(1))
     assert added(after(night, day(2))) == count(day(2)) + 150
 
 
-def test_a_first_night_is_taken_for_a_day_unless_it_ends_on_the_hour(after, tmp_path):
-    log = shop_log(rows=12_000)
-    log["timestamp"] = np.linspace(0, 6 * DAY, 12_000).astype(int) + START // DAY * DAY
-    hours = (log["timestamp"] - log["timestamp"][0]) / 3600 - 5 * 24
-    first = built(tmp_path, part(log, hours < 0), repeats=True)
-    assert [bool(held(after(first, part(log, (hours >= 0) & (hours < end))))) for end in (2.3, 3)] == [True, False]
+def test_a_night_is_set_against_the_clock_of_the_recent_ones(after, tmp_path):
+    log = shop_log(rows=16_000)
+    log["timestamp"] = np.linspace(0, 16 * DAY, 16_000).astype(int) + START // DAY * DAY
+    clock = (log["timestamp"] - log["timestamp"][0]) / 3600 - 10 * 24
+
+    def hours(*edges):
+        return part(log, np.searchsorted(edges, clock, "right") % 2 == 1)
+
+    first = built(tmp_path, hours(-240, 0), repeats=True)
+    assert "silent from 12:45 to 00:00" in held(morning := after(first, hours(0, 13)))
+    assert added(after(morning, hours(13, 24))) == count(hours(0, 24))
+    # A few rows get through the hole.
+    assert "silent from 07:" in held(after(first, hours(0, 8, 12, 12.2, 18, 24)))
+    assert not held(after(first, hours(0, 8, 12, 24)))
+    # A first update that soon ends on the hour is one of many a day, and the next ones are set against it.
+    assert held(after(first, hours(0, 2.6))) and not held(often := after(first, hours(0, 3)))
+    assert [bool(held(after(often, hours(3, end)))) for end in (4.6, 6)] == [True, False]
+    # A shop that now closes early.
+    verdicts = [bool(held(first := after(first, hours(24 * number, 24 * number + 13)))) for number in range(4)]
+    assert verdicts == [True, True, False, False]
+
+
+def test_wrong_items_are_told_where_none_stands_out(after, tmp_path):
+    random = np.random.default_rng(0)
+    demand = random.lognormal(sigma=0.7, size=8000)
+    log = shop_log(users=3000, rows=30_000) | {"item": random.choice(8000, 30_000, p=demand / demand.sum())}
+    first, night = built(tmp_path, days_of(log, *range(99))), days_of(log, 99)
+    assert not held(after(first, night))
+    assert "average item" in held(after(first, night | {"item": random.permutation(8000)[night["item"]]}))
 
 
 @pytest.mark.parametrize("name", ["remapped items", "a sample"])

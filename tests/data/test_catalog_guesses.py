@@ -162,7 +162,7 @@ def test_a_later_file_keeps_each_column_s_name_and_type(built, tmp_path):
     first = built(stock=lambda item: 5, **cells)
 
     def updated(name, text):
-        return extend(first, first.splits, None, tmp_path / name, str(write(tmp_path / f"{name}.csv", text))).dataset
+        return extend(first, first.splits, None, tmp_path / name, str(write(tmp_path / f"{name}.csv", text)))
 
     stocked = updated("stock", "SKU;Stock\nK2;0\nK3;0\nK4;many\n")
     assert chosen(stocked, "stock = 0") == [2, 3] and chosen(stocked, "stock IS NULL") == [4]

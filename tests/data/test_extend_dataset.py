@@ -53,8 +53,8 @@ def test_nights_add_rows_link_the_old_files_and_know_their_input_again(repeats, 
     first = dataset = built(tmp_path, logs[0], repeats=repeats)
     for night, log in enumerate(logs[1:]):
         old, splits = dataset, dataset.splits[: 1 if night == 0 else None]
-        dataset, old_codes = extended(old, tmp_path / str(night), log, learnt_splits=splits)
-        assert dataset.splits == (("train", "unlearnt", "new") if night == 0 else ("train", "new")) and not old_codes
+        dataset = extended(old, tmp_path / str(night), log, learnt_splits=splits)
+        assert dataset.splits == (("train", "unlearnt", "new") if night == 0 else ("train", "new"))
         assert learnt(dataset, ["train"]) == learnt(old, splits)
         columns = ["user", "item", "rating", "liked"]
         assert sorted(logged(dataset, *columns, splits=dataset.splits[:-1])) == sorted(logged(old, *columns))
@@ -64,42 +64,42 @@ def test_nights_add_rows_link_the_old_files_and_know_their_input_again(repeats, 
         assert_whole(dataset)
     assert (dataset.path / "parts/0/rows.parquet").samefile(first.path / "rows.parquet")
     for name, again in {"day": logs[-1:], "all": logs}.items():
-        same = extended(dataset, tmp_path / name, *again).dataset
+        same = extended(dataset, tmp_path / name, *again)
         assert same.manifest["rows"]["new"] == 0
         assert learnt(same, same.splits) == learnt(dataset, dataset.splits)
 
 
 def test_an_empty_day_changes_nothing(tmp_path):
     old = built(tmp_path, shop_log(rows=500))
-    new = extended(old, tmp_path, "user,item,timestamp\n").dataset
+    new = extended(old, tmp_path, "user,item,timestamp\n")
     assert new.manifest["update"]["new_rows"] == 0
     assert learnt(new, new.splits) == learnt(old, old.splits)
-    after = extended(new, tmp_path / "after", {"user": 1, "item": 1, "timestamp": LATER}).dataset
+    after = extended(new, tmp_path / "after", {"user": 1, "item": 1, "timestamp": LATER})
     assert logged(after, "user", "item", "liked", splits=["new"]) == [(1, 1, True)]
     assert_whole(after)
 
 
 def test_repeats_without_times_add_up_unless_they_are_a_whole_earlier_log(tmp_path):
     old = built(tmp_path, {"user": np.arange(20), "item": np.arange(20) % 2}, repeats=True, split="none")
-    new = extended(old, tmp_path, {"user": np.arange(12), "item": np.arange(12) % 2}).dataset
+    new = extended(old, tmp_path, {"user": np.arange(12), "item": np.arange(12) % 2})
     assert new.manifest["rows"] == {"train": 20, "new": 12}
 
 
 def test_many_parts_are_written_as_one(tmp_path, monkeypatch):
     monkeypatch.setattr(parent, "MOST_PARTS", 2)
     logs = [rated_log(seed, 0, 1, 60, 50, timed=False) for seed in range(3)]
-    dataset = extended(built(tmp_path, logs[0], repeats=True), tmp_path / "one", logs[1]).dataset
-    dataset, old_codes = extended(dataset, tmp_path / "two", logs[2])
-    assert len(dataset.parts) == 1 and dataset.manifest["rows"] == {"train": 120, "new": 60} and not old_codes
+    dataset = extended(built(tmp_path, logs[0], repeats=True), tmp_path / "one", logs[1])
+    dataset = extended(dataset, tmp_path / "two", logs[2])
+    assert len(dataset.parts) == 1 and dataset.manifest["rows"] == {"train": 120, "new": 60}
     assert_whole(dataset)
-    assert extended(dataset, tmp_path / "again", logs[2]).dataset.manifest["rows"] == {"train": 180, "new": 0}
+    assert extended(dataset, tmp_path / "again", logs[2]).manifest["rows"] == {"train": 180, "new": 0}
 
 
 def test_a_catalogues_items_come_last_and_move_up_when_they_sell(tmp_path):
     catalog = write(tmp_path / "items.csv", "item_id,colour\n" + "".join(f"{item},c{item % 3}\n" for item in range(12)))
     old = built(tmp_path, {"user": np.arange(30) % 7, "item": np.arange(30) % 10}, split="none", catalog=str(catalog))
     assert sorted(History(old, ["train"]).rankable) == [*range(12)] and History(old, ["train"]).num_items == 10
-    new = extended(old, tmp_path, {"user": 1, "item": [11, 20]}).dataset
+    new = extended(old, tmp_path, {"user": 1, "item": [11, 20]})
     assert new.ids("item").to_pylist() == [*range(10), 11, 20, 10] and new.manifest["update"]["new_items"] == 2
     assert sorted(History(new, ["train"]).rankable) == [*range(11), 12]
     assert_whole(new)
@@ -109,7 +109,7 @@ def test_the_whole_log_does_not_bring_back_what_min_count_dropped(tmp_path):
     log = shop_log(rows=3000)
     dataset = built(tmp_path, log, min_count=5)
     for night in range(2):
-        dataset = extended(dataset, tmp_path / str(night), log, {"user": 1, "item": night, "timestamp": LATER}).dataset
+        dataset = extended(dataset, tmp_path / str(night), log, {"user": 1, "item": night, "timestamp": LATER})
         assert (
             logged(dataset, "user", "item", splits=["new"]) == [(1, night)] and dataset.manifest["dropped"]["min_count"]
         )
@@ -117,8 +117,8 @@ def test_the_whole_log_does_not_bring_back_what_min_count_dropped(tmp_path):
 
 def test_a_later_dislike_stands_and_leaves_the_codes_alone(tmp_path):
     old = from_text(tmp_path, "user,item,rating\n1,1,5\n2,2,5\n2,3,5\n3,3,4\n", "split=none")
-    new = extended(old, tmp_path, "user,item,rating\n1,1,1\n2,3,1\n").dataset
-    after = extended(new, tmp_path / "after", "user,item,rating\n").dataset
+    new = extended(old, tmp_path, "user,item,rating\n1,1,1\n2,3,1\n")
+    after = extended(new, tmp_path / "after", "user,item,rating\n")
     assert after.indexes["train"].liked.tolist() == [False, True, False, True]
     for history in (History(new, new.splits), History(after, ["train"])):
         # The first user has no other like.
@@ -131,7 +131,7 @@ def test_a_history_takes_no_like_dislike_or_weight_from_a_later_split(tmp_path):
     rows = "".join(f"1,{item},5,{amount},{LATER + item}\n" for item, amount in ((1, 2), (2, 1), (3, 1), (4, 1)))
     old = from_text(tmp_path, header + rows, *options)
     later = f"1,1,5,1,{LATER + 11}\n1,2,1,1,{LATER + 12}\n1,3,5,2,{LATER + 13}\n2,4,5,1,{LATER + 14}\n"
-    new = extended(old, tmp_path, header + later).dataset
+    new = extended(old, tmp_path, header + later)
 
     def found(splits):
         histories = History(new, splits).of_users(np.array([1, 0, -1]))
@@ -170,7 +170,7 @@ def test_late_rows_and_finer_times_take_their_places_in_the_histories(is_stored,
         drop_histories(path)
     assert_whole(Dataset(path))
     late = rated_log(1, 40, 12, 100, 80)
-    dataset = extended(Dataset(path), tmp_path, late | {"timestamp": late["timestamp"] + 0.5}).dataset
+    dataset = extended(Dataset(path), tmp_path, late | {"timestamp": late["timestamp"] + 0.5})
     assert (dataset.histories["time"].array() % SECOND).any()
     assert_whole(dataset)
 
@@ -179,7 +179,7 @@ def test_without_repeats_a_pair_counts_once_over_all_splits_and_nights(tmp_path)
     log = shop_log(users=30, items=20, rows=600)
     pairs, dataset = {*zip(log["user"], log["item"], strict=True)}, built(tmp_path, log)
     for night in range(3):
-        dataset = extended(dataset, tmp_path / str(night), {"user": 0, "item": 7, "timestamp": LATER + night}).dataset
+        dataset = extended(dataset, tmp_path / str(night), {"user": 0, "item": 7, "timestamp": LATER + night})
     history = History(dataset, dataset.splits)
     assert history.item_counts.sum() == len(all_histories(history).items) == len(pairs) + 1 < history.num_rows
 
@@ -221,7 +221,7 @@ def test_how_the_old_log_was_read_carries_over(tmp_path):
     header = "who,what,date,rating,kind\n"
     arguments = ["split=none", "columns.user=who", "columns.item=what", "min_rating=4", "where=kind = 'buy'"]
     old = from_text(tmp_path, header + "a,1,25/01/1970,5,buy\n", *arguments)
-    new = extended(old, tmp_path, header + "7,2,01/02/1970,3,buy\n2,2,01/02/1970,5,view\n").dataset
+    new = extended(old, tmp_path, header + "7,2,01/02/1970,3,buy\n2,2,01/02/1970,5,view\n")
     assert logged(new, "user", "time", "liked") == [("a", 24 * DAY * SECOND, True), ("7", 31 * DAY * SECOND, False)]
     with pytest.raises(UserError, match="has no time column"):
         extended(old, tmp_path / "untimed", "who,what,rating,kind\n1,2,5,buy\n")
@@ -230,23 +230,20 @@ def test_how_the_old_log_was_read_carries_over(tmp_path):
 def test_forgotten_users_leave_no_row_and_no_id(tmp_path):
     only_theirs = {"user": 0, "item": -1, "rating": 5.0, "timestamp": START}
     old = built(tmp_path, rated_log(0, 0, 50, 400, 150), only_theirs)
-    old = extended(old, tmp_path / "first", rated_log(1, 50, 1, 100, 200)).dataset
+    old = extended(old, tmp_path / "first", rated_log(1, 50, 1, 100, 200))
     day, gone = rated_log(2, 51, 1, 60, 250), str(write(tmp_path / "gone.txt", "0\n3\n99999\n"))
-    kept = extended(old, tmp_path / "kept", day).dataset
-    new, old_codes = extended(old, tmp_path, day, forget_users=gone)
+    kept = extended(old, tmp_path / "kept", day)
+    new = extended(old, tmp_path, day, forget_users=gone)
     columns = ["user", "item", "rating", "time", "split"]
     assert sorted(logged(new, *columns)) == sorted(row for row in logged(kept, *columns) if row[0] not in (0, 3))
     assert not {0, 3} & {*new.ids("user").to_pylist()} and -1 not in new.ids("item").to_pylist()
     assert not (new.path / "parts").exists() and new.manifest["update"]["forgotten_users"] == 2
-    for side, codes in old_codes.items():
-        assert len(codes) == len(History(new, ["train"]).counts(side))
-        assert old.ids(side).take(codes) == new.ids(side)[: len(codes)]
     assert_whole(new)
 
 
 def test_format_1_continues_in_todays_format(tmp_path):
     old = Dataset(Path(shutil.copytree(Path(__file__).parents[1] / "formats/1/dataset", tmp_path / "old")))
-    new = extended(old, tmp_path, "user_id,item_id,rating,timestamp\nfresh,i1,5,1709940000\n").dataset
+    new = extended(old, tmp_path, "user_id,item_id,rating,timestamp\nfresh,i1,5,1709940000\n")
     columns = ["user", "item", "rating", "time", "liked"]
     assert logged(new, *columns) == [*logged(old, *columns), ("fresh", "i1", 5, 1709940000 * SECOND, True)]
     assert new.format == 3 and learnt(new, ["train"])[:-1] == learnt(old, old.splits)[:-1]

@@ -19,7 +19,7 @@ def after(tmp_path_factory):
         folder = tmp_path_factory.mktemp("night")
         log = rows and str(write(folder / "day.csv", csv_text(rows, HEADER)))
         ids = forget and str(write(folder / "ids.txt", "\n".join(forget)))
-        return extend(dataset, dataset.splits, log, folder / "dataset", forget_users=ids, night="judged").dataset
+        return extend(dataset, dataset.splits, log, folder / "dataset", forget_users=ids, night="judged")
 
     return night
 

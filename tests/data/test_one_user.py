@@ -35,7 +35,7 @@ def night(number):
 
 
 def continued(dataset, folder, *logs):
-    return extend(dataset, dataset.splits, written(folder / "day.parquet", *logs), folder / "extended").dataset
+    return extend(dataset, dataset.splits, written(folder / "day.parquet", *logs), folder / "extended")
 
 
 @pytest.mark.parametrize("options", [{"repeats": True}, {"split": "random"}], ids=["temporal", "random"])

@@ -32,7 +32,7 @@ def own_items(dataset, user=0):
 
 
 def night(dataset, folder, text):
-    return extend(dataset, dataset.splits, str(write(folder.with_suffix(".csv"), text)), folder, night="judged").dataset
+    return extend(dataset, dataset.splits, str(write(folder.with_suffix(".csv"), text)), folder, night="judged")
 
 
 @pytest.mark.parametrize("repeats", ["true", "false"])

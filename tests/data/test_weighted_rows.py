@@ -48,7 +48,9 @@ def test_seen_events_mean_nothing_with_repeats(tmp_path):
 @pytest.mark.parametrize("weight, ratio", [(3, 3), (1000, 5)])
 def test_rare_purchases_keep_their_events_weight_up_to_five_times(weight, ratio, tmp_path):
     log = shop_log(users=3000) | {"event": np.where(np.arange(6000) % 400, "view", "buy")}
-    weights = all_histories(History(built(tmp_path, log, weights={"view": 1, "buy": weight}), ["train"])).weights
+    history = History(built(tmp_path, log, weights={"view": 1, "buy": weight}), ["train"])
+    weights = all_histories(history).weights
+    assert history.item_weights == pytest.approx(history.counts("item"))
     assert weights.max() / weights.min() == pytest.approx(ratio) and weights.mean() == pytest.approx(1)
 
 
@@ -71,5 +73,5 @@ def test_amounts_of_any_spread_keep_their_order_and_leave_popularity_alone(sprea
 def test_an_update_takes_a_purchase_that_arrives_late_and_nothing_twice(tmp_path):
     old = from_text(tmp_path, TEXT, *OPTIONS)
     day = write(tmp_path / "day.csv", TEXT + f"1,2,buy,{START}\n")
-    new = extend(old, old.splits, str(day), tmp_path / "new").dataset
+    new = extend(old, old.splits, str(day), tmp_path / "new")
     assert logged(new, "user", "item", "weight", "hit", splits=["new"]) == [(1, 2, 5, True)]

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -32,12 +32,6 @@ from distrib.data.preparation.writer import in_final_order
 from distrib.errors import UserError
 
 
-class Extended(NamedTuple):
-    dataset: Dataset
-    # Where forgetting has moved them: the parent's code of each user and item that is warm in `train`.
-    old_codes: Codes | None
-
-
 def extend(
     dataset: Dataset,
     learnt_splits: Sequence[str],
@@ -47,7 +41,7 @@ def extend(
     forget_users: str | None = None,
     weights: dict[str, float] | None = None,
     night: Literal["judged", "accepted"] | None = None,
-) -> Extended:
+) -> Dataset:
     """The splits are `train`, which holds `learnt_splits`; `unlearnt`, if the dataset has others; and `new`.
 
     As a `night`, the rows may be held back, and those that are older than the dataset's end are the split `late`.
@@ -91,10 +85,10 @@ def extend(
             assembly = Assembly(
                 folder, contents, {side: ids[side].take(orders[side]) for side in SIDES}, dataset.fingerprint
             )
-            warm = {side: int((firsts[side] == 0).sum()) for side in SIDES}
-            if not warm["user"]:
+            if not (firsts["user"] == 0).any():
                 raise UserError(f"forget_users={forget_users} leaves no row that the run has learnt; train a new one")
-            assembly.add_catalog(options, warm["item"], dataset.manifest["columns"]["item"], dataset.catalog)
+            num_warm = int((firsts["item"] == 0).sum())
+            assembly.add_catalog(options, num_warm, dataset.manifest["columns"]["item"], dataset.catalog)
             parent.write(assembly, folder, contents, finals, in_final_order(piles, finals, contents, scratch))
         manifest = assembly.finish() | log_entries(log, options) | entries
         manifest["bounds"] = {NEW: [span[0], span[1] + 1]} if (span := contents.time_spans.get(NEW)) else {}
@@ -109,8 +103,7 @@ def extend(
             }
         )
         files.write_json(folder / "manifest.json", manifest)
-    old_codes = {side: orders[side][: warm[side]] for side in SIDES}
-    return Extended(Dataset(target), old_codes if len(parent.forgotten) else None)
+    return Dataset(target)
 
 
 def _account(manifest: dict[str, Any], parent: Dataset) -> dict[str, Any]:
@@ -180,9 +173,8 @@ def _settle(
         if sets_late_apart and span:
             starts, lengths = pairs.runs(rows["user"], rows["item"])
             # Without repeats a pair's rows become one, at its latest time.
-            is_late = (rows["time"] if contents.repeats else rows["time"][starts + lengths - 1].repeat(lengths)) < span[
-                1
-            ]
+            times = rows["time"] if contents.repeats else rows["time"][starts + lengths - 1].repeat(lengths)
+            is_late = times < span[1]
         return rows | {side: codes[side][rows[side]] for side in SIDES} | {"split": is_late + np.int8(place)}
 
     piles.update(recoded)

@@ -20,13 +20,7 @@ class HistoryWriter:
 
     def __init__(self, folder: Path, contents: Contents, num_users: int, skipped: int, in_seconds: bool) -> None:
         self._folder, self._min_rating, self._skipped = folder, contents.min_rating, skipped
-        types = TYPES | ({"time": "uint32"} if in_seconds else {})
-        folder.mkdir()
-        self._files = {
-            name: ArrayFile(folder / f"{name}.npy", dtype)
-            for name, dtype in types.items()
-            if name in ("tag", *contents.columns)
-        }
+        self._files = _column_files(folder, ["tag", *contents.columns], in_seconds)
         self._counts = np.zeros(num_users, np.int32)
 
     def add(self, rows: Block) -> None:
@@ -51,9 +45,7 @@ def put_before(folder: Path, old: Block, codes: dict[Side, np.ndarray], new_spli
     starts[users], lengths[users] = old_offsets[:-1], np.diff(old_offsets)
     tags, offsets = (2 * new_splits[:, None] + [0, 1]).astype(np.uint8).ravel(), offsets_of(lengths)
     in_seconds = "time" in new and new["time"].dtype == old["time"].dtype == np.uint32
-    folder.mkdir()
-    types = TYPES | ({"time": "uint32"} if in_seconds else {})
-    files = {name: ArrayFile(folder / f"{name}.npy", types[name]) for name in new}
+    files = _column_files(folder, [*new], in_seconds)
     for first, stop in pairwise([0, *even_edges(lengths, _MERGED_AT_ONCE), len(lengths)]):
         earlier = take(old, _places(starts[first:stop], lengths[first:stop]))
         earlier |= {"item": codes["item"].take(earlier["item"]), "tag": tags.take(earlier["tag"])}
@@ -65,6 +57,12 @@ def put_before(folder: Path, old: Block, codes: dict[Side, np.ndarray], new_spli
             file.append(merged[name])
     np.save(folder / "offsets.npy", offsets + new_offsets)
     shutil.rmtree(aside)
+
+
+def _column_files(folder: Path, names: list[str], in_seconds: bool) -> dict[str, ArrayFile]:
+    folder.mkdir()
+    types = TYPES | ({"time": "uint32"} if in_seconds else {})
+    return {name: ArrayFile(folder / f"{name}.npy", types[name]) for name in names if name in types}
 
 
 def _places(starts: np.ndarray, lengths: np.ndarray) -> slice | np.ndarray:

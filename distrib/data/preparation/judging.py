@@ -4,6 +4,8 @@ Rows are `user`, `item` and `time`, in time order. `past` is the latest of those
 """
 
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +26,27 @@ _HEADS, _NIGHTS_BEFORE, _FEWEST_BEFORE = {"popular": 0.5, "best_sellers": 0.15},
 # A film on its first day has been seen to take 45% of a night. No real change leaves a single item.
 _MOST_OF_A_HIT, _MOST_OF_A_LASTING_HIT = 0.55, 0.9
 _OF_ITEMS = {
-    "other_items": "are of one item",
-    "known_items": "are of known items",
-    "popular": "are of the items that were popular",
-    "best_sellers": "are of the best sellers",
+    "other_items": "{:.0%} of its rows are of one item",
+    "known_items": "{:.0%} of its rows are of known items",
+    "popular": "{:.0%} of its rows are of the items that were popular",
+    "best_sellers": "{:.0%} of its rows are of the best sellers",
+    "rank": "its average item was more popular than {:.0%} of the items",
 }
-_OF_USERS = {"known_users": "are of known users", "repeats": "repeat an item that their user had"}
-# A night is partial if it has under the first part of a quiet night's rows or users, or under the second of both a
-# quiet night's length and a usual one's rows.
-_PART_OF_QUIET, _PART_WHEN_CUT = 0.45, 0.65
+_OF_USERS = {
+    "known_users": "{:.0%} of its rows are of known users",
+    "repeats": "{:.0%} of its rows repeat an item that their user had",
+}
+# Items that are drawn at random have the first rank on average. Nights must lead it by the second to be told from them.
+_CHANCE, _LEAST_LEAD = 0.5, 0.05
+# A night is partial if it has under this part of a quiet night's rows or users.
+_PART_OF_QUIET = 0.45
+# Or if it is silent in hours that hold these parts of nearly every recent night, and of a usual one. One row in
+# `_STRAGGLERS` may fall in a silence. Only the longest few silences are looked at.
+_SILENT_OF_ALL, _SILENT_OF_USUAL, _STRAGGLERS, _SILENCES = 0.2, 1 / 3, 50, 32
 # One night in this many is a quiet one. Where nights usually have fewer users than this, their sizes are chance.
 _QUIET, _FEWEST_USUAL_USERS = 14, 30
 _LONGEST_PAUSE, _HOUR, _GAPS_TO_THE_HOUR = 180 * DAY, DAY // 24, 8
+_LONGEST_FREQUENT = 4 * _HOUR
 
 
 class Fault(NamedTuple):
@@ -47,64 +58,102 @@ class Fault(NamedTuple):
 class Size(NamedTuple):
     rows: int
     users: int
-    length: int  # nanoseconds, without the first and last few rows
+    advance: int  # nanoseconds from the end of the night before to its own
 
     @classmethod
-    def of(cls, rows: Block, stride: int = 1) -> "Size":
+    def of(cls, rows: Block, stride: int, since: int = 0) -> "Size":
         """The rows are those of one user in `stride`."""
-        count = size(rows)
-        length = int(rows["time"][-1 - count // 50]) - int(rows["time"][count // 50])
-        return cls(count * stride, len(np.unique(rows["user"])) * stride, length)
+        return cls(size(rows) * stride, len(np.unique(rows["user"])) * stride, int(rows["time"][-1]) - since)
 
 
 def far_ahead(night: Block, span: list[int]) -> Fault | None:
     """Once learnt, such a night would make every real one look old."""
     gap = int(night["time"][size(night) // 2]) - span[1]
-    if gap <= max(_LONGEST_PAUSE, (span[1] - span[0]) // 2, Size.of(night).length):
+    if gap <= max(_LONGEST_PAUSE, (span[1] - span[0]) // 2, _length(night)):
         return None
     return Fault("time", f"its rows are dated {gap / DAY:,.0f} days after the run's last")
 
 
-def odd_ids(night: Block, past: Block, held: Block | None, has_times: bool) -> Fault | None:
+def odd_ids(night: Block, past: Block, held: Block, has_times: bool) -> Fault | None:
     """Sets each share beside those of recent stretches of the log that are as long, and as far from the rows before."""
     if size(night) < _FEWEST_FOR_IDS or size(past) < _SHORTEST_STRETCH:
         return None
     rows = _PastAndNight(past, night)
-    stretches = [rows.shares(*places) for places in _stretches(night, past)]
+    if len(stretches := [rows.shares(*places) for places in _stretches(night, past)]) < _FEWEST_STRETCHES:
+        return None
     # Without times, nothing shows how many new users a night brings.
     for name, words in (_OF_ITEMS | _OF_USERS if has_times else _OF_ITEMS).items():
-        if len(stretches) < _FEWEST_STRETCHES or not _is_low(name, rows.tonight[name], stretches):
+        others = [stretch[name] for stretch in stretches]
+        if not (_is_near_chance if name == "rank" else partial(_is_low, name))(rows.tonight[name], others):
             continue
-        share, usual = rows.tonight[name].mean(), np.median([stretch[name].mean() for stretch in stretches])
+        share, usual = rows.tonight[name].mean(), np.median([each.mean() for each in others])
         follows_on = True
         if name == "other_items":
             share, usual = 1 - share, 1 - usual
             follows_on = share < _MOST_OF_A_LASTING_HIT
-        elif name in _OF_ITEMS and held and size(held):
-            follows_on = _PastAndNight(held, night).tonight["popular"].mean() > 2 * rows.tonight["popular"].mean()
-        kind = "items" if name in _OF_ITEMS else "users"
-        return Fault(kind, f"{share:.0%} of its rows {words}, against {usual:.0%} on recent nights", follows_on)
+        elif name in _OF_ITEMS and size(held):
+            latest = take(past, slice(-size(held), None))
+            by_held, by_past = (_PastAndNight(each, night).tonight["popular"].mean() for each in (held, latest))
+            follows_on = by_held > 2 * by_past
+        words = f"{words.format(share)}, against {usual:.0%} on recent nights"
+        return Fault("items" if name in _OF_ITEMS else "users", words, follows_on)
     return None
 
 
-def too_few(night: Block, past: Block, earlier: Sequence[Size], stride: int = 1) -> Fault | None:
+def incomplete(night: Block, since: int, past: Block, earlier: Sequence[Size], stride: int) -> Fault | None:
     """Whether the night is only a part of one. `earlier` are the sizes of the updates that were learnt before it."""
-    sizes = np.array([*earlier, *(Size.of(rows, stride) for rows in _periods(past, night, earlier))], float)
+    own, length = Size.of(night, stride), _usual_length(night["time"], since, earlier)
+    periods, step = _periods(past, int(night["time"][0]), length)
+    sizes = np.array([*earlier, *(Size.of(rows, stride) for rows in periods if step == DAY)], float)
     if len(sizes) < _FEWEST_STRETCHES or (usual := np.median(sizes, axis=0))[1] < _FEWEST_USUAL_USERS:
         return None
-    own, quiet = Size.of(night, stride), np.min([np.sort(sizes, axis=0)[len(sizes) // _QUIET], *earlier[-1:]], axis=0)
-    is_thin = min(own.rows / quiet[0], own.users / quiet[1]) < _PART_OF_QUIET
-    if not is_thin and not (own.rows < _PART_WHEN_CUT * usual[0] and own.length < _PART_WHEN_CUT * quiet[2]):
+    quiet = np.min([_quiet(sizes), *earlier[-1:]], axis=0)
+    if min(own.rows / quiet[0], own.users / quiet[1]) < _PART_OF_QUIET:
+        words = "it has {:,.0f} rows of {:,.0f} users, against {:,.0f} of {:,.0f} on recent nights"
+        return Fault("size", words.format(*own[:2], *usual[:2]))
+    return _silence(night, periods, step, length)
+
+
+def _silence(night: Block, periods: list[Block], step: int, length: int) -> Fault | None:
+    """Lays the nights on one clock, which begins with tonight's first row. A basket's rows count as one moment."""
+    first = night["time"][0]
+    own, *others = (np.unique((rows["time"] - first) % step) for rows in (night, *periods))
+    others = [moments for moments in others if len(moments) >= FEWEST_ROWS]
+    if len(others) < _FEWEST_STRETCHES or night["time"][-1] - first >= length:
         return None
-    tonight, recent = (
-        f"{rows:,.0f} rows of {users:,.0f} users" + f" in {24 * length / DAY:.1f} hours" * bool(usual[2])
-        for rows, users, length in (own, usual)
-    )
-    return Fault("size", f"it has {tonight}, against {recent} on recent nights")
+    marks, apart = np.append(own, length), len(own) // _STRAGGLERS + 1
+    longest = (marks[apart:] - marks[:-apart]).argsort()[-_SILENCES * apart :]
+    starts, stops = marks[longest], marks[longest + apart]
+    shares = np.array([(each.searchsorted(stops) - each.searchsorted(starts, "right")) / len(each) for each in others])
+    usual = np.median(shares, axis=0) * (_quiet(shares) >= _SILENT_OF_ALL)
+    if usual[worst := usual.argmax()] < _SILENT_OF_USUAL:
+        return None
+    start, stop = (f"{datetime.fromtimestamp((first + at[worst]) / NANOSECONDS, UTC):%H:%M}" for at in (starts, stops))
+    words = f"it is all but silent from {start} to {stop} UTC, hours that held {usual[worst]:.0%} of recent nights"
+    return Fault("size", words)
 
 
-def _is_low(name: str, own: np.ndarray, stretches: list[Block]) -> bool:
-    means = np.array([stretch[name].mean() for stretch in stretches])
+def _quiet(by_night: np.ndarray) -> np.ndarray:
+    return np.sort(by_night, axis=0)[len(by_night) // _QUIET]
+
+
+def _length(rows: Block) -> int:
+    """Nanoseconds, without the first and last few rows."""
+    few = size(rows) // _STRAGGLERS
+    return int(rows["time"][-1 - few]) - int(rows["time"][few])
+
+
+def _is_near_chance(own: np.ndarray, stretches: list[np.ndarray]) -> bool:
+    """For a log in which no item stands out, so that its head is mostly luck. The order of all its items is not."""
+    if not all(map(len, [own, *stretches])):
+        return False
+    lead, variance = min(each.mean() for each in stretches) - _CHANCE, np.mean([each.var() for each in stretches])
+    reach = own.mean() + _ERRORS * np.sqrt(variance / len(own))
+    return bool(lead > _LEAST_LEAD and reach - _CHANCE < _PART_OF_SHARE * lead)
+
+
+def _is_low(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
+    means = np.array([each.mean() for each in stretches])
     if not (usual := np.median(means)):
         return False
     # The more the stretches differ, the further a night may fall below them.
@@ -114,7 +163,7 @@ def _is_low(name: str, own: np.ndarray, stretches: list[Block]) -> bool:
         limit *= np.clip((usual / _HEADS[name]) ** 3, _LEAST_FOR_NEWS, 1)
     if name == "other_items":
         limit = min(limit, 1 - _MOST_OF_A_HIT)
-    variance = np.mean([stretch[name].var() for stretch in stretches]) * limit / usual
+    variance = np.mean([each.var() for each in stretches]) * limit / usual
     return bool(own.mean() + _ERRORS * np.sqrt(variance / len(own)) < limit)
 
 
@@ -126,24 +175,34 @@ class _PastAndNight:
         self._before = max(_NIGHTS_BEFORE * size(night), _FEWEST_BEFORE)
         # An id stands for the place of its first row.
         self._users, self._items, self._pairs = map(_first_places, (rows["user"], rows["item"], pair_keys(rows)))
+        self._known = np.flatnonzero(self._items == np.arange(size(rows)))
         self.tonight = self.shares(size(past), size(past), size(rows))
 
     def shares(self, cut: int, start: int, stop: int) -> Block:
         """Each user's shares of their rows in [start, stop), by what the rows before `cut` show."""
         users, items = self._users[start:stop], self._items[start:stop]
-        _, owners, lengths = np.unique(users, return_inverse=True, return_counts=True)
-        weights = 1 / lengths[owners]
         counts = np.bincount(self._items[max(cut - self._before, 0) : cut], minlength=stop)
-        falling = -np.sort(-counts[counts > 0])
+        falling = -np.sort(-counts[self._known[self._known < cut]])
         least = falling[falling.cumsum().searchsorted(falling.sum() * np.array([*_HEADS.values()]))]
+        ties, is_known = np.bincount(falling), items < cut
+        owners, weights = _by_user(users)
         marks = {
             "other_items": items != np.bincount(items, weights).argmax(),
-            "known_items": items < cut,
+            "known_items": is_known,
             "known_users": users < cut,
             **{name: counts[items] >= count for name, count in zip(_HEADS, least, strict=True)},
             "repeats": self._pairs[start:stop] < cut,
         }
-        return {name: np.bincount(owners, weights * marked) for name, marked in marks.items()}
+        shares = {name: np.bincount(owners, weights * marked) for name, marked in marks.items()}
+        # A new item may be a hit or a wrong id, so it has no rank.
+        ranks, (owners, weights) = (ties.cumsum() - ties / 2) / len(falling), _by_user(users[is_known])
+        return shares | {"rank": np.bincount(owners, weights * ranks[counts[items[is_known]]])}
+
+
+def _by_user(users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's user, from 0, and its part of that user's rows."""
+    _, owners, lengths = np.unique(users, return_inverse=True, return_counts=True)
+    return owners, 1 / lengths[owners]
 
 
 def _first_places(keys: np.ndarray) -> np.ndarray:
@@ -157,7 +216,7 @@ def _first_places(keys: np.ndarray) -> np.ndarray:
 def _stretches(night: Block, past: Block) -> Iterator[tuple[int, int, int]]:
     """The cut, start and stop of each. They reach back a week at least, to take in its busy and its slack hours."""
     times, count, length = past["time"], size(past), max(size(night), _SHORTEST_STRETCH)
-    gap, duration = max(night["time"][0] - times[-1], 0), Size.of(night).length
+    gap, duration = max(night["time"][0] - times[-1], 0), _length(night)
     reach = min(max(count - times.searchsorted(times[-1] - 7 * DAY), length * _STRETCHES), count // 2)
     for stop in np.linspace(count, count - reach, _STRETCHES).astype(int):
         start = min(stop - length, times.searchsorted(times[stop - 1] - duration, "right"))
@@ -165,18 +224,27 @@ def _stretches(night: Block, past: Block) -> Iterator[tuple[int, int, int]]:
             yield cut, start, stop
 
 
-def _periods(past: Block, night: Block, earlier: Sequence[Size]) -> list[Block]:
-    """The log's latest days or, where updates come more often, the night's hours on those days."""
-    if not size(past):
-        return []
-    times, back = past["time"], DAY * np.arange(1, SIZES_KEPT + 1)
-    first, last = night["time"][[0, -1]]
-    usual = int(np.median([each.length for each in earlier])) if earlier else 0
-    starts, length = first - back, max(last - first, usual)
-    # A first night that begins a day is meant to be one, unless it ends on the hour as frequent updates do.
-    is_on_the_hour = -last % _HOUR < _GAPS_TO_THE_HOUR * (last - first) / size(night)
-    is_day = not earlier and first // DAY > times[-1] // DAY and not is_on_the_hour
-    if is_day or max(last - times[-1], usual) >= DAY // 2:
-        starts, length = (times[-1] - back) // DAY * DAY, DAY
-    bounds = times.searchsorted(starts[starts >= times[0], None] + [0, length])
-    return [take(past, slice(start, stop)) for start, stop in bounds if start < stop]
+def _usual_length(times: np.ndarray, since: int, earlier: Sequence[Size]) -> int:
+    """How long tonight is meant to be: a day, unless updates come more often."""
+    first, last = int(times[0]), int(times[-1])
+    if earlier:
+        length = min(int(np.median([each.advance for each in earlier])), earlier[-1].advance)
+    else:
+        # A first night that begins a day is meant to be one, unless it soon ends on the hour, as frequent updates do.
+        is_on_the_hour = -last % _HOUR < _GAPS_TO_THE_HOUR * (last - first) / len(np.unique(times))
+        is_frequent = is_on_the_hour and last - first < _LONGEST_FREQUENT
+        length = DAY if first // DAY > since // DAY and not is_frequent else last - since
+    return DAY if length > DAY * 3 // 4 else max(length, 1)
+
+
+def _periods(past: Block, first: int, length: int) -> tuple[list[Block], int]:
+    """The log's latest days, or tonight's hours on those days, and how far apart they are.
+
+    Where `past` is of only a few days, they are the latest stretches of that length.
+    """
+    times = past["time"] if size(past) else np.array([first])
+    step = DAY if times[-1] - times[0] > _FEWEST_STRETCHES * DAY else length
+    starts = (times[-1] // DAY * DAY if length == DAY else first) - step * np.arange(1, SIZES_KEPT + 1)
+    starts = np.append(starts, times[-1] + 1 - DAY) if length == DAY else starts
+    bounds = past["time"].searchsorted(starts[starts >= times[0], None] + [0, length])
+    return [take(past, slice(start, stop)) for start, stop in bounds if start < stop], step

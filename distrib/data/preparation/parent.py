@@ -98,10 +98,8 @@ class Parent:
         for side in SIDES:
             old = firsts[side][: self.logged[side]]
             old[old == ABSENT] = NEVER_LIKED
-            for place, splits in reversed(list(enumerate(self._groups.values()))):
-                for index in (self._dataset.indexes[split] for split in splits):
-                    counts = index.user_counts if side == "user" else np.diff(index.item_offsets)
-                    old[counts[: len(old)] > 0] = place
+            for split in reversed(self._dataset.splits):
+                old[self._is_liked(split, side)[: len(old)]] = split not in self._groups["train"]
         return firsts
 
     def write(self, assembly: Assembly, folder: Path, contents: Contents, codes: Codes, new: Iterator[Block]) -> None:
@@ -132,16 +130,15 @@ class Parent:
             moved = part.moved_codes(self._dataset.stored, side)
             if moved is None:
                 # Of the part's own codes, those past the last liked id are the only ones that can ever move.
-                first = self._num_liked(side)
+                first = max(len(np.trim_zeros(self._is_liked(split, side), "b")) for split in self._dataset.splits)
                 moved = np.append(first, np.arange(first, len(today))).astype(np.int32)
             np.save(folder / name / f"{side}_codes.npy", np.append(moved[:1], today[moved[1:]]))
         group_of = {split: group for group, splits in self._groups.items() for split in splits}
         return dataclasses.replace(part, folder=name, splits=[group_of[split] for split in part.splits])
 
-    def _num_liked(self, side: Side) -> int:
-        indexes = self._dataset.indexes.values()
-        counts = (index.user_counts if side == "user" else np.diff(index.item_offsets) for index in indexes)
-        return max(len(np.trim_zeros(each, "b")) for each in counts)
+    def _is_liked(self, split: str, side: Side) -> np.ndarray:
+        index = self._dataset.indexes[split]
+        return (index.user_counts if side == "user" else np.diff(index.item_offsets)) > 0
 
     def _rows(self, names: Sequence[str]) -> Iterator[Block]:
         """Those that are not forgotten, with their new splits."""

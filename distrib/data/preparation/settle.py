@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrib.data.blocks import Block, Piles, joined, size, take
-from distrib.data.dataset import SIDES, Side, is_walked, scaled_weights
+from distrib.data.dataset import SIDES, Side, is_walked
 from distrib.data.preparation import pairs, returns, shares
 from distrib.data.preparation.coding import ABSENT, note_firsts
 from distrib.data.preparation.shares import Floods, Limits, Usage
@@ -45,19 +45,11 @@ class Contents:
     def span(self) -> Span | None:
         return joined_spans(list(self.time_spans.values()))
 
-    def scaled(self, weights: np.ndarray) -> np.ndarray:
-        assert self.weights
-        return scaled_weights(weights, self.weights)
-
     @property
     def columns(self) -> list[str]:
-        optional = {
-            "counted": self.repeats or is_walked(self.rule, self.splits),
-            "time": self.has_times,
-            "rating": self.has_ratings,
-        }
-        optional["weight"] = self.has_weights
-        return ["user", "item", "split", "liked", "hit", "seen", *(name for name in optional if optional[name])]
+        counted = self.repeats or is_walked(self.rule, self.splits)
+        optional = {"counted": counted, "time": self.has_times, "rating": self.has_ratings, "weight": self.has_weights}
+        return [*SIDES, "split", "liked", "hit", "seen", *filter(optional.get, optional)]
 
 
 def sort_and_mark_strays(piles: Piles, contents: Contents) -> Limits | None:
@@ -166,18 +158,11 @@ class Settling:
 
 
 def manifest_entries(contents: Contents) -> dict[str, Any]:
-    return {
+    as_they_are = "has_times", "has_ratings", "top_rating", "min_rating", "repeats", "weights", "window", "time_spans"
+    return {name: getattr(contents, name) for name in as_they_are} | {
         "split": contents.rule,
-        "has_times": contents.has_times,
-        "has_ratings": contents.has_ratings,
-        "top_rating": contents.top_rating,
-        "min_rating": contents.min_rating,
-        "repeats": contents.repeats,
-        "weights": contents.weights,
         "limits": contents.limits and vars(contents.limits),
-        "window": contents.window,
         "set_aside": dict(+contents.set_aside),
-        "time_spans": contents.time_spans,
     }
 
 

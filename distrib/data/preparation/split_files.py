@@ -16,17 +16,8 @@ FORMAT = 1
 
 def write_splits(dataset: Dataset, out: files.Location, overwrite: bool) -> None:
     ids = {side: dataset.ids(side) for side in SIDES}
-    names = [
-        "user",
-        "item",
-        "split",
-        "liked",
-        "hit",
-        "seen",
-        *["time"] * dataset.has_times,
-        *["rating"] * dataset.has_ratings,
-    ]
-    names += ["weight"] * dataset.has_weights
+    optional = {"time": dataset.has_times, "rating": dataset.has_ratings, "weight": dataset.has_weights}
+    names = [*SIDES, "split", "liked", "hit", "seen", *filter(optional.get, optional)]
     options = dataset.manifest["options"]
 
     def with_own_ids(rows: Block) -> pa.Table:

@@ -36,15 +36,21 @@ class Judge:
         night = self._sample(map(self._recoded, piles), stride, start, end)
         if size(night) < judging.FEWEST_ROWS:
             return None
-        wanted = max(_FEWEST_READ, _NIGHTS_READ * max([count, *(each.rows for each in self.sizes[-1:])]))
+        wanted = max(_FEWEST_READ, _NIGHTS_READ * max([count, *(each.rows for each in self.sizes[-_NIGHTS_READ:])]))
         past = self._sample(self._latest(wanted), stride, -(2**63), start)
-        before = self._sample(map(self._recoded, held), stride, start, end) if held else None
+        before = self._sample(map(self._recoded, held), stride, start, end)
+        fault = (self._span and judging.far_ahead(night, self._span)) or judging.odd_ids(
+            night, take(past, slice(-wanted // stride, None)), before, bool(self._span)
+        )
         # Beside a backfill, any number of newer rows may come.
-        self.size = Size.of(night, stride) if self._span and 2 * count > piles.num_rows else None
-        if self._span and (fault := judging.far_ahead(night, self._span)):
+        if not self._span or 2 * count <= piles.num_rows:
             return fault
-        fault = judging.odd_ids(night, take(past, slice(-wanted // stride, None)), before, bool(self._span))
-        return fault or (self.size and judging.too_few(night, past, self.sizes, stride))
+        last = night["time"][-1]
+        self.size = Size.of(night, stride, int(before["time"].max(initial=start, where=before["time"] < last)))
+        if size(before) and last - before["time"][0] < judging.DAY:
+            # Tonight may be the rest of a day that was held.
+            night = self._sample([before, night], stride, start, end)
+        return fault or judging.incomplete(night, start, past, self.sizes, stride)
 
     def sizes_after(self, is_learnt: bool) -> list[Size]:
         return [*self.sizes, *filter(None, [self.size] * is_learnt)][-judging.SIZES_KEPT :]

@@ -37,9 +37,10 @@ class Weights:
             return settled
         if len(largest) >= FEWEST_USERS:
             cap = float(np.sort(largest)[-witnesses(len(largest))])
+            settled["in_counts"] = False
             if has_amounts:
                 settled |= _narrowed(np.log(values.clip(max=cap)), counts, _SPREAD_OF_AMOUNTS * (1 + has_events))
-                settled |= {"cap": min(cap, settled["cap"]), "in_counts": has_events}
+                settled["cap"] = min(cap, settled["cap"])
             else:
                 ratio = max(cap / values[0], _WIDEST_RATIO)
                 settled |= {"cap": cap, "power": float(np.log(_WIDEST_RATIO) / np.log(ratio))}

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from distrib.data import blocks
 from distrib.data.blocks import Block, Piles, even_edges, joined, offsets_of, order_by, size, take
-from distrib.data.dataset import NANOSECONDS, SIDES, Side
+from distrib.data.dataset import NANOSECONDS, SIDES, Side, scaled_weights
 from distrib.data.parts import ROW_GROUP, SHUFFLED_ROW_GROUP, TIME_UNIT, TYPES, Part, clip_times, span_array
 from distrib.data.preparation import shares
 from distrib.data.preparation.coding import draw
@@ -127,14 +127,14 @@ class PartWriter:
         """The written rows as they are learned; with `only`, those for which that column is true."""
         wanted = [name for name in names if name in self._contents.columns]
         wanted += filter(None, [only])
-        contents, mirrored = self._contents, only == "counted" and self.has_rows_ahead
+        settled, mirrored = self._contents.weights or {}, only == "counted" and self.has_rows_ahead
         for rows in self._part.rows(self._folder, self._part.splits, wanted, clipped=not mirrored):
             if mirrored:
                 rows["time"] = _mirrored(rows["time"], *span_array(self._part.time_spans)[rows["split"]].T)
             if "weight" in rows:
-                # An amount says how much a user likes an item, and not how many users do.
-                is_even = only == "counted" and not (contents.weights or {}).get("in_counts", True)
-                rows["weight"] = np.ones_like(rows["weight"]) if is_even else contents.scaled(rows["weight"])
+                # A weight says how much a user likes an item, and not how many users do. Format 2 counted it.
+                is_even = only == "counted" and not settled.get("in_counts", True)
+                rows["weight"] = np.ones_like(rows["weight"]) if is_even else scaled_weights(rows["weight"], settled)
             yield take(rows, rows.pop(only)) if only else rows
 
     def by_id(self, side: Side, names: Sequence[str], only: str | None = None) -> Iterator[Block]:
