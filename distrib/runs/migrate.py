@@ -30,6 +30,7 @@ from distrib.runs.weights import StoredWeights
 _SIGNALS_OF_FORMAT_2 = "taste", "content", "new_content", "trend", "count", "new", "near", "had", "habit"
 # What would need a table, a tally or an encoder that it has not stored.
 _LATER_THAN_FORMAT_2 = {"order", "follows", "near.hub", "near.listed", "trend.users", "trend.users.slow"}
+_LATER_THAN_FORMAT_2 |= {"habit.rebought", "habit.popular"}
 _WEIGHTS_OF_FORMAT_2 = "method:blend.weights"
 # An id was stored as the float with these bits added.
 _ID_SHIFT = 1 << 24

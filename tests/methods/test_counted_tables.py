@@ -194,6 +194,15 @@ def test_a_user_has_one_vote_in_a_stretch_of_time_however_the_rows_arrived(repea
     np.testing.assert_allclose(voters.tallied.T, expected, rtol=1e-4, atol=1e-7)
 
 
+def test_an_items_users_are_counted_once_across_layers(repeats, monkeypatch):
+    monkeypatch.setattr(counts, "_MOST_GROWTH", 1)
+    rebought, _ = prepared_signal(repeats, "habit.items")
+    rows = rebought.history.of_users(np.arange(repeats.num_users))
+    by_item = pd.Series(rows.owners).groupby(rows.items)
+    np.testing.assert_array_equal(rebought.tallied.T, [by_item.size(), by_item.nunique()])
+    assert (by_item.size() > by_item.nunique()).any()
+
+
 def test_a_hub_is_an_item_that_the_table_favours_beyond_its_count(tmp_path):
     """Small circles of users share their items, so far fewer others list those than items that are met by chance."""
     random, users = np.random.default_rng(0), np.arange(600).repeat(6)

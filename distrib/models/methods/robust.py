@@ -33,6 +33,7 @@ from distrib.models.signals.kind import Kind, OwnKind
 from distrib.models.signals.near import NEIGHBOURS, Near
 from distrib.models.signals.order import Order
 from distrib.models.signals.popularity import Popularity, PopularityThen, default_time_scale
+from distrib.models.signals.rebought import Rebought
 from distrib.models.signals.signal import Signal
 from distrib.models.signals.taste import DistinctTaste, Taste
 from distrib.models.signals.voters import Voters
@@ -42,7 +43,7 @@ from distrib.options import option
 SIGNALS: tuple[type[Signal], ...] = (
     *(Taste, DistinctTaste, Order, Content, NewContent, PopularityThen),
     *(Popularity, Voters, Hubs, Kind),
-    *(Near, Follows, OwnKind, Habit),
+    *(Near, Follows, OwnKind, Habit, Rebought),
 )
 # The fit runs √(this / rows) epochs: a small log needs more passes than a large one.
 _ROWS_OF_ONE_EPOCH, _FEWEST_EPOCHS, _MOST_EPOCHS = 5_000_000, 2, 20

@@ -4,7 +4,7 @@ They have a base, and one layer for all the rows since. So a night writes little
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +19,13 @@ from distrib.models.signals import cooccurrence
 from distrib.models.signals.arrays import library_of
 from distrib.models.signals.cooccurrence import Counting
 from distrib.models.signals.history_rows import HistoryRows
-from distrib.models.signals.signal import ItemSignal, Pairs, PairSignal, Signal
+from distrib.models.signals.signal import Pairs, PairSignal, Signal
+from distrib.models.signals.tallies import TalliedSignal, Tally
 
 # A base is cut to its strongest entries and scaled by the counts of its day. Past this growth it is counted anew.
 _MOST_GROWTH = 0.15
 # A term is log(1 + this × the item's share of the sum).
 _SHARE_SCALE = 75
-
-# Items, and for each sum what they add.
-Addends = tuple[np.ndarray, Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -80,29 +78,6 @@ class CountedSignal(PairSignal):
         return found
 
 
-class TalliedSignal(ItemSignal):
-    """Its values take a pass over the users' rows or a counted table, so their sums are kept with the counts."""
-
-    tallied: np.ndarray
-
-    def tally(
-        self, history: History, tables: Mapping[str, SparseRows], earlier: Sequence[Layer], ranks: Sharing
-    ) -> np.ndarray:
-        """[warm items, sums], given a new layer's tables. Any `earlier` layers have all but the last split."""
-        raise NotImplementedError
-
-    def open(self, counts: Counts) -> None:
-        self.tallied = counts.layers[-1].tallies[self.name]
-
-    def summed(self, parts: Iterable[Addends], shape: tuple[int, int], ranks: Sharing) -> np.ndarray:
-        """[items, sums], of all ranks' parts."""
-        sums = np.zeros(shape[::-1])
-        for items, columns in parts:
-            for own, column in zip(sums, columns, strict=True):
-                np.add.at(own, items, column.astype(np.float64, copy=False))
-        return ranks.sum(sums).T
-
-
 def brought_up(counts: Counts | None, signals: Sequence[Signal], history: History, ranks: Sharing) -> Counts:
     """Without earlier counts it gives what a walk from the first split would have, so a run need not store them all."""
     dataset, splits = history.dataset, history.splits
@@ -128,10 +103,14 @@ def brought_up(counts: Counts | None, signals: Sequence[Signal], history: Histor
                 else:
                     earlier = layers[1].tables if len(layers) > 1 else {}
                     tables |= cooccurrence.count_last_split(counting, reached, ranks, layers[0].end_time, earlier)
-            under = layers if stop != anew else ()
-            tallies = {each.name: each.tally(reached, tables, under, ranks).astype(np.float32) for each in tallied}
+            under, tallies = layers if stop != anew else (), {}
+            for each in tallied:
+                before = [Tally(layer.tallies[each.name], layer.end_time) for layer in under]
+                tallies[each.name] = each.tally(reached, tables, before, ranks).astype(np.float32)
         layers = (*under[:1], Layer.of(reached, tables, tallies))
     counts = Counts(splits, layers)
-    for signal in (*counted, *tallied):
+    for signal in counted:
         signal.open(counts)
+    for each in tallied:
+        each.tallied = layers[-1].tallies[each.name]
     return counts

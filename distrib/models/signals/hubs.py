@@ -12,15 +12,15 @@ from distrib.data.blocks import ranges_of
 from distrib.data.history import History
 from distrib.data.sharing import Sharing
 from distrib.kernels.strongest import SparseRows
-from distrib.models.signals.counts import Addends, Layer, TalliedSignal
-from distrib.models.signals.signal import Term
+from distrib.models.signals.signal import ItemSignal, Term
+from distrib.models.signals.tallies import Addends, TalliedSignal, Tally
 from distrib.resources import on_cores
 
 _SOURCE_POWER = 0.3
 _FLOOR = 0.1  # as a share of the mean
 
 
-class Hubs(TalliedSignal):
+class Hubs(TalliedSignal, ItemSignal):
     name = "near.hubs"
     terms = Term("near.hub", -0.3, -0.3, -0.7), Term("near.listed", 0.1, 0.1, 0.2)
 
@@ -30,7 +30,7 @@ class Hubs(TalliedSignal):
         return not (history.dataset.has_periods or history.dataset.is_per_user)
 
     def tally(
-        self, history: History, tables: Mapping[str, SparseRows], earlier: Sequence[Layer], ranks: Sharing
+        self, history: History, tables: Mapping[str, SparseRows], earlier: Sequence[Tally], ranks: Sharing
     ) -> np.ndarray:
         table, counts = tables["near"], history.item_weights
         lengths = np.diff(table.offsets)
@@ -41,10 +41,10 @@ class Hubs(TalliedSignal):
             (ids, values), sources = table.between(some.start, some.stop), counts[some]
             return ids, [values * (sources**_SOURCE_POWER).repeat(lengths[some]), sources.repeat(lengths[some])]
 
-        sums = self.summed(on_cores(entries, ranges_of(lengths[own])), (len(counts), 2), ranks)
+        sums = self.summed(on_cores(entries, ranges_of(lengths[own])), len(counts), ranks)
         if earlier:
             # A later layer mostly lists an item where the base does.
-            hub, listed = earlier[0].tallies[self.name].T
+            hub, listed = earlier[0].sums.T
             sums[: len(hub)] = np.stack([hub + sums[: len(hub), 0], np.maximum(listed, sums[: len(hub), 1])], 1)
         return sums
 
