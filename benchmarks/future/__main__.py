@@ -1,6 +1,7 @@
 """The default method on the future test, untuned, against the best peer; and what each of its parts adds.
 
 Usage: python -m benchmarks.future {targets,ablation} LOGS_FOLDER [--seeds 3] [--logs ciao] [--tasks repeats]
+    [--without order trend]
 
 `targets` scores the last tenth of each log. `ablation` scores the tenth before, where the design was chosen. Results
 are added to benchmarks/results/future.json.
@@ -18,17 +19,7 @@ from benchmarks.future.cut import LOGS, TASKS, cut
 from benchmarks.future.running import fit, ndcg
 
 RECORD = "future"
-ABLATIONS = {
-    "whole": [],
-    "no taste": ["method.without=[taste]"],
-    "no order": ["method.without=[order]"],
-    "no near": ["method.without=[near]"],
-    "no follows": ["method.without=[follows]"],
-    "no trend": ["method.without=[trend]"],
-    "one trend": ["method.without=[trend.fast,trend.slow,trend.age]"],
-    "no habit": ["method.without=[had,habit]"],
-    "default weights": ["select.calibrate=false"],
-}
+WITHOUT = ("taste", "order", "near", "follows", "trend", "trend.users,trend.users.slow", "habit")
 
 
 def measure(folder: Path, log: str, variants: dict[str, list[str]], seeds: int, earlier: int, asked: list[str]) -> None:
@@ -69,8 +60,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--logs", nargs="*", default=LOGS)
     parser.add_argument("--tasks", nargs="*", default=list(TASKS), choices=list(TASKS))
+    parser.add_argument("--without", nargs="*", default=WITHOUT)
     given = parser.parse_args()
-    variants = ABLATIONS if given.part == "ablation" else {"default": []}
+    ablations = {"whole": [], **{f"no {names}": [f"method.without=[{names}]"] for names in given.without}}
+    variants = ablations if given.part == "ablation" else {"default": []}
     for log in given.logs:
         measure(given.folder, log, variants, given.seeds, int(given.part == "ablation"), given.tasks)
     bars: dict[str, float] = {}
