@@ -92,12 +92,12 @@ class Node(Sharing):
                 break
         return [value if rank == self.rank else pickle.loads(each) for rank, each in enumerate(found)]
 
-    def sum(self, own: np.ndarray) -> np.ndarray:
+    def reduce(self, own: np.ndarray, function: np.ufunc) -> np.ndarray:
         """Of at most `MOST_BYTES`, in the ranks' order."""
         parts = self._messages[:, : own.nbytes].view(own.dtype)
         parts[self.rank] = own.ravel()
         self.wait()
-        total = parts.sum(0, own.dtype).reshape(own.shape)
+        total = function.reduce(parts, 0, own.dtype).reshape(own.shape)
         self.wait()
         return total
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distrib.data.sharing import Sharing
-from distrib.errors import UserError
+from distrib.errors import Damaged, UserError
 from distrib.kernels import forms
 from distrib.kernels.threads import torch_threads
 from distrib.parallel.allocator import naming_out_of_memory
@@ -31,8 +31,6 @@ Result = TypeVar("Result")
 DEFAULT_TIMEOUT_SECONDS = 600
 _HEARTBEAT_SECONDS = 0.5
 _ABORT_SECONDS = 15
-# To be reduced by every rank of a node for itself.
-_MOST_BYTES_GATHERED = 1 << 16
 
 
 class LostContact(SystemExit):
@@ -71,10 +69,10 @@ class World(Sharing):
         return values if self.size == 1 else np.array_split(values, self.size)[self.rank]
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        return self._reduce(values, dist.ReduceOp.SUM)
+        return self._reduce(values, np.add, dist.ReduceOp.SUM)
 
     def max(self, values: np.ndarray) -> np.ndarray:
-        return self._reduce(values, dist.ReduceOp.MAX)
+        return self._reduce(values, np.maximum, dist.ReduceOp.MAX)
 
     @property
     def shares_memory(self) -> bool:
@@ -83,7 +81,7 @@ class World(Sharing):
 
     def sum_tensor(self, tensor: Tensor) -> Tensor:
         if self.shares_memory and tensor.nbytes <= MOST_BYTES:
-            return torch.from_numpy(self.node.sum(tensor.detach().numpy()))
+            return torch.from_numpy(self.node.reduce(tensor.detach().numpy(), np.add))
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
         if self.size > 1 and not self._is_muted:
             dist.all_reduce(total)
@@ -155,7 +153,7 @@ class World(Sharing):
         return self.node.assembled((sum(counts), *own.shape[1:]), own.dtype, parts())
 
     def on_all(self, work: Callable[[], Result], *, patient: bool = False) -> list[Result]:
-        """Every rank's result. If the work fails on any rank, all of them raise its error.
+        """Every rank's result, which is sent to all. If the work fails on any rank, all of them raise its error.
 
         `patient` work, such as preparing a dataset, may outlast the timeout for as long as every rank is alive.
         """
@@ -166,12 +164,11 @@ class World(Sharing):
             try:
                 result = work()
             except (UserError, OSError) as error:
-                failure = str(error)
-        outcomes: list[tuple[Any, str | None]] = self.gather((result, failure))
-        for _, message in outcomes:
-            if message is not None:
-                raise UserError(message)
-        return [result for result, _ in outcomes]
+                failure = (Damaged if isinstance(error, Damaged) else UserError)(str(error))
+        results, failures = zip(*self.gather((result, failure)), strict=True)
+        if any(failures):
+            raise next(filter(None, failures))
+        return list(results)
 
     def on_first(self, work: Callable[[], Result], *, patient: bool = False) -> Result:
         """The first rank does the work; all get its result or its error. `patient` work has their cores too."""
@@ -206,11 +203,11 @@ class World(Sharing):
                 abandoned.set()
                 ended.set()
 
-    def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
+    def _reduce(self, values: np.ndarray, function: np.ufunc, operation: Any) -> np.ndarray:
         if self.size == 1:
             return values
-        if self.size == self.node.size and values.nbytes <= _MOST_BYTES_GATHERED:
-            return (np.sum if operation == dist.ReduceOp.SUM else np.max)(self.node.gather(values), axis=0)
+        if self.size == self.node.size and values.nbytes <= MOST_BYTES:
+            return self.node.reduce(values, function)
         tensor = torch.tensor(values)
         dist.all_reduce(tensor, operation, group=self._host)
         return tensor.numpy()

@@ -39,6 +39,7 @@ def _share_arrays(path, local_size, are_apart, rank):
         long = [bytes([each]) * (each * MOST_BYTES // 2) for each in range(4)]
         assert world.gather(long[rank]) == long
         assert world.sum_tensor(torch.tensor([1.0, rank])).tolist() == [4, 6]
+        assert world.max(np.array([rank, -rank])).tolist() == [3, 0]
 
         marks = world.node.zeros((world.size,), np.int64)
         marks[rank] = 1
