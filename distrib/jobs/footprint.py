@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distrib.console import logger
+from distrib.data.blocks import MOST_HELD
 from distrib.data.dataset import Dataset, Side
 from distrib.data.history import History
 from distrib.data.parts import SHUFFLED_ROW_GROUP
@@ -24,7 +25,7 @@ from distrib.runs.options import TrainOptions
 from distrib.runs.share import FILES_AT_ONCE, PIECE_BYTES
 from distrib.training.checkpoints import MOST_COPIED_BYTES
 
-_FLOAT = 4
+_FLOAT = COUNTED_BYTES = 4
 # With fewer, the interpreter's part of a step, which every rank repeats, is most of it.
 _FEWEST_ROWS_A_RANK = 1024
 # The loader holds about a row group for each of a step's groups, as read and as cut into steps. A GPU's holds several.
@@ -64,7 +65,7 @@ class Footprint(NamedTuple):
     tables: int
     step: int
     ranking: int
-    gpu_indexes: int  # what a draw reads, unless it is so large that the host draws
+    gpu_indexes: int  # what a draw reads and the counted tables, unless they are so large that the host does that work
     host_tables: int  # those that its GPU has no room for
     indexes: int
     loading: int
@@ -95,10 +96,15 @@ def estimate(
     saving = owned if owned <= MOST_COPIED_BYTES else FILES_AT_ONCE * PIECE_BYTES
     needs = workload.needs(trainers)
     indexes = needs.index_bytes + sum(count * _BYTES_A_NODE[side] for side, count in workload.nodes.items())
+    # Longer arrays are temporary files.
+    shared = needs.history_bytes_a_row * workload.num_rows * (workload.num_rows <= MOST_HELD)
+    shared += sum(COUNTED_BYTES * count for count in needs.counted_entries if count <= MOST_HELD)
+    indexes += shared // hardware.local_ranks
     step = _step_floats(workload, needs, placement == "sharded" or is_shared, trainers)
     ranking = needs.ranking_floats + _ranked_floats(workload.nodes["item"], needs.item_width, hardware)
-    gpu_indexes = needs.gpu_bytes_a_row * workload.num_rows
-    gpu_indexes *= gpu_indexes <= INDEX_SHARE * (hardware.gpu_bytes - tables)
+    gpu_indexes = 0
+    for size in needs.gpu_bytes_a_row * workload.num_rows, *(2 * _FLOAT * count for count in needs.counted_entries):
+        gpu_indexes += size * (size <= INDEX_SHARE * (hardware.gpu_bytes - tables - gpu_indexes))
     layout = settings.layout_of(workload.options)
     rows_read = min(math.ceil(layout.num_groups / trainers) * SHUFFLED_ROW_GROUP, workload.num_rows // trainers)
     loading = rows_read * _BYTES_A_ROW_READ[hardware.device]

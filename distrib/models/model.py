@@ -25,6 +25,7 @@ from distrib.models.lookups import Places
 from distrib.models.method import MethodOptions
 from distrib.models.needs import Needs, Sizes
 from distrib.models.registry import method_class
+from distrib.models.signals.counts import CountedSignal
 from distrib.models.table import Table
 
 
@@ -99,7 +100,17 @@ class Model:
         return self.method.loss(Batch(rows.weights, rows.layout, rows.epoch, total, inputs.drawn, found))
 
     def needs(self, sizes: Sizes) -> Needs:
-        return self.backbone.needs(self.method.needs(sizes), self.specs, sizes)
+        needs, dataset = self.method.needs(sizes), self.history.dataset
+        if (blend := self.method.blend) is not None:
+            entries = tuple(
+                min(sizes.nodes["item"] * window.width, sizes.num_rows * max(sum(each[:2]) for each in window.reaches))
+                for signal in blend
+                if isinstance(signal, CountedSignal)
+                for window in signal.counting().windows
+            )
+            drawn = 4 + 8 * dataset.has_times  # a row's item and time; counting adds its item and value
+            needs = needs._replace(gpu_bytes_a_row=drawn, history_bytes_a_row=drawn + 8, counted_entries=entries)
+        return self.backbone.needs(needs, self.specs, sizes)
 
     def vector_sources(self, read: Callable[[str, np.ndarray], Tensor]) -> dict[str, VectorSource]:
         """For ranking: by table, a function from nodes to their vectors after the backbone."""

@@ -22,3 +22,5 @@ class Needs(NamedTuple):
     item_width: int = 0  # of an item's vector in ranking
     index_bytes: int = 0  # on the host, besides mapped files
     gpu_bytes_a_row: int = 8  # of the log, that a draw reads on a GPU; by default the seen mask's
+    history_bytes_a_row: int = 0  # of the log, where the users' rows are put in order for a draw or for counting
+    counted_entries: tuple[int, ...] = ()  # of each counted table, at most

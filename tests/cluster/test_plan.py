@@ -41,6 +41,13 @@ def test_every_method_can_be_planned_from_counts(method):
     assert tables == 0 if method == "popular" else 500e9 < tables < 8000e9
 
 
+def test_the_default_plans_for_its_counted_tables_and_histories():
+    job = ["users=100000", "items=10000", "rows=5000000", "gpus_per_node=1"]
+    with_near, without = (plan(*job, *more).footprint for more in ([], ["method.without=[near]"]))
+    assert with_near.gpu_indexes - without.gpu_indexes == 2 * (with_near.indexes - without.indexes) == 10000 * 256 * 8
+    assert without.gpu_indexes == 5000000 * 12 + 10000 * 160 * 8
+
+
 @pytest.mark.sharded
 def test_sharding_divides_the_tables_and_the_batch_feeds_every_rank(capsys):
     job = ["users=2400000", "items=240000", "rows=100000", "method=bpr", "method.dim=64"]

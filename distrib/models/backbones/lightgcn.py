@@ -50,13 +50,12 @@ class LightGCN(Backbone):
         if form == "exact":
             reached = dict(sizes.nodes)
             floats = min(self.options.layers, 2) * sum(spec.dim * reached[spec.side] for spec in encoded if spec.side)
-        return Needs(
-            of_method.lookups | {spec.name: reached[spec.side] for spec in encoded if spec.side},
-            of_method.step_floats + floats,
-            of_method.ranking_floats + 3 * min(sizes.nodes.values()) * of_method.item_width,
-            of_method.item_width,
-            of_method.index_bytes + sizes.num_rows * _BYTES_AN_EDGE[form],
-            of_method.gpu_bytes_a_row + 16,  # an edge each way
+        return of_method._replace(
+            lookups=of_method.lookups | {spec.name: reached[spec.side] for spec in encoded if spec.side},
+            step_floats=of_method.step_floats + floats,
+            ranking_floats=of_method.ranking_floats + 3 * min(sizes.nodes.values()) * of_method.item_width,
+            index_bytes=of_method.index_bytes + sizes.num_rows * _BYTES_AN_EDGE[form],
+            gpu_bytes_a_row=of_method.gpu_bytes_a_row + 16,  # an edge each way
         )
 
     def reach(self, nodes: Nodes, rows: Rows, fixed: bool) -> tuple[Nodes, Any]:
