@@ -41,6 +41,10 @@ class Database:
         """A path to read, as SQL. DuckDB takes it as a glob, so its own `*`, `?` and `[` are escaped."""
         return literal(glob.escape(str(path)) + pattern)
 
+    def parquet(self, path: Path, pattern: str = "", by_name: bool = False) -> str:
+        """Parquet files as a table, with no column for a folder above them that is named like a partition."""
+        return f"read_parquet({self.path(path, pattern)}, hive_partitioning = false, union_by_name = {by_name})"
+
     def run(self, query: str) -> None:
         self.connection.execute(query)
 

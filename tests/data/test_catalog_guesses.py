@@ -78,7 +78,8 @@ def test_a_saved_index_is_not_the_id_and_records_stay_text(built):
 
 
 def test_a_listing_date_comes_before_the_item_s_first_row(built, capsys):
-    dataset = built(crawl_timestamp=lambda item: day(90), created_at=lambda item: day(80))
+    offer = {"Date sale price starts": lambda item: day(90) * (item > 48)}
+    dataset = built(crawl_timestamp=lambda item: day(90), created_at=lambda item: day(80), **offer)
     assert dataset.catalog.listed is None and "catalog_listed=created_at makes it one" in capsys.readouterr().out
     dates = {"上架时间": lambda item: day(-item if item <= 56 else 400)}
     assert on_offer(built(**dates)) == 56 and on_offer(built("catalog_listed=none", **dates)) == 60
@@ -106,6 +107,12 @@ def test_a_price_is_a_number_however_it_is_written(built):
         "yen": lambda item: f"{item * 50:,}円",
         "real": lambda item: f"R$ {item * 50},00",
         "zloty": lambda item: f"{item * 50},00 zł",
+        "round": lambda item: f"{item * 50},-",
+        "dong": lambda item: f"{grouped(item * 50, '.')} ₫",
+        "franc": lambda item: f"CHF {grouped(item * 50, chr(39))}.00",
+        "sol": lambda item: f"S/ {item * 50}",
+        "spelt": lambda item: f"{item * 50} dollars",
+        "from": lambda item: f"{'From ' * (item > 50)}${item * 50}",
         "dash": lambda item: "—" if item == 40 else item * 50.0,
         "free": lambda item: "Free to Play" if item > 48 else item * 50.0,
     }
@@ -114,7 +121,8 @@ def test_a_price_is_a_number_however_it_is_written(built):
     assert kinds(dataset) == {f"{name} price": "number" for name in prices} | dict.fromkeys(codes, "category")
     assert chosen(dataset, " AND ".join(f'"{name} price" BETWEEN 950 AND 1100' for name in prices)) == [19, 20, 21, 22]
     assert len(chosen(dataset, "tier < 6")) == 30 and chosen(dataset, "\"group\" = 'G3'") == [6, 7]
-    assert dataset.manifest["catalog"]["dropped"] == {"unreadable_dash price": 1, "unreadable_free price": 12}
+    odd = {"dash": 1, "free": 12, "from": 10}
+    assert dataset.manifest["catalog"]["dropped"] == {f"unreadable_{name} price": count for name, count in odd.items()}
 
 
 def test_a_list_is_one_in_a_condition_too(built):
@@ -171,6 +179,9 @@ def test_a_later_file_keeps_each_column_s_name_and_type(built, tmp_path):
     assert chosen(changed, "price = 1200 AND size = '10.0'") == [7] and chosen(changed, "tags = ['t0']") == [7, 99]
     with pytest.raises(UserError, match="has none of the columns"):
         updated("other", "sku,colour\nK1,red\n")
+    assert chosen(updated("renamed", "stock,Artikel\n9,K8\n"), "stock = 9") == [8]
+    with pytest.raises(UserError, match="has no column of ids, such as 'sku'"):
+        updated("nameless", "size,stock\nS,1\n")
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -24,6 +24,9 @@ FILES = {
     "columns.csv": "ticket;Customer ID;reason\n1;3;moved\n2;007;\n4;;\n5;99;other\n",
     "no header.csv": "3,2024-04-01\n007,2024-04-01\n99,2024-04-02\n",
     "ids.jsonl": '{"n": 1, "userId": 3}\n{"n": 2, "userId": "007"}\n{"n": 3, "userId": 99}\n',
+    "unusual header.csv": "Kundennummer\n3\n007\n99\n",
+    "saved index.csv": ",user_id\n0,3\n1,007\n2,99\n",
+    "array.json": '[\n 3,\n "007",\n 99\n]',
     "ids.parquet": parquet(anything=["3", "007", None, "99"]),
     "ids.txt.gz": gzip.compress(b"3\n007\n99\n"),
 }

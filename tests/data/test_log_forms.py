@@ -12,12 +12,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from log_files import HEADER, SECOND, columns_of, csv_text, from_text, moment, prepared, sample_rows, write
+from log_files import HEADER, SECOND, columns_of, csv_text, from_text, moment, prepared, read, sample_rows, write
 
 from distrib import cli
 from distrib.data.tables import prepare_table
 
 ROWS = sample_rows()
+EXPECTED = sorted((user, item, rating, time * SECOND) for user, item, rating, time in ROWS)
 CLEAN = csv_text(ROWS)
 TABLE = pa.table(list(map(list, zip(*ROWS, strict=True))), names=HEADER)
 
@@ -25,9 +26,13 @@ TABLE = pa.table(list(map(list, zip(*ROWS, strict=True))), names=HEADER)
 @pytest.fixture(scope="module")
 def fingerprint(tmp_path_factory):
     dataset = from_text(tmp_path_factory.mktemp("clean"), CLEAN)
-    expected = [(user, item, rating, time * SECOND) for user, item, rating, time in ROWS]
-    assert sorted(columns_of(dataset, "user", "item", "rating", "time")) == sorted(expected)
+    assert sorted(columns_of(dataset, "user", "item", "rating", "time")) == EXPECTED
     return dataset.fingerprint
+
+
+def clean_rows(path, *arguments):
+    rows = read(path, *arguments)[1]
+    return sorted(zip(rows.user_id, rows.item_id, rows.rating, rows.time, strict=True))
 
 
 def timed(spell):
@@ -63,7 +68,6 @@ TEXTS = {
     ),
     "log.csv.gz": gzip.compress(CLEAN.encode()),
     "log.csv.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
-    'it\'s a "log" [1], a=b {é} 日志*.csv': CLEAN,
     "ms.csv": timed(lambda time: time * 1000),
     "us-float.csv": timed(lambda time: f"{time * 10**6}.0"),
     "ns.csv": timed(lambda time: time * SECOND),
@@ -78,14 +82,20 @@ TEXTS = {
     "compact.csv": dated("%Y%m%d%H%M%S"),
     "american.csv": dated("%m/%d/%Y %I:%M %p"),
     "german.csv": dated("%d.%m.%y %H:%M"),
+    "chinese.csv": dated("%Y年%m月%d日 %H:%M"),
     "oracle.csv": dated("%d-%b-%y %H:%M:%S"),
     "worded.csv": dated("%B %d, %Y %H:%M"),
 }
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_text(name, fingerprint, tmp_path):
-    assert prepared(write(tmp_path / name, TEXTS[name]), tmp_path / f"{name}.out").fingerprint == fingerprint
+def test_text(name, tmp_path):
+    assert clean_rows(write(tmp_path / name, TEXTS[name])) == EXPECTED
+
+
+def test_any_name_may_be_a_file_s_or_a_dataset_s(fingerprint, tmp_path):
+    name = 'it\'s a "log" [1], a=b {é} 日志*.csv'
+    assert prepared(write(tmp_path / name, CLEAN), tmp_path / f"{name}.out").fingerprint == fingerprint
 
 
 @pytest.mark.parametrize(
@@ -103,8 +113,8 @@ def test_text(name, fingerprint, tmp_path):
     ],
     ids=["utf-16", "spreadsheet", "pattern", "timezone", "odd names"],
 )
-def test_text_with_an_option(content, arguments, fingerprint, tmp_path):
-    assert from_text(tmp_path, content, *arguments).fingerprint == fingerprint
+def test_text_with_an_option(content, arguments, tmp_path):
+    assert clean_rows(write(tmp_path / "log.csv", content), *arguments) == EXPECTED
 
 
 @pytest.mark.parametrize("kind", [pa.timestamp("ms"), pa.timestamp("us", "Asia/Tokyo"), pa.float64()], ids=str)

@@ -109,10 +109,26 @@ QUESTIONS = {
         [],
         {"users": 12, "items": 30},
     ),
+    "an app's events": (
+        lines(
+            {"app": 7, "userId": None, "anonymousId": row[0], "event_properties": {"song_id": row[1]}} for row in ROWS
+        ),
+        None,
+        [],
+        {"users": 12, "items": 30},
+    ),
+    "ids as records": (
+        lines({"user": {"$oid": row[0]}, "product": {"$oid": row[1]}} for row in ROWS),
+        None,
+        [],
+        {"users": 12, "items": 30},
+    ),
+    "numbered order lines": (table(item_id=lambda row: next(COUNT), user=0, product=1), None, [], {"items": 30}),
     "a third column": (table(False, user=0, item=1, plays=lambda row: row[3] % 97), None, [], {"has_ratings": False}),
     "two times": (table(user=0, item=1, opened_at=dated("%F"), paid_at=dated("%F")), None, [], {"has_times": True}),
     "table or lists": ("".join(f"{n} {n % 7} {n % 5 + 1}\n" for n in range(1, 120, 2)), None, [], {"rows_read": 60}),
     "encoding": (CLEAN.replace("u1,", "Zoë,").encode("cp1252"), None, [], {"users": 12}),
+    "a wide encoding": (CLEAN.encode("utf-16"), None, [], {"users": 12}),
     "an open quote": (CLEAN.replace("u1,", '"u1,', 1), None, [], {"rows_read": 240}),
     "stray quotes": (
         table(user=0, item=1, title=lambda row: {ROWS[9]: '"Live', ROWS[99]: '12"'}.get(row, "x"))
@@ -167,6 +183,24 @@ QUESTIONS = {
         products(["item_id", "launch_date"], str, lambda item: f"{1 + int(item) % 5}/7/2020"),
         [],
         {},
+    ),
+    "products in a record": (
+        CLEAN,
+        json.dumps({"count": 31, "products": [{"id": item, "title": "Lamp"} for item in [*ITEMS, "new"]]}),
+        [],
+        {"items": 31},
+    ),
+    "a listing date without a header": (
+        CLEAN,
+        products(None, str, lambda item: f"Lamp {item}", lambda _: "2020-01-01", lambda _: "2020-02-01"),
+        [],
+        {"items": 30},
+    ),
+    "a row for each language": (
+        CLEAN,
+        products(["sku", "store", "price"], str, lambda _: "", lambda _: 5) + "001,de,\n",
+        [],
+        {"items": 30},
     ),
     "variants": (CLEAN, products(["item_id", "size"], str, lambda _: "S") + "001,M\n", [], {"items": 30}),
     "a long table": (

@@ -86,6 +86,22 @@ def test_quantities_count_by_themselves_only_where_they_mark_returns(last, liked
     assert read(tmp_path, "columns.weight=none")[1].positive.all()
 
 
+@pytest.mark.parametrize("removal", ["thumbs_down", "Artikel entfernen", "don't like", "item_hidden"])
+def test_a_removal_is_found_under_any_header_unless_it_describes_the_item(removal, tmp_path):
+    def liked(is_removal):
+        rows = [(user, item, removal if is_removal(user, item) else "open") for user in range(4) for item in range(4)]
+        return read(write(tmp_path / "log", csv_text(rows, ["user", "item", "verb"])))[1].positive.sum()
+
+    assert liked(lambda user, item: user == item) == 12 and liked(lambda user, item: item == 0) == 16
+
+
+def test_a_rare_removal_is_not_liked_in_any_file(tmp_path):
+    rows = [(row % 31, row % 37, ["view", "buy"][row % 2]) for row in range(1100)]
+    write(tmp_path / "a.csv", csv_text([*rows, (1, 50, "remove")], ["user", "item", "verb"]))
+    write(tmp_path / "b.csv", csv_text([(2, 50, "remove")], ["user", "item", "verb"]))
+    assert read(tmp_path)[1].positive.sum() == len(rows)
+
+
 def test_items_whose_names_sound_like_events_are_items(tmp_path):
     rows = [("u", name, name) for name in ("Cartridge", "Stain remover", "Lamp", "Desk")]
     assert read(write(tmp_path / "log", csv_text(rows, ["user", "item", "title"])))[1].positive.all()

@@ -14,12 +14,10 @@ import pyarrow.compute as pc
 from distrib import files
 from distrib.console import logger
 from distrib.data.catalog import features
-from distrib.data.catalog.catalog import ALWAYS, ITEM_CODE, Catalog
-from distrib.data.catalog.features import CODE
-from distrib.data.catalog.fields import Field, find_edges, find_fields, is_label, name_column, store_as_judged
-from distrib.data.catalog.listing import ID, LISTED
-from distrib.data.catalog.reading import named_column, read_entries
-from distrib.data.catalog.usage import ItemUsage, is_named_as_outcome
+from distrib.data.catalog.catalog import ALWAYS, CODE, ID, ITEM_CODE, LISTED, Catalog
+from distrib.data.catalog.fields import Field, find_edges, find_fields, name_column, store_as_judged
+from distrib.data.catalog.reading import read_entries
+from distrib.data.catalog.usage import ItemUsage, find_outcomes
 from distrib.data.database import Database, identifier, literal
 from distrib.data.ids import TEXT, exact_codes, first_text_id
 from distrib.data.limits import MAX_IDS
@@ -27,8 +25,6 @@ from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.data.logs.unclear import without_options
 from distrib.data.prepare_options import SplitOptions
 from distrib.errors import UserError, first_line
-
-COMPARED_ITEMS = 20_000
 
 
 def build_catalog(
@@ -46,30 +42,31 @@ def build_catalog(
 
     The encoding is settled by the first `num_warm` items and those listed by the time `known_by`, and by no other.
     """
-    name, schema = options.catalog or "the run's", dict(earlier.schema) if earlier else {}
-    earlier_kinds = _load_earlier(database, earlier) if earlier else {}
+    name = f"catalog={options.catalog}" if options.catalog else "the run's catalogue"
+    schema, earlier_kinds = (dict(earlier.schema), _load_earlier(database, earlier)) if earlier else ({}, {})
+    dropped = {}
     if options.catalog:
         with without_options("write it as the run's catalogue was") if earlier else nullcontext():
-            schema |= read_entries(database, options, item_ids, item_column, usage, schema, earlier_kinds)
-    dropped = schema.pop("dropped", {})
+            dropped = read_entries(database, options, item_ids, item_column, usage, schema, earlier_kinds)
     if earlier:
-        dropped |= _add_earlier(database, _typed_fields(schema, earlier_kinds), earlier_kinds, options.catalog)
+        dropped |= _add_earlier(database, schema, earlier_kinds, options.catalog)
     all_ids = _add_codes(database, name, item_ids, keeps_type=earlier is not None)
     is_known = "true" if known_by is None else f"({CODE} < {num_warm} OR coalesce({LISTED} <= {known_by}, true))"
     if not earlier:
-        known = Relation(database, f"catalog={name}", f"FROM entries WHERE {is_known}")
-        dropped |= _judge(known, schema, options.catalog_kinds or {}, usage, len(item_ids))
+        known = Relation(database, name, f"FROM entries WHERE {is_known}")
+        dropped |= _judge(known, schema, options.catalog_kinds or {}, usage)
     fields, kinds = [Field(**each) for each in schema["fields"]], _kinds(database, "entries")
-    _find_unchanged(database, fields, bool(earlier))
     folder.mkdir()
-    schema |= _write_arrays(database, folder, name, fields, kinds, is_known, len(all_ids), earlier)
+    entries = Relation(database, name, "FROM entries")
+    schema["num_features"] = features.write_features(entries, folder, fields, is_known, len(all_ids), earlier)
+    schema["vector_size"] = features.write_vectors(entries, folder, fields, len(all_ids), earlier)
     schema |= {"name": name_column(kinds, fields), "timezone": options.timezone}
-    has_entry = _write_table(database, folder, schema, all_ids)
+    num_items = _write_table(database, folder, schema, all_ids)
     files.write_json(folder / "catalog.json", schema)
     entry = {
-        "items": int(has_entry.sum()),
+        "items": num_items,
         "only_in_catalog": len(all_ids) - len(item_ids),
-        "only_in_log": int((~has_entry).sum()),
+        "only_in_log": len(all_ids) - num_items,
         "id": schema["id"],
         "listed": schema["listed"],
         "columns": {field.name: field.kind for field in fields},
@@ -87,31 +84,13 @@ def _kinds(database: Database, table: str) -> dict[str, str]:
     return {name: kind for name, kind in kinds.items() if identifier(name) not in (ID, LISTED, CODE)}
 
 
-def _judge(
-    known: Relation, schema: dict[str, Any], wanted: dict[str, str], usage: ItemUsage | None, num_logged: int
-) -> dict[str, int]:
+def _judge(known: Relation, schema: dict[str, Any], wanted: dict[str, str], usage: ItemUsage | None) -> dict[str, int]:
     """Gives every column of `entries` its one type, and `schema` the `fields` that are features and the `others`."""
-    database, kinds = known.database, _kinds(known.database, "entries")
-    own = Relation(
-        database,
-        known.name,
-        f"SELECT {ID} AS {identifier(schema['id'])}, * EXCLUDE ({ID}, {LISTED}, {CODE}) FROM entries",
-    )
-    given = {str(named_column(own, "catalog_kinds", name)): kind for name, kind in wanted.items()}
-    kinds.pop(schema["listed"], None)
-    judged = find_fields(known, kinds, f"md5_number({ID})", given)
-    odd = store_as_judged(Relation(database, known.name, "FROM entries"), "entries", judged)
-    guessed, kinds = [each for each in judged if each.name not in given], _kinds(database, "entries")
-    outcomes = {each.name for each in guessed if is_named_as_outcome(each.name) and len(each.columns) == 1}
-
-    def numbers_of(field: Field) -> tuple[Field, np.ndarray, np.ndarray]:
-        cells = f"SELECT {CODE}, {identifier(field.name)}::DOUBLE AS value FROM entries WHERE {CODE} < {num_logged}"
-        table = database.table(f"FROM ({cells}) WHERE isfinite(value) ORDER BY hash({CODE}) LIMIT {COMPARED_ITEMS}")
-        return field, table[0].to_numpy(), table[1].to_numpy()
-
-    if usage:
-        numeric = [each for each in guessed if each.kind != "vector" and NUMERIC.match(kinds[each.name])]
-        outcomes |= usage.outcomes(numbers_of(each) for each in numeric if not is_label(each.name))
+    own = known.over(f"SELECT * EXCLUDE ({LISTED}, {CODE}) RENAME ({ID} AS {identifier(schema['id'])}) FROM entries")
+    given = {own.named("catalog_kinds", name): kind for name, kind in wanted.items()}
+    judged = find_fields(known, [name for name in own.kinds if name not in (schema["id"], schema["listed"])], given)
+    odd = store_as_judged(known.over("FROM entries"), "entries", judged)
+    outcomes = find_outcomes(known.over("FROM entries"), [each for each in judged if each.name not in given], usage)
     if left := [each for each in judged if each.name in outcomes]:
         logger.info(
             f"Note: these may sum up what users did, and are no features: {', '.join(each.name for each in left)}; "
@@ -122,14 +101,7 @@ def _judge(
         is_feature = each.name not in outcomes and given.get(each.name) != "none"
         each.edges = find_edges(known, each.name) if is_feature and each.kind == "number" else []
         schema["fields" if is_feature else "others"].append(dataclasses.asdict(each))
-    return {f"unreadable_{name}": count for name, count in odd.items()}
-
-
-def _typed_fields(schema: dict[str, Any], kinds: dict[str, str]) -> list[Field]:
-    """The columns of a stored catalogue that are numbers or lists."""
-    fields = {name: Field([name], "number", ".") for name, kind in kinds.items() if NUMERIC.match(kind)}
-    judged = [Field(**each) for each in [*schema["fields"], *schema.get("others", ())]]
-    return list((fields | {each.name: each for each in judged if each.stored("VARCHAR")}).values())
+    return odd
 
 
 def _load_earlier(database: Database, earlier: Catalog) -> dict[str, str]:
@@ -138,17 +110,16 @@ def _load_earlier(database: Database, earlier: Catalog) -> dict[str, str]:
     codes = np.flatnonzero(earlier.present)
     dates = np.full(len(codes), ALWAYS) if listed is None else listed[codes]
     database.store("dates", pa.table({ITEM_CODE: codes, "time": pa.array(dates, mask=dates == ALWAYS)}))
-    table = f"read_parquet({database.path(earlier.path_of('table.parquet'))}, hive_partitioning = false)"
-    database.replace(
-        "earlier",
-        f"""SELECT {id}::VARCHAR AS {ID}, rows.* EXCLUDE ({id}), dates.time AS {LISTED}
-        FROM {table} AS rows JOIN dates USING ({CODE})""",
-    )
+    rows = f"{database.parquet(earlier.path_of('table.parquet'))} AS rows JOIN dates USING ({CODE})"
+    database.replace("earlier", f"SELECT {id}::VARCHAR {ID}, rows.* EXCLUDE ({id}), dates.time {LISTED} FROM {rows}")
     return _kinds(database, "earlier")
 
 
-def _add_earlier(database: Database, fields: list[Field], kinds: dict[str, str], name: str | None) -> dict[str, int]:
+def _add_earlier(database: Database, schema: dict[str, Any], kinds: dict[str, str], name: str | None) -> dict[str, int]:
     """A new row replaces the cells of the item's earlier one, in the columns that it has. No item is listed later."""
+    numbers = {column: Field([column], "number", ".") for column, kind in kinds.items() if NUMERIC.match(kind)}
+    judged = [Field(**each) for each in [*schema["fields"], *schema.get("others", ())]]
+    fields = list((numbers | {each.name: each for each in judged if each.stored("VARCHAR")}).values())
     # A catalogue of format 2 has its prices and lists as text.
     store_as_judged(Relation(database, "the run's catalogue", "FROM earlier"), "earlier", fields)
     old = f"(SELECT * EXCLUDE ({CODE}) FROM earlier)"
@@ -170,7 +141,7 @@ def _add_earlier(database: Database, fields: list[Field], kinds: dict[str, str],
     except (duckdb.ConversionException, duckdb.BinderException) as error:
         message = f"catalog={name} has columns of other types than the run's catalogue: {first_line(error)}"
         raise UserError(message) from error
-    return {f"unreadable_{name}": count for name, count in odd.items()}
+    return odd
 
 
 def _add_codes(database: Database, name: str, item_ids: pa.Array, keeps_type: bool) -> pa.Array:
@@ -181,14 +152,14 @@ def _add_codes(database: Database, name: str, item_ids: pa.Array, keeps_type: bo
     new = ids.filter(codes < 0)
     codes[codes < 0] = len(item_ids) + np.arange(len(new))
     if len(item_ids) + len(new) > MAX_IDS:
-        raise UserError(f"the log and catalog={name} have {len(item_ids) + len(new):,} items; the limit is {MAX_IDS:,}")
+        raise UserError(f"the log and {name} have {len(item_ids) + len(new):,} items; the limit is {MAX_IDS:,}")
     database.store("item_places", pa.table({"id": ids, ITEM_CODE: codes.astype(np.int32)}))
     database.replace("entries", f"SELECT entries.*, {CODE} FROM entries JOIN item_places ON {ID} = item_places.id")
     database.run("DROP TABLE item_places")
     if pa.types.is_integer(item_ids.type) and (text := first_text_id(new)) is not None:
         if keeps_type:
             raise UserError(
-                f"catalog={name} has the item {text[:60]!r}, and the run's item ids are integers, which its outputs "
+                f"{name} has the item {text[:60]!r}, and the run's item ids are integers, which its outputs "
                 "would no longer be; fix or remove such rows, or train a new run"
             )
         logger.info(f"Note: the catalogue has the item {text[:60]!r}, so item ids come back as text")
@@ -196,42 +167,8 @@ def _add_codes(database: Database, name: str, item_ids: pa.Array, keeps_type: bo
     return pa.concat_arrays([item_ids, pc.cast(new, item_ids.type)])
 
 
-def _find_unchanged(database: Database, fields: list[Field], has_earlier: bool) -> None:
-    """Makes the table `unchanged` of the items that the table `earlier` describes just so."""
-    query = "SELECT 0 AS code, 0 AS earlier_code WHERE false"
-    if has_earlier:
-        columns = [identifier(field.name) for field in fields if field.kind != "vector"]
-        same = "".join(
-            f" AND new.{column} IS NOT DISTINCT FROM cast_to_type(old.{column}, new.{column})" for column in columns
-        )
-        query = f"""SELECT new.{CODE} AS code, old.{CODE} AS earlier_code
-            FROM entries AS new JOIN earlier AS old ON new.{ID} = old.{ID}{same}"""
-    database.replace("unchanged", query)
-    database.run("DROP TABLE IF EXISTS earlier")
-
-
-def _write_arrays(
-    database: Database,
-    folder: Path,
-    name: str,
-    fields: list[Field],
-    kinds: dict[str, str],
-    is_known: str,
-    num_items: int,
-    earlier: Catalog | None,
-) -> dict[str, int]:
-    num_features = features.write_features(database, folder, fields, kinds, is_known, num_items, earlier)
-    vectors = [field for field in fields if field.kind == "vector"]
-    sizes = features.vector_sizes(database, vectors, kinds, name, ID)
-    if earlier and sum(sizes) != (size := earlier.schema["vector_size"]):
-        raise UserError(f"catalog={name} has vectors of {sum(sizes)} numbers, and the run's have {size}")
-    if sum(sizes):
-        features.write_vectors(database, folder / "vectors.npy", vectors, kinds, sizes, num_items)
-    return {"num_features": num_features, "vector_size": sum(sizes)}
-
-
-def _write_table(database: Database, folder: Path, schema: dict[str, Any], all_ids: pa.Array) -> np.ndarray:
-    """Returns which items have an entry."""
+def _write_table(database: Database, folder: Path, schema: dict[str, Any], all_ids: pa.Array) -> int:
+    """Returns how many items have an entry."""
     id = f"{ID}::{'BIGINT' if pa.types.is_integer(all_ids.type) else 'VARCHAR'} AS {identifier(schema['id'])}"
     rows = f"SELECT {id}, * EXCLUDE ({ID}, {LISTED}) FROM entries ORDER BY {CODE}"
     database.run(f"COPY ({rows}) TO {literal(folder / 'table.parquet')} (COMPRESSION zstd)")
@@ -243,7 +180,7 @@ def _write_table(database: Database, folder: Path, schema: dict[str, Any], all_i
     np.save(folder / "present.npy", present)
     if schema["listed"]:
         np.save(folder / "listed.npy", listed)
-    return present
+    return len(codes)
 
 
 def _digest(folder: Path) -> str:

@@ -20,6 +20,8 @@ from distrib import files
 from distrib.errors import UserError, first_line
 
 ITEM_CODE = "popshift code"
+# As SQL, the columns that a catalogue's table has beside its own while it is built.
+ID, LISTED, CODE = '"popshift id"', '"popshift listed"', f'"{ITEM_CODE}"'
 # The listing date of an item that has none.
 ALWAYS = np.iinfo(np.int64).min
 _MOST_MILLISECONDS = 20_000
@@ -65,7 +67,7 @@ class Catalog:
                 connection.register("catalog", table)
                 connection.execute("SET TimeZone = ?", [self.schema["timezone"]])
                 connection.execute(f"SET max_execution_time = {_MOST_MILLISECONDS}")
-                query = f'SELECT ({expression})::{sql_type}, "{ITEM_CODE}" FROM catalog'
+                query = f"SELECT ({expression})::{sql_type}, {CODE} FROM catalog"
                 return self._by_code(connection.sql(query).to_arrow_table())
         except duckdb.Error as error:
             problem = f"{key}={sql[:200]!r} fails on the catalogue, whose columns are {', '.join(self._columns[:40])}"

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from distrib import shortage
-from distrib.data.catalog.catalog import ITEM_CODE, Catalog
+from distrib.data.catalog.catalog import CODE, ID, Catalog
 from distrib.data.catalog.fields import Field
-from distrib.data.database import Database, identifier, literal
+from distrib.data.database import identifier, literal
 from distrib.data.logs.names import BLANK_CELLS
+from distrib.data.logs.relation import Relation
 from distrib.errors import UserError
 
-CODE = identifier(ITEM_CODE)
 # An item keeps its heaviest features. Each costs a lookup for every row that is trained.
 MAX_ITEM_FEATURES = 32
 MAX_FEATURES = 1 << 18
@@ -25,29 +25,28 @@ NO_VOCABULARY = "SELECT 0 AS id, '' AS field, '' AS token, 0::DOUBLE AS rarity W
 
 
 def write_features(
-    database: Database,
-    folder: Path,
-    fields: list[Field],
-    kinds: dict[str, str],
-    is_known: str,
-    num_items: int,
-    earlier: Catalog | None,
+    entries: Relation, folder: Path, fields: list[Field], is_known: str, num_items: int, earlier: Catalog | None
 ) -> int:
     """Returns the number of features. It, the width of an item's bag and each feature's id stay as in `earlier`.
 
     Only the rows that meet `is_known` shape the vocabulary, so that no later item changes an earlier one's features.
-    The items in the table `unchanged` keep the features that they have, and that a model has learned.
+    The items that the table `earlier` describes just so keep the features that they have, and that a model has learned.
     """
+    database, fields = entries.database, [field for field in fields if field.kind != "vector"]
+    columns = [identifier(field.name) for field in fields]
+    same = "".join(f" AND new.{each} IS NOT DISTINCT FROM cast_to_type(old.{each}, new.{each})" for each in columns)
+    old = f"earlier AS old ON new.{ID} = old.{ID}{same}" if earlier else "entries AS old ON false"
+    database.replace("unchanged", f"SELECT new.{CODE} AS code, old.{CODE} AS earlier_code FROM entries new JOIN {old}")
+    database.run("DROP TABLE IF EXISTS earlier")
     cells = [
         f"""SELECT {CODE} AS code, {is_known} AS is_known, {literal(field.name)} AS field,
-            unnest(list_distinct({field.tokens(kinds[field.name])})) AS token FROM entries"""
+            unnest(list_distinct({field.tokens(entries.kinds[field.name])})) AS token FROM entries"""
         for field in fields
-        if field.kind != "vector"
     ] or ["SELECT 0 AS code, false AS is_known, '' AS field, '' AS token"]
     is_token = f"token NOT IN {BLANK_CELLS} AND length(token) <= {MAX_TOKEN_CHARACTERS}"
     database.replace("tokens", f"FROM ({' UNION ALL '.join(cells)}) WHERE {is_token}")
-    kept = earlier and database.path(earlier.path_of("vocabulary.parquet"))
-    database.replace("vocabulary", f"FROM read_parquet({kept}, hive_partitioning = false)" if kept else NO_VOCABULARY)
+    kept = f"FROM {database.parquet(earlier.path_of('vocabulary.parquet'))}" if earlier else NO_VOCABULARY
+    database.replace("vocabulary", kept)
     used, known = database.row(f"SELECT (SELECT count(*) FROM vocabulary), count(*) FILTER ({is_known}) FROM entries")
     database.run(
         f"""INSERT INTO vocabulary
@@ -58,11 +57,8 @@ def write_features(
         QUALIFY id < {earlier.num_features if earlier else MAX_FEATURES}"""
     )
     database.run(f"COPY (FROM vocabulary ORDER BY id) TO {literal(folder / 'vocabulary.parquet')}")
-    database.replace(
-        "bags",
-        """SELECT code, is_known, id, rarity / sqrt(count(*) OVER (PARTITION BY code, field)) AS weight
-        FROM tokens JOIN vocabulary USING (field, token)""",
-    )
+    weight = "rarity / sqrt(count(*) OVER (PARTITION BY code, field)) AS weight"
+    database.replace("bags", f"SELECT code, is_known, id, {weight} FROM tokens JOIN vocabulary USING (field, token)")
     if earlier:
         num_features, width = earlier.num_features, earlier.features.shape[1]
     else:
@@ -89,39 +85,38 @@ def write_features(
     return num_features
 
 
-def vector_sizes(database: Database, fields: list[Field], kinds: dict[str, str], name: str, id: str) -> list[int]:
-    """The length of each ready-made vector, which must be the same for every item that has one."""
-    sizes = []
-    for field in fields:
-        vectors = f"(SELECT {id} AS id, {field.vector(kinds[field.name])} AS vector FROM entries)"
-        is_whole = "list_bool_and(list_transform(vector, lambda value: coalesce(isfinite(value), false)))"
-        found = database.rows(
-            f"""SELECT len(vector), min(id), min(id) FILTER (NOT {is_whole}) FROM {vectors}
-            WHERE vector IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1"""
-        )
-        column = f"catalog={name}: {field.name!r}"
-        if broken := next((id for _, _, id in found if id), None):
-            raise UserError(f"{column} has a vector that is not all finite numbers, for the item {broken[:60]!r}")
-        if len(found) > 1:
-            (usual, _, _), (size, item, _) = found[:2]
-            raise UserError(f"{column} has vectors of {usual} numbers, and one of {size} for the item {item[:60]!r}")
-        sizes.append(found[0][0] if found else 0)
+def write_vectors(entries: Relation, folder: Path, fields: list[Field], num_items: int, earlier: Catalog | None) -> int:
+    """The ready-made vectors as they are, side by side. Returns their whole length."""
+    cells = {field.name: field.vector(entries.kinds[field.name]) for field in fields if field.kind == "vector"}
+    queries = {name: f"(SELECT {CODE}, {cell} AS vector, {ID} AS id FROM entries)" for name, cell in cells.items()}
+    sizes = [_vector_size(entries.over(query), name) for name, query in queries.items()]
+    if earlier and sum(sizes) != (size := earlier.schema["vector_size"]):
+        raise UserError(f"{entries.name} has vectors of {sum(sizes)} numbers, and the run's have {size}")
     if sum(sizes) > MAX_VECTOR_SIZE:
-        raise UserError(f"catalog={name} has vectors of {sum(sizes):,} numbers; the limit is {MAX_VECTOR_SIZE:,}")
-    return sizes
+        raise UserError(f"{entries.name} has vectors of {sum(sizes):,} numbers; the limit is {MAX_VECTOR_SIZE:,}")
+    if sum(sizes):
+        vectors, start = _mapped(folder / "vectors.npy", np.float32, num_items, sum(sizes)), 0
+        for query, size in zip(queries.values(), sizes, strict=True):
+            for batch in entries.database.connection.sql(f"FROM {query} WHERE len(vector) > 0").to_arrow_reader(4096):
+                vectors[batch[0].to_numpy(), start : start + size] = batch[1].flatten().to_numpy().reshape(-1, size)
+            start += size
+        vectors.flush()
+    return sum(sizes)
 
 
-def write_vectors(
-    database: Database, path: Path, fields: list[Field], kinds: dict[str, str], sizes: list[int], num_items: int
-) -> None:
-    """The vectors as they are, side by side."""
-    vectors, start = _mapped(path, np.float32, num_items, sum(sizes)), 0
-    for field, size in zip(fields, sizes, strict=True):
-        query = f"SELECT {CODE}, {field.vector(kinds[field.name])} AS vector FROM entries"
-        for batch in database.connection.sql(f"FROM ({query}) WHERE len(vector) > 0").to_arrow_reader(4096):
-            vectors[batch[0].to_numpy(), start : start + size] = batch[1].flatten().to_numpy().reshape(-1, size)
-        start += size
-    vectors.flush()
+def _vector_size(vectors: Relation, name: str) -> int:
+    """It must be the same for every item that has a vector."""
+    is_whole = "list_bool_and(list_transform(vector, lambda value: coalesce(isfinite(value), false)))"
+    found = vectors.database.rows(
+        f"""SELECT len(vector), min(id), min(id) FILTER (NOT {is_whole}) FROM {vectors.query}
+        WHERE vector IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1"""
+    )
+    column = f"{vectors.name}: {name!r}"
+    if broken := next((id for _, _, id in found if id), None):
+        raise UserError(f"{column} has a vector that is not all finite numbers, for the item {broken[:60]!r}")
+    for size, item, _ in found[1:2]:
+        raise UserError(f"{column} has vectors of {found[0][0]} numbers, and one of {size} for the item {item[:60]!r}")
+    return found[0][0] if found else 0
 
 
 def _mapped(path: Path, dtype: type, rows: int, width: int) -> np.memmap:

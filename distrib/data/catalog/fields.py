@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from distrib.console import logger
+from distrib.data.catalog.catalog import ID
 from distrib.data.database import identifier, literal
 from distrib.data.logs import names
-from distrib.data.logs.names import CODE_WORDS
-from distrib.data.logs.numbers import AMOUNT, CURRENCIES, decimal_mark, number_from
+from distrib.data.logs.cells import AMOUNT, CURRENCIES, decimal_mark, number_from
 from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.errors import UserError
 
@@ -23,14 +23,18 @@ BINS = (4, 16)
 # This many columns such as emb_0, emb_1, … are one vector.
 MIN_VECTOR_COLUMNS = 8
 # Numbers under these names are labels, which are not near each other.
-LABEL_WORDS = CODE_WORDS | {"category", "cat", "brand", "type", "group", "class", "genre", "department", "aisle", "zip"}
-LABEL_WORDS |= {"seller", "store", "shop", "vendor", "author", "artist", "publisher", "color", "colour"}
+LABEL = re.compile(
+    rf"\b({'|'.join(sorted(names.CODE_WORDS))}|category|cat|brand|type|group|class|genre|department|aisle|zip"
+    r"|seller|store|shop|vendor|author|artist|publisher|colou?r)$"
+)
+PRICE = re.compile(r"price|cost|preis|prix|precio|prezzo")
 NAME_COLUMNS = [
     {"title", "name", *(noun + word for noun in names.ITEMS for word in ("title", "name"))},
     {"headline", "label", "displayname", "description", "desc"},
 ]
-# A currency's letters before a number, or any short word after one.
-_UNIT = re.compile(r"^([A-Z]{1,3}(?=[$¥])|Rs\.?|Rp|kr\.?|[A-Z]{3}(?= [0-9]+[.,]))|(?<=[0-9])\s?[^\W\d]{1,4}\.?$")
+# A word after a number, or a currency's letters before one. Only before a price may they be any letters.
+_UNIT = r"(?<=[0-9])\s?[^\W\d]{1,8}\.?$|^([A-Z]{1,3}(?=[$¥])|Rs\.?|Rp|kr\.?|[A-Z]{3}(?= [0-9']+[.,])"
+_UNITS = {False: re.compile(f"{_UNIT})"), True: re.compile(rf"{_UNIT}|[^\W\d]{{1,3}}[./]?(?= ?[0-9]))")}
 _FLAT_LIST = re.compile(r"[^[(]*\[[0-9]*\]")
 _UNSPACED = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _FLOAT = r"[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?"
@@ -102,21 +106,14 @@ class Field:
         return f"CASE WHEN len({column}) > 0 THEN TRY_CAST({column} AS FLOAT[]) END"
 
 
-def find_fields(rows: Relation, kinds: dict[str, str], order: str, given: dict[str, str]) -> list[Field]:
+def find_fields(rows: Relation, columns: list[str], given: dict[str, str]) -> list[Field]:
     """What the columns that could describe an item hold, judged from `rows` alone. `given` is `catalog_kinds=`."""
-    numbered = defaultdict(list)
+    kinds, numbered = {name: rows.kinds[name] for name in columns}, defaultdict(list)
     for name, kind in kinds.items():
-        if (
-            (match := re.fullmatch(r"(.*?)[0-9]+", name))
-            and NUMERIC.match(kind)
-            and given.get(name, "vector") == "vector"
-        ):
-            numbered[match[1]].append(name)
-    fields = [
-        Field(columns, "vector")
-        for columns in numbered.values()
-        if sum("INT" not in kinds[name] for name in columns) >= MIN_VECTOR_COLUMNS
-    ]
+        if name[-1:].isdecimal() and NUMERIC.match(kind) and given.get(name, "vector") == "vector":
+            numbered[name.rstrip("0123456789")].append(name)
+    floats = [own for own in numbered.values() if sum("INT" not in kinds[name] for name in own) >= MIN_VECTOR_COLUMNS]
+    fields = [Field(own, "vector") for own in floats]
     spread = {name for each in fields for name in each.columns}
     for name, kind in kinds.items():
         wanted = None if given.get(name) == "none" else given.get(name)
@@ -124,36 +121,36 @@ def find_fields(rows: Relation, kinds: dict[str, str], order: str, given: dict[s
             continue
         if wanted == "vector" or (not wanted and re.fullmatch(r"(FLOAT|DOUBLE)\[[0-9]*\]", kind)):
             fields.append(Field([name], "vector"))
-        elif (cells := _sampled(rows, name, order)) and (found := _field_of(name, kind, cells, wanted)):
+        elif (cells := _sampled(rows, name)) and (found := _field_of(name, kind, cells, wanted)):
             if found.separator and found.kind != "list" and not NUMERIC.match(kind):
-                found.separator = decimal_mark(rows.database, f"({rows.query})", f"{identifier(name)}::VARCHAR")
+                found.separator = decimal_mark(rows, f"{identifier(name)}::VARCHAR")
             fields.append(found)
     return fields
 
 
 def store_as_judged(rows: Relation, table: str, fields: list[Field], is_later: bool = False) -> dict[str, int]:
-    """Turns a table's text into numbers and lists. Returns how many cells of each column are no number."""
-    database, changed, odd = rows.database, [], {}
+    """Turns a table's text into numbers and lists. Returns how many cells of each column are unreadable."""
+    changed, dropped = [], {}
     for each in (each for each in fields if each.name in rows.kinds and each.stored(rows.kinds[each.name])):
         text = f"trim({identifier(each.name)}::VARCHAR)"
         if each.kind != "list" and is_later:
-            mark, unit = decimal_mark(database, table, text, each.separator), _unit_of(_sampled(rows, each.name, "1"))
-            each = Field(each.columns, "number", mark, unit=each.unit or unit)
-        changed.append(f"{each.stored(rows.kinds[each.name])} AS {identifier(each.name)}")
-        if each.kind != "list":
-            cells = f"SELECT {text} AS cell, {each.stored('')} AS number FROM {table}"
-            read, odd[each.name], example = database.row(
-                f"""SELECT count(number), countif(number IS NULL), min(cell) FILTER (number IS NULL)
-                FROM ({cells}) WHERE lower(cell) NOT IN {names.BLANK_CELLS}"""
-            )
-            if odd[each.name]:
-                problem = f"{odd[each.name]:,} cells of {each.name!r}, such as {example[:60]!r}, are no numbers"
-                if odd[each.name] > max(read, FEW_CELLS):
-                    raise UserError(f"{rows.name}: {problem}, and the column is one of numbers")
-                logger.info(f"Note: {problem} and count as empty")
+            unit = each.unit or _unit_of(each.name, _sampled(rows, each.name))
+            each = Field(each.columns, "number", decimal_mark(rows, text, each.separator), unit=unit)
+        changed.append(f"{(cell := each.stored(rows.kinds[each.name]))} AS {identifier(each.name)}")
+        if each.kind == "list":
+            continue
+        filled = rows.over(f"SELECT {text} AS text, {cell} AS number FROM {table}")
+        is_odd = f"number IS NULL AND lower(text) NOT IN {names.BLANK_CELLS}"
+        read, odd, example = filled.row(f"count(number), countif({is_odd}), min(text) FILTER ({is_odd})")
+        if odd:
+            problem = f"{odd:,} cells of {each.name!r}, such as {example[:60]!r}, are no numbers"
+            if odd > max(read, FEW_CELLS) and (is_later or not read):
+                raise UserError(f"{rows.name}: {problem}, and the column is one of numbers")
+            logger.info(f"Note: {problem} and count as empty")
+            dropped[f"unreadable_{each.name}"] = odd
     if changed:
-        database.replace(table, f"SELECT * REPLACE ({', '.join(changed)}) FROM {table}")
-    return odd
+        rows.database.replace(table, f"SELECT * REPLACE ({', '.join(changed)}) FROM {table}")
+    return dropped
 
 
 def find_edges(rows: Relation, name: str) -> list[list[float]]:
@@ -162,39 +159,34 @@ def find_edges(rows: Relation, name: str) -> list[list[float]]:
     return [np.unique(np.quantile(values, each, method="lower")).tolist() if len(values) else [] for each in quantiles]
 
 
-def is_label(name: str) -> bool:
-    return not LABEL_WORDS.isdisjoint(names.words_of(name)[-1:])
-
-
 def name_column(kinds: dict[str, str], fields: list[Field]) -> str | None:
     texts = [name for name, kind in kinds.items() if kind == "VARCHAR"]
     found = names.best_named(texts, NAME_COLUMNS) or [each.name for each in fields if each.kind == "text"]
     return next((name for name in found if name in texts), None)
 
 
-def _sampled(rows: Relation, name: str, order: str) -> list[str]:
-    column = identifier(name)
+def _sampled(rows: Relation, name: str) -> list[str]:
+    column, order = identifier(name), f"md5_number({ID})"
     sampled = f"SELECT {column} FROM ({rows.query}) WHERE {column} IS NOT NULL ORDER BY {order} LIMIT {SAMPLED_CELLS}"
     cells = rows.database.rows(f"SELECT trim({column}::VARCHAR) FROM ({sampled})")
     return [html.unescape(cell) for (cell,) in cells if cell.lower() not in (*names.BLANKS, "[]")]
 
 
-def _unit_of(cells: list[str]) -> str:
-    units = Counter(
-        found[0].strip() if (found := _UNIT.search(cell)) else "" for cell in cells if re.search(r"\d", cell)
-    )
-    return next((unit for unit, count in units.most_common(1) if count >= 0.9 * units.total()), "")
+def _unit_of(name: str, cells: list[str]) -> str:
+    pattern, numbers = _UNITS[names.says(PRICE, name)], [cell for cell in cells if re.search(r"\d", cell)]
+    units = Counter(found[0].strip() if (found := pattern.search(cell)) else "" for cell in numbers)
+    return next((unit for unit, count in units.most_common(1) if count >= 0.9 * len(numbers)), "")
 
 
 def _field_of(name: str, sql_type: str, cells: list[str], wanted: str | None) -> Field | None:
-    words, distinct, unit = names.words_of(name), set(cells), _unit_of(cells)
+    words, distinct, unit = names.words_of(name), set(cells), _unit_of(name, cells)
     amounts = {cell for cell in distinct if re.fullmatch(AMOUNT, cell.replace(unit, ""))}
-    # A price may well be "Free" for many items, but in few ways.
-    is_amount = names.mostly(amounts.__contains__, cells) or (
-        names.mostly(amounts.__contains__, cells, 0.5)
-        and len(amounts) >= 0.75 * len(distinct)
-        and not re.search(r"\d", "".join(distinct - amounts))
-    )
+    unit = unit or "".join(re.findall(f"[{CURRENCIES}]", "".join(sorted(amounts)))[:1])
+    is_money = re.search(f"[{CURRENCIES}]|^[A-Z]{{3}}$", unit)
+    # A price may well be "Free" for many items, but in few ways, or "From $5" for some.
+    others, is_mostly = distinct - amounts, names.mostly(amounts.__contains__, cells, 0.5)
+    is_few = len(others) <= len(amounts) * (1 if is_money else is_mostly / 3) and not re.search(r"\d", "".join(others))
+    is_amount = is_few or (is_money and is_mostly) or names.mostly(amounts.__contains__, cells)
     is_bracketed = "[" in sql_type or names.mostly(re.compile(r"\[.*\]|\{.*\}", re.DOTALL).fullmatch, cells)
     if wanted:
         mark = next((mark for mark in (*SEPARATORS, "/") if mark in "".join(cells)), " ")
@@ -205,19 +197,18 @@ def _field_of(name: str, sql_type: str, cells: list[str], wanted: str | None) ->
         is_named = bool({"vector", "vec", "embedding", "embeddings", "emb"} & set(words))
         if is_named or (count >= 0.9 * len(cells) and any("." in cell for cell in cells)):
             return Field([name], "vector")
-    if names.mostly(re.compile(r"(https?|s3)://\S").search, cells) and (is_bracketed or _mean_words(cells) < 1.5):
+    parts = [part for cell in cells for part in cell.split(",")]
+    if names.mostly(re.compile(r"(https?|s3)://\S").search, cells) and (is_bracketed or _mean_words(parts) < 1.5):
         return None
     if is_bracketed:
-        parts = [part for cell in cells for part in cell.split(",")]
         is_record = names.mostly(re.compile("""["']:""").search, cells, 0.5)
         return Field([name], "list" if _mean_words(parts) <= 4 and not is_record else "text")
-    if is_amount and not is_label(name):
+    if is_amount and not names.says(LABEL, name):
         if names.mostly(lambda cell: names.is_time(cell) or names.COMPACT_DATE.fullmatch(cell), cells):
             return None
-        unit = unit or "".join(re.findall(f"[{CURRENCIES}]", "".join(amounts))[:1])
-        is_money = re.search(f"[{CURRENCIES}]|^[A-Z]{{3}}$", unit) or re.search(r"\d[.,]\d\d\b", " ".join(amounts))
         kind = "number" if len(amounts) > BINS[-1] else "category"
-        return Field([name], kind, "." if is_money or kind == "number" else "", unit=unit)
+        has_cents = re.search(r"\d[.,]\d\d\b", " ".join(amounts))
+        return Field([name], kind, "." if is_money or has_cents or kind == "number" else "", unit=unit)
     if is_amount or names.mostly(names.DATE.fullmatch, cells):
         return Field([name], "category") if is_amount else None
     is_name = bool(names.best_named([name], NAME_COLUMNS))

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from distrib.data.blocks import Block
-from distrib.data.catalog.fields import Field
-from distrib.data.logs.names import words_of
+from distrib.data.catalog.catalog import CODE
+from distrib.data.catalog.fields import LABEL, Field
+from distrib.data.database import identifier
+from distrib.data.logs.names import says
+from distrib.data.logs.relation import NUMERIC, Relation
 
 # What users did with an item by the day of the export, and so after any cut.
 OUTCOMES = re.compile(
@@ -21,7 +24,7 @@ MEASURES = re.compile(r"price|cost|year|weight|size|length|width|height|page|dur
 TRACKING_WHOLE, TRACKING_OTHER = 0.4, 0.6
 # In standard errors, how far from chance it must be.
 SIGNIFICANT = 3.5
-MIN_VALUES = 5
+MIN_VALUES, COMPARED_ITEMS = 5, 20_000
 
 
 class ItemUsage(NamedTuple):
@@ -40,32 +43,37 @@ class ItemUsage(NamedTuple):
                 np.minimum.at(firsts, items, rows["time"])
         return cls(counts, firsts if has_times else None, columns)
 
-    def outcomes(self, columns: Iterable[tuple[Field, np.ndarray, np.ndarray]]) -> set[str]:
-        """Of columns of numbers, each with its items' codes and values, those that may sum up what users did.
 
-        A column of counts is cleared only by a log in which it could have shown: one whose items differ in popularity
-        by more than chance.
-        """
-        tracking, doubtful = set(), set()
-        for field, codes, values in columns:
-            if (distinct := len(np.unique(values))) < MIN_VALUES:
-                continue
-            is_whole = values.min() >= 0 and np.array_equal(values, values.round())
-            is_year = is_whole and 1800 <= np.median(values) <= values.max() <= 2100
-            could_count = is_whole and not (is_year or field.unit or MEASURES.search(" ".join(words_of(field.name))))
-            least = max(TRACKING_WHOLE if could_count else TRACKING_OTHER, SIGNIFICANT / np.sqrt(len(values)))
-            found = [_correlation(values, counts[codes]) for counts in (*self.counts, self.counts.sum(0))]
-            # A sales rank falls as the counts rise.
-            is_rank = could_count and distinct > 0.8 * len(values) and min(found) <= -least
-            if is_rank or (max(found) >= least and not is_year):
-                tracking.add(field.name)
-            elif could_count and distinct > max(16, len(values) / 2):
-                doubtful.add(field.name)
-        return tracking if tracking or self.counts[0].var() > 2 * self.counts[0].mean() else doubtful
+def find_outcomes(entries: Relation, fields: list[Field], usage: ItemUsage | None) -> set[str]:
+    """The columns that may sum up what users did, by their names or their numbers.
 
-
-def is_named_as_outcome(name: str) -> bool:
-    return bool(OUTCOMES.search(" ".join(words_of(name))))
+    A column of counts is cleared only by a log in which it could have shown: one whose items differ in popularity by
+    more than chance.
+    """
+    named = {each.name for each in fields if says(OUTCOMES, each.name) and len(each.columns) == 1}
+    if usage is None:
+        return named
+    tracking, doubtful = set(), set()
+    for field in fields:
+        if field.kind == "vector" or not NUMERIC.match(entries.kinds[field.name]) or says(LABEL, field.name):
+            continue
+        value, is_logged = f"{identifier(field.name)}::DOUBLE", f"{CODE} < {usage.counts.shape[1]}"
+        rows = f"FROM entries WHERE {is_logged} AND isfinite({value}) ORDER BY hash({CODE}) LIMIT {COMPARED_ITEMS}"
+        codes, values = (each.to_numpy() for each in entries.database.table(f"SELECT {CODE}, {value} {rows}").columns)
+        if (distinct := len(np.unique(values))) < MIN_VALUES:
+            continue
+        is_whole = values.min() >= 0 and np.array_equal(values, values.round())
+        is_year = is_whole and 1800 <= np.median(values) <= values.max() <= 2100
+        could_count = is_whole and not (is_year or field.unit or says(MEASURES, field.name))
+        least = max(TRACKING_WHOLE if could_count else TRACKING_OTHER, SIGNIFICANT / np.sqrt(len(values)))
+        found = [_correlation(values, counts[codes]) for counts in (*usage.counts, usage.counts.sum(0))]
+        # A sales rank falls as the counts rise.
+        is_rank = could_count and distinct > 0.8 * len(values) and min(found) <= -least
+        if is_rank or (max(found) >= least and not is_year):
+            tracking.add(field.name)
+        elif could_count and distinct > max(16, len(values) / 2):
+            doubtful.add(field.name)
+    return named | (tracking if tracking or usage.counts[0].var() > 2 * usage.counts[0].mean() else doubtful)
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:

@@ -69,12 +69,7 @@ def read_next(
         known = dataset.ids(side)
         written = database.table(f"SELECT DISTINCT {side}_id FROM as_written ORDER BY ALL")[0].combine_chunks()
         spelt = respelled(known, written)
-        if (
-            side == "user"
-            and is_exact
-            and not pa.types.is_integer(known.type)
-            and not spelt.equals(written.cast(spelt.type))
-        ):
+        if is_exact and side == "user" and not pa.types.is_integer(known.type) and spelt != written.cast(spelt.type):
             spelt = pc.if_else(is_exact(written), written.cast(spelt.type), spelt)
         changed = pa.table({"written": written, "spelt": spelt}).filter(pc.field("written") != pc.field("spelt"))
         if len(changed):
@@ -114,15 +109,11 @@ def read_more(dataset: Dataset, location: str | pa.Table) -> pa.Table:
     return rows
 
 
-def _name_of(location: str | pa.Table | None) -> str:
-    return location if isinstance(location, str) else TABLE
-
-
 class _NextReader(LogReader):
     is_first_log = False
 
     def __init__(self, database: Database, dataset: Dataset, location: str | pa.Table | None, options: SplitOptions):
-        super().__init__(database, _name_of(location), options)
+        super().__init__(database, location if isinstance(location, str) else TABLE, options)
         self.dataset, self.location, first = dataset, location, dataset.manifest["settled"]
         self.first_columns: dict[str, str] = dataset.manifest["columns"]
         self.first_names: list[str] = first.get("names", [])
@@ -156,8 +147,8 @@ class _NextReader(LogReader):
         if relation is None or not relation.sample:
             return
         if self.had_header and not relation.has_header and len(relation.kinds) == len(self.first_names):
-            named = f"FROM ({relation.query}) AS named({', '.join(map(identifier, self.first_names))})"
-            relation = Relation(self.database, relation.name, named)
+            header = ", ".join(map(identifier, self.first_names))
+            relation = relation.over(f"FROM ({relation.query}) AS named({header})")
         super().add(origin, relation, part)
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
@@ -169,10 +160,8 @@ class _NextReader(LogReader):
             first, own = self.first_columns[side], columns[side]
             is_general = is_one_name(own, side) and names.plain(first) not in names.SESSIONS
             if not (is_general or is_one_name(first, own)):
-                raise UserError(
-                    f"{relation.name} has {own!r} where the run's log has {first!r}, so their {side}s may not be the "
-                    "same; if they are, give the column that name"
-                )
+                problem = f"{relation.name} has {own!r} where the run's log has {first!r}, so their {side}s may not be"
+                raise UserError(f"{problem} the same; if they are, give the column that name")
         return columns
 
     def _options_for(self, relation: Relation) -> SplitOptions:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from distrib.data.database import identifier
 from distrib.data.dataset import SIDES
 from distrib.data.logs import events, names, time_column
+from distrib.data.logs.cells import typed_rows
 from distrib.data.logs.names import DATE, NUMBER, USUAL_NAMES, best_named, is_time, mostly, number_in, plain
-from distrib.data.logs.relation import NESTED, Cells, Relation, filled_cells
+from distrib.data.logs.relation import Cells, Relation, filled_cells
 from distrib.data.logs.unclear import Unclear, typed_option
-from distrib.data.logs.where import typed_rows
 from distrib.data.prepare_options import Columns, SplitOptions
 from distrib.errors import UserError
 
@@ -18,7 +18,9 @@ IGNORED = "none"
 SHOWN_COLUMNS = 3
 # Fewer rows than this may all have one user or one item by chance.
 MIN_ROWS_TO_VARY = 20
-HINTS = {"user": re.compile("|".join([*names.USERS, "email"])), "item": re.compile("|".join([*names.ITEMS, "sku"]))}
+# Parts of a name that make a column the likelier answer to a question.
+HINTS = {"user": re.compile("|".join([*names.USERS, "email|anonym|distinct|cookie|kunde|用户"]))}
+HINTS["item"] = re.compile("|".join([*names.ITEMS, "sku|produ[ikt]|artikel|商品"]))
 LISTED_ID = "[A-Za-z0-9_./:#+=-]+"
 ASIN = re.compile(r"[0-9]{9}[0-9X]|B0[0-9A-Z]{8}")
 AMAZON_REVIEWER = re.compile(r"A[0-9A-Z]{9,}")
@@ -55,7 +57,7 @@ def stands_apart(first: Sequence[str], rest: Cells) -> bool:
 def choose_columns(relation: Relation, options: SplitOptions, is_first: bool = False) -> dict[str, str]:
     """The column of each role that the file has."""
     chosen, doubts = _guess(relation, options)
-    reshaping = _reshaping(relation, chosen, doubts) if is_first and not options.select else None
+    reshaping = _reshaping(relation, chosen, options) if is_first and not options.select else None
     if not doubts and not reshaping:
         return {role: chosen[role] for role in ROLES if role in chosen}
     problem, shown = "", relation
@@ -63,8 +65,8 @@ def choose_columns(relation: Relation, options: SplitOptions, is_first: bool = F
         problem = "it has no header, and its columns can be read in more than one way"
     if reshaping:
         problem = f"{reshaping[0]!r} holds lists or records, and no single item"
-    if reshaping and NESTED.match(relation.kinds[reshaping[0]]):
-        shown = Relation(relation.database, relation.name, f"WITH log AS ({typed_rows(relation)}) {reshaping[1]}")
+    if reshaping and reshaping[0] not in relation.flat:
+        shown = relation.over(f"WITH log AS ({typed_rows(relation)}) {reshaping[1]}")
         doubts = _guess(shown, options)[1]
     for role in (role for role, found in doubts.items() if not found):
         raise UserError(f"{relation.name}: found no {role} column for columns.{role}= among {relation.listed}")
@@ -89,27 +91,23 @@ def _guess(relation: Relation, options: SplitOptions) -> tuple[dict[str, str], D
     for role in ROLES:
         if (name := getattr(options.columns, role)) is None or (name == IGNORED and role not in SIDES):
             continue
-        if (match := relation.find(name)) is None:
-            raise UserError(f"{relation.name}: there is no column {name!r} for columns.{role}= among {relation.listed}")
+        match = relation.named(f"columns.{role}", name)
         # Stars may well be both the rating and the weight.
         if match in chosen.values() and not (role == "weight" and match == chosen.get("rating")):
             raise UserError(f"columns.{role}={name} names a column that already has another role")
         chosen[role] = match
-    doubts: Doubts = {}
-    free = [name for name, kind in relation.kinds.items() if name not in chosen.values() and not NESTED.match(kind)]
-    if not options.columns.event:
-        found = events.candidates(relation, free, options)
-        chosen |= {"event": found[0]} if found else {}
-        doubts |= {"event": found} if len(found) != 1 and events.named_by(options) is not None else {}
-    if not options.columns.weight and "event" not in chosen:
-        counts = [name for name in free if plain(name).endswith(("quantity", "qty"))]
-        chosen |= {"weight": counts[0]} if counts and mostly(NUMBER.fullmatch, relation.sampled(counts[0])) else {}
     roles = [role for role in ROLES[:4] if not getattr(options.columns, role)]
-    is_filtered = bool(options.where or options.missing)
-    guessed = (
-        _by_name(relation, chosen, roles, is_filtered) if relation.has_header else _by_content(relation, chosen, roles)
-    )
-    return chosen, guessed | doubts
+    # With a header, the ids are known first and help to tell the events. Without one, the events are set aside first.
+    doubts = _by_name(relation, chosen, roles, bool(options.where or options.missing)) if relation.has_header else {}
+    free = [name for name in relation.flat if name not in chosen.values()]
+    found = [] if options.columns.event else events.candidates(relation, free, options, chosen)
+    chosen |= {"event": found[0]} if found else {}
+    counts = [name for name in free if plain(name).endswith(names.QUANTITIES)]
+    if counts and not options.columns.weight and not chosen.get("event"):
+        chosen |= {"weight": counts[0]} if mostly(NUMBER.fullmatch, relation.sampled(counts[0])) else {}
+    doubts = doubts if relation.has_header else _by_content(relation, chosen, roles)
+    is_asked = len(found) != 1 and not options.columns.event and events.named_by(options) is not None
+    return chosen, doubts | ({"event": found} if is_asked else {})
 
 
 def _by_name(relation: Relation, chosen: dict[str, str], roles: list[str], is_filtered: bool) -> Doubts:
@@ -120,12 +118,12 @@ def _by_name(relation: Relation, chosen: dict[str, str], roles: list[str], is_fi
         if role == "time":
             found = time_column.candidates(relation, found, free, chosen)
         if role == "rating" and not found:
-            labels = [name for name in free if names.is_label(name) and mostly(_is_yes_or_no, relation.sampled(name))]
-            found = best_named(labels, names.LABELS)
-        if role in SIDES and (not found or not (is_filtered or _holds_ids(relation, found[0]))):
+            labels = [name for name in free if best_named([name], names.LABELS)]
+            found = best_named([name for name in labels if mostly(_is_yes_or_no, relation.sampled(name))], names.LABELS)
+        if role in SIDES and (not found or not (is_filtered or _holds_ids(relation, found[0], role))):
             # Snowplow's app_id is the shop, and its user_id mostly empty. But a file may hold the rows of one item.
             likely = _likely(relation, role, free)
-            if not found or any(HINTS[role].search(plain(name)) and _holds_ids(relation, name) for name in likely):
+            if not found or (likely and HINTS[role].search(plain(likely[0]))):
                 found = doubts[role] = likely
         if len(found) > 1:
             doubts[role] = found
@@ -139,35 +137,47 @@ def _likely(relation: Relation, side: str, free: list[str]) -> list[str]:
     def likeness(name: str) -> tuple[bool, ...]:
         cells, is_hinted = relation.sampled(name), bool(HINTS[side].search(plain(name)))
         is_other = not is_hinted and any(best_named([name], ranks) for ranks in USUAL_NAMES.values())
-        is_usable = not is_other and not time_column.holds_times(relation, name) and _holds_ids(relation, name)
+        is_other = is_other or plain(name).endswith(names.QUANTITIES)
+        is_usable = not is_other and not time_column.holds_times(relation, name) and _holds_ids(relation, name, side)
         is_code = is_hinted and plain(name).endswith(tuple(names.CODE_WORDS))
         return is_usable, is_hinted, is_code, len(set(cells)) < len(cells)
 
-    ranks = {name: likeness(name) for name in free if not NESTED.match(relation.kinds[name]) and relation.sampled(name)}
+    ranks = {name: likeness(name) for name in free if name in relation.flat and relation.sampled(name)}
     found = sorted(ranks, key=ranks.__getitem__, reverse=True)
     return [name for name in found if ranks[name][:2] == (True, ranks[found[0]][1])][:SHOWN_COLUMNS]
 
 
-def _holds_ids(relation: Relation, name: str) -> bool:
+def _holds_ids(relation: Relation, name: str, side: str) -> bool:
     """Whether a column is mostly filled, and with more than one value."""
-    cells, rows = relation.sampled(name), len(relation.sample)
-    if rows < MIN_ROWS_TO_VARY or (len(set(cells)) > 1 and 2 * len(cells) >= rows):
+    cells, rows, cell = relation.sampled(name), len(relation.sample), f"nullif({identifier(name)}::VARCHAR, '')"
+    if rows < MIN_ROWS_TO_VARY:
         return True
-    column = f"SELECT nullif({identifier(name)}::VARCHAR, '') AS cell FROM ({relation.query})"
-    return bool(
-        relation.database.value(f"SELECT min(cell) < max(cell) AND 2 * count(cell) >= count(*) FROM ({column})")
-    )
+    # Magento's item_id numbers the lines of all orders.
+    if side == "item" and len(set(cells)) == rows and all(map(str.isdecimal, cells)):
+        return sorted(cells, key=float) != cells or float(cells[-1]) - float(cells[0]) > 3 * rows
+    is_shown = len(set(cells)) > 1 and 2 * len(cells) >= rows
+    return is_shown or bool(relation.row(f"min({cell}) < max({cell}) AND 2 * count({cell}) >= count(*)")[0])
 
 
-def _reshaping(relation: Relation, chosen: dict[str, str], doubts: Doubts) -> tuple[str, str] | None:
+def unnesting(name: str, table: str) -> str:
+    """A query with a row for each part of a column's lists, and a column for each field of its records."""
+    return f"SELECT * EXCLUDE ({identifier(name)}), unnest({identifier(name)}, recursive := true) AS item FROM {table}"
+
+
+def _reshaping(relation: Relation, chosen: dict[str, str], options: SplitOptions) -> tuple[str, str] | None:
     """A column whose cells are lists of items, and the query that gives each of them a row."""
     item = chosen.get("item", "")
-    is_lacking = "item" in doubts and not HINTS["item"].search(plain(item))
-    for name in (name for name, kind in relation.kinds.items() if NESTED.match(kind)):
+    nested = [name for name in relation.kinds if name not in relation.flat]
+    if chosen.get("user") in nested:
+        # MongoDB writes each id as a record of one field.
+        return chosen["user"], "SELECT unnest(log, recursive := true, keep_parent_names := true) FROM log"
+    # Amplitude's `app` has the name of an item, and one value.
+    is_named = (best_named([item], USUAL_NAMES["item"]) or HINTS["item"].search(plain(item))) and item in relation.flat
+    is_lacking = not is_named or (len(set(relation.sampled(item))) == 1 and len(relation.sample) >= MIN_ROWS_TO_VARY)
+    for name in nested:
         words = "".join([name, *relation.sampled(name)[:1]]).lower()
-        if name == item or (is_lacking and re.search("item|product|sku|event", words)):
-            column = identifier(name)
-            return name, f"SELECT * EXCLUDE ({column}), unnest({column}, recursive := true) AS item FROM log"
+        if name == item or (is_lacking and not options.columns.item and re.search("item|product|sku|event", words)):
+            return name, unnesting(name, "log")
     rows = [re.findall(LISTED_ID, cell) for cell in (relation.sampled(item) if item else ()) if cell.isascii()]
     firsts, later = {row[0] for row in rows if row}, {part for row in rows for part in row[1:]}
     # Unlike the words of a title or the parts of a key, listed ids have digits and come in any place.

@@ -1,8 +1,11 @@
 """Files of ids, as `users=`, `items=` and `forget_users=` name them: one id a line, or a column of a table."""
 
+import re
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distrib.console import logger
 from distrib.data.database import scratch_database
 from distrib.data.dataset import Dataset, Side
 from distrib.data.ids import TEXT, codes_of
@@ -19,7 +22,11 @@ from distrib.errors import UserError
 def read_ids(location: str, dataset: Dataset, side: Side) -> list[str]:
     """As written and in order, without the header and the blanks."""
     known, ids = dataset.ids(side).cast(TEXT), []
-    headers = [{names.plain(dataset.manifest["columns"][side])}, *names.USUAL_NAMES[side], {"id", "ids", f"{side}s"}]
+    headers = [
+        {names.plain(dataset.manifest["columns"][side])},
+        *names.USUAL_NAMES[side],
+        {"id", "ids", f"{side}s", f"{side}ids"},
+    ]
 
     def is_table(lines: list[str]) -> bool:
         """Where ids have commas, `a, b` is one of them, unless a header says otherwise."""
@@ -59,10 +66,15 @@ def _id_column(relation: Relation, headers: list[set[str]], known: pa.Array, sid
 
 
 def _below_header(ids: list[str], headers: list[set[str]], known: pa.Array) -> list[str]:
+    """A header has a usual name, or no digit where every id has one."""
     first = ids[: layout.MAX_TITLE_ROWS]
     for place, (id, code) in enumerate(zip(first, codes_of(known, first), strict=True)):
         if code < 0 and names.best_named([id], headers):
             return ids[place + 1 :]
         if code >= 0:
             break
+    is_apart = len(first) > 1 and [id for id in first if not re.search("[0-9]", id)] == first[:1]
+    if is_apart and pc.all(pc.match_substring_regex(known, "[0-9]")).as_py():
+        logger.info(f"Note: {ids[0][:60]!r} is taken for a header, as the ids below it and the run's all have digits")
+        return ids[1:]
     return ids

@@ -45,9 +45,8 @@ def find_layout(head: str, name: str, named: list[str], quote: str, guesses_head
     has_header = place is not None
     if place is None:
         place = _first_data_place(records, name)
-        has_header = guesses_header and columns.stands_apart(
-            records[place][1], [cells for _, cells in records[place + 1 :]]
-        )
+        below = [cells for _, cells in records[place + 1 :]]
+        has_header = guesses_header and columns.stands_apart(records[place][1], below)
     line, first = records[place]
     if len(first) > MAX_COLUMNS:
         raise UserError(f"{name} has {len(first):,} columns; the limit is {MAX_COLUMNS:,}")
@@ -147,7 +146,9 @@ def _first_data_place(records: _NumberedCells, name: str) -> int:
     width = _usual_width(records)[0]
     for place, (line, cells) in enumerate(records):
         filled = [cell for cell in cells if cell.strip()]
-        is_title = cells[0].startswith("#") or (len(filled) == 1 and any(map(str.isalpha, filled[0])))
+        is_words = len(filled) == 1 and any(map(str.isalpha, filled[0]))
+        # pandas writes no name above its index.
+        is_title = cells[0].startswith("#") or (is_words and cells != ["", *filled])
         if len(cells) == width and not (is_title and len(filled) == 1):
             return place
         if not is_title:

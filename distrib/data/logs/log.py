@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import isinf
 from typing import Any
 
 import duckdb
@@ -12,14 +13,13 @@ from distrib import console
 from distrib.data.database import Database, identifier, literal
 from distrib.data.dataset import SIDES, Side
 from distrib.data.expressions import row_expression
-from distrib.data.logs import drops, events, names, oddities, times, weights
+from distrib.data.logs import cells, drops, events, names, times
 from distrib.data.logs.columns import MIN_ROWS_TO_VARY, choose_columns
 from distrib.data.logs.readers import Reader
 from distrib.data.logs.relation import NUMERIC, Relation
 from distrib.data.logs.sources import Source
 from distrib.data.logs.unclear import Unclear
-from distrib.data.logs.where import typed
-from distrib.data.prepare_options import SplitOptions
+from distrib.data.prepare_options import LARGEST_VALUE, SplitOptions
 from distrib.errors import UserError, first_line
 
 # Building a dictionary of ids, only to find it too large, is a third of the time that writing takes.
@@ -71,12 +71,9 @@ class LogReader:
         self.reader = Reader(database, options)
         self.condition = options.where and row_expression(options.where, "where")
         times.check_time_format(database, options.time_format)
-        weights.check_options(options)
-        self.bounds = {
-            key: times.parse_date(database, key, text)
-            for key, text in (("since", options.since), ("until", options.until))
-            if text
-        }
+        events.check_options(options)
+        dates = {"since": options.since, "until": options.until}
+        self.bounds = {key: times.parse_date(database, key, text) for key, text in dates.items() if text}
         if len(self.bounds) == 2 and self.bounds["since"] >= self.bounds["until"]:
             raise UserError(f"since={options.since} is not before until={options.until}")
         self.copies = database.scratch / "copies"
@@ -85,9 +82,8 @@ class LogReader:
         self.files_skipped = 0
         self.columns: dict[str, str] = {}
         self.settled: dict[str, Any] = {}
-        # For each side, the files that hold its ids as text, and those among them that write 7 as 7.0.
-        self._text_files: dict[Side, list[int]] = {side: [] for side in SIDES}
-        self._float_files: dict[Side, list[int]] = {side: [] for side in SIDES}
+        # For each side, the files that hold its ids as text, and whether each writes 7 as 7.0.
+        self._text_files: dict[Side, dict[int, bool]] = {side: {} for side in SIDES}
 
     def add_files(self, parts: Sequence[Sequence[Source | pa.Table]]) -> None:
         wanted = [[source for source in sources if self._is_due(source)] for sources in parts]
@@ -108,18 +104,22 @@ class LogReader:
         if not self.files:
             self.settled["names"] = list(relation.kinds)
         columns, file = self._choose_columns(relation), len(self.files)
+        # A few rows may not show that a column is the earlier files' events.
+        if self.columns.get("event") in relation.flat:
+            columns.setdefault("event", self.columns["event"])
         self._check_joins(relation.name, columns)
-        cells = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
-        cells |= times.time_columns(relation, columns.get("time"), self.options.time_format)
-        cells["rating"], cells["rating_text"] = _rating(relation, columns.get("rating"))
-        cells["amount"], cells["weight_text"] = weights.amount_of(relation, columns.get("weight"))
-        cells["event"] = f"trim({relation.text(columns['event'])})" if "event" in columns else "NULL::VARCHAR"
-        self._copy(relation, cells | {"part": f"{part}::TINYINT", "file": str(file)})
+        row = {f"{side}_id": relation.text(columns[side]) for side in SIDES}
+        row |= times.time_columns(relation, columns.get("time"), self.options.time_format)
+        for role, numbers, kind in (("rating", cells.ratings, "FLOAT"), ("weight", cells.amounts, "DOUBLE")):
+            number, text = (numbers(relation, name), identifier(name)) if (name := columns.get(role)) else ["NULL"] * 2
+            row[role] = f"nullif(({number})::{kind}, 'NaN'::{kind})"
+            row[f"{role}_text"] = f"CASE WHEN ({number}) IS NULL THEN trim({text}::VARCHAR) END"
+        row["event"] = f"trim({relation.text(columns['event'])})" if "event" in columns else "NULL::VARCHAR"
+        self._copy(relation, row | {"part": f"{part}::TINYINT", "file": str(file)})
         for side in SIDES:
             if not NUMERIC.match(relation.kinds[columns[side]]):
-                self._text_files[side].append(file)
-                if names.mostly(re.compile(r"-?[0-9]+\.0").fullmatch, relation.sampled(columns[side]), 1):
-                    self._float_files[side].append(file)
+                has_floats = names.mostly(re.compile(r"-?[0-9]+\.0").fullmatch, relation.sampled(columns[side]), 1)
+                self._text_files[side][file] = has_floats
         self.files.append(origin)
 
     def finish(self) -> Log:
@@ -131,36 +131,42 @@ class LogReader:
             raise UserError(f"{next(iter(self.bounds))}= needs times, and {self.name} has none; name columns.time=")
         rows = self._copied_rows()
         # Quantities that no option names count only in a log where they mark returns.
-        has_returns = f"SELECT min(amount) < 0 AND countif(amount <> 0) > 0.99 * count(*) FROM {rows}"
+        has_returns = f"SELECT min(weight) < 0 AND countif(weight <> 0) > 0.99 * count(*) FROM {rows}"
         if "weight" in columns and not options.columns.weight and not database.value(has_returns):
             del columns["weight"]
-        placeholders = {
-            side: oddities.check_ids(database, rows, side, self.files) for side in SIDES if self._text_files[side]
-        }
+        suspects = {side: drops.check_ids(database, rows, side, self.files) for side in SIDES if self._text_files[side]}
         reason = drops.reason_of(columns, self.bounds, options, self.is_first_log)
-        rows = f"(SELECT *, {reason} AS reason FROM {self._with_times(rows)})"
-        kept = f"(FROM {rows} WHERE reason IS NULL)"
+        rows = f"(SELECT *, {reason} AS reason FROM ({self._with_times(rows)}))"
         # A day may well be mostly anonymous, and `missing=` says that a log is.
         harmless = ["missing_user"] * (not self.is_first_log) + ["missing_user", "missing_item"] * bool(options.missing)
-        harmless += ["unknown_event"] * self.is_history
-        account = drops.take_account(database, rows, self.files, columns, self._place, harmless, options.where)
-        found = events.Events({}, [], [])
-        if "event" in columns:
-            found = events.survey(database, kept, options, self.settled.get("rated_events", ()))
-            self.settled |= {"events": [*found.rows], "rated_events": sorted({*found.rows} - {*found.unrated})}
+        account = drops.Account(database, rows)
+        account.check(self.files, columns, harmless + ["unknown_event"] * self.is_history, options.where)
+        found = self._survey_events(rows)
         database.run(f"CREATE VIEW log AS {self._clean_rows(rows, found)}")
         if self.is_first_log:
             self._check_amount(account, rows)
-            events.check_first(found, self.name, columns.get("event", ""), options)
-        for side, ids in placeholders.items():
+            found.check_first(self.name, columns.get("event", ""))
+        for side, ids in suspects.items():
             if options.missing is None and (ids := self._unknown(side, ids)):
-                oddities.check_placeholders(database, side, ids, self.name)
-        if "weight" in columns:
-            weights.check_amounts(database, kept, self.name, columns["weight"])
-        counts = account.rows_read, account.dropped, len(self.files), self.files_skipped
-        undoes = any(events.undoing(found, options, kind) for kind in (events.RETURN, events.DISLIKE))
-        has_weights = "weight" in columns or bool(options.weights) or undoes
-        return Log(columns, self.settled, *counts, account.notes, has_weights, str(found) * bool(found.rows))
+                drops.check_placeholders(database, side, ids, self.name)
+        huge = f"SELECT weight FROM {rows} WHERE reason IS NULL AND abs(weight) > {LARGEST_VALUE} LIMIT 1"
+        for (weight,) in database.rows(huge) if "weight" in columns else ():
+            what = "infinite" if isinf(weight) else "too large"
+            raise UserError(f"{self.name}: the weight {weight:g} in {columns['weight']!r} is {what}; mend such rows")
+        counts = account.read, dict(account.dropped), len(self.files), self.files_skipped
+        has_weights = "weight" in columns or bool(options.weights or found.undoing())
+        notes = list(account.notes(self._place))
+        return Log(columns, self.settled, *counts, notes, has_weights, str(found) * bool(found.rows))
+
+    def _survey_events(self, rows: str) -> events.Events:
+        if "event" not in self.columns:
+            return events.Events(self.options, {}, [])
+        kept, rated_before = f"{rows} WHERE reason IS NULL AND event <> ''", self.settled.get("rated_events", ())
+        found = self.database.rows(f"SELECT event, count(*), count(rating) FROM {kept} GROUP BY 1 ORDER BY 2 DESC, 1")
+        counts = {event: count for event, count, _ in found}
+        unrated = [event for event, count, rated in found if 2 * rated < count and event not in rated_before]
+        self.settled |= {"events": [*counts], "rated_events": sorted({*counts} - {*unrated})}
+        return events.Events(self.options, counts, unrated)
 
     def _choose_columns(self, relation: Relation) -> dict[str, str]:
         return choose_columns(relation, self.options, is_first=True)
@@ -180,12 +186,9 @@ class LogReader:
     def _check_joins(self, file: str, columns: dict[str, str]) -> None:
         if not self.files:
             self.columns = columns
-        for side in SIDES:
-            if not is_one_name(columns[side], self.columns[side]):
-                raise UserError(
-                    f"{file} has {columns[side]!r} where {self.files[0]} has {self.columns[side]!r}, so their "
-                    f"{side}s may not be the same; give them one name"
-                )
+        for side in (side for side in SIDES if not is_one_name(columns[side], self.columns[side])):
+            problem = f"{file} has {columns[side]!r} where {self.files[0]} has {self.columns[side]!r}"
+            raise UserError(f"{problem}, so their {side}s may not be the same; give them one name")
         # These may be in some files only, unless an option needs them.
         optional = {"event", "weight"}
         self.columns |= {role: columns[role] for role in columns.keys() & optional}
@@ -193,15 +196,13 @@ class LogReader:
             has, lacks = (file, self.files[0]) if role in columns else (self.files[0], file)
             raise Unclear(f"{has} has a {role} column and {lacks} has none", f"columns.{role}=none")
 
-    def _copy(self, relation: Relation, cells: dict[str, str]) -> None:
-        selected = ", ".join(f"{value} AS {name}" for name, value in cells.items())
-        query = f"SELECT {selected}, true AS chosen FROM ({relation.query})"
+    def _copy(self, relation: Relation, row: dict[str, str]) -> None:
         target = f"{literal(self.copies / f'{len(self.files):09}.parquet')} {SCRATCH_PARQUET}"
         if condition := self.condition:
             # The condition sees the file's columns alone, whatever they are called.
             own = [name for name in relation.kinds if identifier(name)[1:-1].lower() in condition.lower()]
-            own = [f", {typed(relation, name)} AS {identifier(name)}" for name in own]
-            packed = ", ".join(f"{name} := {value}" for name, value in cells.items())
+            own = [f", {cells.typed(relation, name)} AS {identifier(name)}" for name in own]
+            packed = ", ".join(f"{name} := {value}" for name, value in row.items())
             chosen = f"""SELECT unnest("popshift row"), coalesce(({condition})::BOOLEAN, false) AS chosen
                 FROM (SELECT struct_pack({packed}) AS "popshift row"{"".join(own)} FROM ({relation.query}) AS source)"""
             try:
@@ -211,38 +212,38 @@ class LogReader:
                 if not (self.is_history and isinstance(error, duckdb.BinderException) and "not found" in str(error)):
                     problem = f"where= fails on {relation.name}, whose columns are {relation.listed}"
                     raise UserError(f"{problem}: {first_line(error)}") from error
-        self.database.run(f"COPY ({query}) TO {target}")
+        selected = ", ".join(f"{value} AS {name}" for name, value in row.items())
+        self.database.run(f"COPY (SELECT {selected}, true AS chosen FROM ({relation.query})) TO {target}")
 
     def _copied_rows(self) -> str:
-        rows = f"read_parquet({self.database.path(self.copies, '/*.parquet')}, hive_partitioning = false)"
-        for side, files in self._float_files.items():
+        rows = self.database.parquet(self.copies, "/*.parquet")
+        for side, has_floats in self._text_files.items():
             # pandas writes a day's ids as 7.0 when one of them is missing. They are the other files' 7.
-            if 0 < len(files) < len(self.files):
+            if 0 < len(files := list(filter(has_floats.get, has_floats))) < len(self.files):
                 whole = f"CASE WHEN list_contains({files}, file) THEN regexp_replace({side}_id, '[.]0$', '')"
                 rows = f"(SELECT * REPLACE ({whole} ELSE {side}_id END AS {side}_id) FROM {rows})"
         return rows
 
     def _with_times(self, rows: str) -> str:
         if "time" not in self.columns:
-            return f"(SELECT *, 0::BIGINT AS time FROM {rows})"
-        timed = times.with_times(self.database, rows, self.options.time_format, self.name, self.settled)
-        if timed.is_cheap:
-            return f"({timed.query})"
+            return f"SELECT *, 0::BIGINT AS time FROM {rows}"
+        timed, is_parsed = times.with_times(self.database, rows, self.options.time_format, self.name, self.settled)
+        if not is_parsed:
+            return timed
+        # The rows are read many times, and text is parsed only once.
         path = self.database.scratch / "timed.parquet"
-        unreadable = "CASE WHEN time IS NULL THEN written END AS written"
-        self.database.run(
-            f"COPY (SELECT * REPLACE ({unreadable}) FROM ({timed.query})) TO {literal(path)} {SCRATCH_PARQUET}"
-        )
+        parsed = f"SELECT * REPLACE (CASE WHEN time IS NULL THEN written END AS written) FROM ({timed})"
+        self.database.run(f"COPY ({parsed}) TO {literal(path)} {SCRATCH_PARQUET}")
         for copy in self.copies.iterdir():
             copy.unlink()
-        return f"read_parquet({self.database.path(path)}, hive_partitioning = false)"
+        return f"FROM {self.database.parquet(path)}"
 
     def _clean_rows(self, rows: str, found: events.Events) -> str:
         options, columns = self.options, self.columns
-        weight = weights.weight_of(options, "weight" in columns, found)
+        weight = found.weight("coalesce(rows.weight, 0)" if "weight" in columns else "1")
         positive = f"{weight} > 0 AND NOT {events.is_among(found.negative)}" + " AND reason IS NULL" * self.is_history
         if "rating" in columns:
-            is_label = names.is_label(columns["rating"]) and options.min_rating is None
+            is_label = names.best_named([columns["rating"]], names.LABELS) and options.min_rating is None
             # Among events that are all unrated, a rating is as rare in any of them as in a log without events.
             unrated = events.is_among(found.unrated if len(found.rows) > 1 or not self.is_first_log else ())
             positive += " AND coalesce(rating > 0, false)" if is_label else f" AND (rating IS NOT NULL OR {unrated})"
@@ -251,18 +252,15 @@ class LogReader:
         return f"""SELECT user_id, item_id, coalesce(time, 0) AS time, coalesce(rating, 'NaN')::FLOAT AS rating, part,
                 CASE WHEN {positive} THEN {weight} ELSE least({weight}, 0) END::FLOAT AS weight, {positive} AS positive,
                 {events.is_among(options.hits)} AS hit, {events.is_among(options.seen)} AS seen
-            FROM {rows} WHERE reason IS NULL{seen_only}"""
+            FROM {rows} AS rows WHERE reason IS NULL{seen_only}"""
 
     def _check_amount(self, account: drops.Account, rows: str) -> None:
-        if not account.rows_read:
+        if not account.read:
             raise UserError(f"{self.name} has no rows")
-        if not account.rows_wanted:
-            filters = " and ".join(f"{key}=" for key in account.dropped)
-            raise UserError(f"{filters} left none of {account.rows_read:,} rows")
-        kept = account.rows_read - sum(account.dropped.values())
-        other = (
-            f"SELECT 1 FROM {rows} WHERE item_id <> (SELECT item_id FROM {rows} WHERE item_id <> '' LIMIT 1) LIMIT 1"
-        )
+        if not (kept := account.read - account.dropped.total()) and account.dropped.keys() <= {*drops.FILTERS}:
+            raise UserError(f"{' and '.join(f'{key}=' for key in account.dropped)} left none of {account.read:,} rows")
+        first = f"SELECT item_id FROM {rows} WHERE item_id <> '' LIMIT 1"
+        other = f"SELECT 1 FROM {rows} WHERE item_id <> ({first}) LIMIT 1"
         if kept >= MIN_ROWS_TO_VARY and not self.database.rows(other):
             raise UserError(f"{self.name} has only one item in {self.columns['item']!r}; name another columns.item=")
         is_open = "rating" in self.columns and self.options.min_rating is None
@@ -285,20 +283,3 @@ def is_one_name(one: str, other: str) -> bool:
     """`user`, `userId` and a column without a name may hold the same ids."""
     spellings = {names.plain(name).removesuffix("id") for name in (one, other)}
     return len(spellings) == 1 or any(map(names.UNNAMED.fullmatch, spellings))
-
-
-def _rating(relation: Relation, name: str | None) -> tuple[str, str]:
-    """SQL for a column's ratings, and for its text where that is none."""
-    if name is None:
-        return "NULL::FLOAT", "NULL::VARCHAR"
-    number = column = identifier(name)
-    text = f"trim({column}::VARCHAR)"
-    if not NUMERIC.match(relation.kinds[name]):
-        yes, no = (", ".join(map(literal, words)) for words in (names.YES, names.NO))
-        number = f"""coalesce(TRY_CAST({column}::VARCHAR AS DOUBLE), TRY_CAST(replace({text}, ',', '.') AS DOUBLE),
-            CASE WHEN lower({text}) IN ({yes}) THEN 1 WHEN lower({text}) IN ({no}) THEN 0 END)"""
-    number = f"TRY_CAST({number} AS FLOAT)"
-    return (
-        f"CASE WHEN isfinite({number}) THEN {number} + 0 END",
-        f"CASE WHEN isfinite({number}) THEN NULL ELSE {text} END",
-    )

@@ -8,6 +8,7 @@ from distrib.data.database import literal
 USERS = ("user", "customer", "client", "member", "visitor", "reviewer", "account", "buyer", "shopper")
 ITEMS = ["item", "movie", "product", "article", "book", "song", "track", "video", "business", "anime", "game", "app"]
 ITEMS += ["artist", "recipe", "news", "content", "venue", "film"]
+QUANTITIES = ("quantity", "qty")
 SESSIONS = {"sessionid", "session"}
 CODE_WORDS = {"id", "no", "number", "key", "code", "isbn", "ean", "upc", "gtin", "sku", "phone", "hash", "ip", "uid"}
 CODE_WORDS |= {"session", "invoice", "order", "basket", "transaction", "barcode"}
@@ -33,7 +34,7 @@ USUAL_NAMES = {
     ],
     "rating": [{"rating", "ratings", "overall", "stars", "starrating", "bookrating", "userrating"}, {"score"}],
     "event": [
-        {"event", "eventtype", "eventname", "action", "actiontype", "interactiontype"}
+        {"event", "eventtype", "eventname", "action", "actiontype", "interactiontype", "feedbacktype"}
         | {noun + suffix for noun in ("behavior", "behaviour") for suffix in ("", "type")},
         {"type", "interaction", "activity"},
     ],
@@ -53,7 +54,7 @@ NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 DATE = re.compile(
     r"((Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? )?"
     r"([0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{2,4}\b|[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}(\b|T)"
-    r"|[A-Za-z]{3,9} +[0-9]{1,2},? ([0-9]{4}|[0-9]{2}:)).*"
+    r"|[A-Za-z]{3,9} +[0-9]{1,2},? ([0-9]{4}|[0-9]{2}:)|[0-9]{4}[年년] ?[0-9]{1,2}[月월]).*"
 )
 COMPACT_DATE = re.compile(r"(199|20[0-9])[0-9](0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])([0-9]{4}|[0-9]{6})?")
 
@@ -68,13 +69,14 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
+def says(pattern: re.Pattern[str], name: str) -> bool:
+    """Whether a name's words, with a space between them, have the pattern."""
+    return bool(pattern.search(" ".join(words_of(name))))
+
+
 def best_named(names: Sequence[str], ranks: Sequence[set[str]]) -> list[str]:
     """The names in the first rank that has any."""
     return next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
-
-
-def is_label(name: str) -> bool:
-    return bool(best_named([name], LABELS))
 
 
 def mostly(test: Callable[[str], object], cells: Sequence[str], share: float = 0.9) -> bool:

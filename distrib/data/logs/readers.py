@@ -31,7 +31,7 @@ MAX_LINE_BYTES = 4 * MAX_LINE_CHARACTERS
 MAX_OBJECT_BYTES = 1 << 24
 BLANK_LINE = re.compile(r"\n[ \t]+(?=\n)")
 EMPTY_LINE = re.compile(r"\n(?=\n)")
-JSON_ARRAY = re.compile(r"\s*\[\s*\{")
+JSON_ARRAY = re.compile(r'\s*\[\s*([{"]|[0-9]+\s*[,\]])')
 OTHER_FORMS = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xz", ".7z", ".pkl", ".npy", ".npz", ".orc", ".avro")
 
 
@@ -64,7 +64,7 @@ class Reader:
             self.database.connection.register("in_memory", source)
             yield Relation(self.database, TABLE, "FROM in_memory") if len(source) else None
             return
-        name = source.path.lower()
+        name = source.location.name.lower()
         if Path(name).suffix in COMPRESSIONS:
             name = name.rpartition(".")[0]
         if name.endswith(OTHER_FORMS):
@@ -74,9 +74,11 @@ class Reader:
             relation = self._parquet(source, local) if self._is_parquet(source) else self._text(source, local)
             yield relation and _with_partition(relation, source)
         except UnicodeError as error:
-            raise Unclear(
-                f"{source} is not {self.options.encoding} text", "encoding=cp1252", "encoding=utf-16"
-            ) from error
+            # UTF-16 begins with two bytes that no other text does.
+            is_wide = getattr(error, "object", b"\xff\xfe").startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            choices = ["encoding=cp1252", "encoding=utf-16"][:: -1 if is_wide else 1]
+            hint = "a log and its catalogue must have the same" * bool(self.options.catalog)
+            raise Unclear(f"{source} is not {self.options.encoding} text", *choices, hint=hint) from error
         except (OSError, pa.ArrowException, duckdb.Error) as error:
             raise _explain(error, source, local) from error
         finally:
@@ -93,8 +95,7 @@ class Reader:
                     self.database.run(f"COPY ({relation.query}) TO {literal(folder / f'{number:09}.parquet')}")
         if not any(folder.iterdir()):
             return None
-        parts = f"{self.database.path(folder, '/*.parquet')}, hive_partitioning = false, union_by_name = true"
-        relation = Relation(self.database, name, f"FROM read_parquet({parts})")
+        relation = Relation(self.database, name, f"FROM {self.database.parquet(folder, '/*.parquet', by_name=True)}")
         return selected(relation, folder, key, sql, if_it_fits) if sql else relation
 
     def line_with(self, source: Source, cells: Sequence[str]) -> int | None:
@@ -109,26 +110,25 @@ class Reader:
         return None
 
     def _is_parquet(self, source: Source) -> bool:
-        if source.path.lower().endswith((".parquet", ".pq")):
+        if source.location.name.lower().endswith((".parquet", ".pq")):
             return source.size > 0
         with source.location.open("rb") as file:
             return file.read(4) == b"PAR1"
 
     @contextmanager
     def _open_text(self, source: Source) -> Iterator[io.TextIOWrapper]:
-        compression = COMPRESSIONS.get(Path(source.path).suffix.lower())
+        compression = COMPRESSIONS.get(source.location.suffix.lower())
         with source.location.open("rb") as file:
             stream = pa.input_stream(file, compression=compression, buffer_size=min(READ_BYTES, source.size + 1))
             with io.TextIOWrapper(stream, encoding=self.encoding) as text:
                 yield text
 
     def _parquet(self, source: Source, local: Path) -> Relation:
-        if source.is_local:
-            local.symlink_to(source.path)
+        if isinstance(source.location, Path):
+            local.symlink_to(source.location)
         else:
             with source.location.open("rb") as remote, open(local, "wb") as file:
                 shutil.copyfileobj(remote, file, READ_BYTES)
-        table = f"read_parquet({self.database.path(local)}, hive_partitioning = false)"
         # Spark's INT96 is an instant, which DuckDB takes for a time on the wall.
         instants = [
             f"timezone('UTC', {identifier(column.name)}) AS {identifier(column.name)}"
@@ -136,7 +136,7 @@ class Reader:
             if column.physical_type == "INT96" and column.path == column.name
         ]
         replaced = f"REPLACE ({', '.join(instants)})" if instants else ""
-        return Relation(self.database, str(source), f"SELECT * {replaced} FROM {table}")
+        return Relation(self.database, str(source), f"SELECT * {replaced} FROM {self.database.parquet(local)}")
 
     def _text(self, source: Source, local: Path) -> Relation | None:
         copy, name = self._copy_as_utf8(source, local), str(source)
@@ -191,6 +191,8 @@ class Reader:
         found = self.database.rows(f"SELECT DISTINCT unnest(json_keys(json)) FROM {objects} ORDER BY ALL")
         if len(found) > MAX_COLUMNS:
             raise UserError(f"{source} has {len(found):,} different keys; the limit is {MAX_COLUMNS:,}")
+        if not found and "'array'" in arguments:
+            return Relation(self.database, str(source), f"SELECT json ->> '$' AS id FROM {objects}")
         keys = [key for (key,) in found if key]
         if not keys or len({key.lower() for key in keys}) < len(keys):
             raise UserError(f"{source} needs keys that differ in more than case, and has {keys[:12]}")
@@ -234,9 +236,8 @@ class Reader:
                 write(whole + newline)
                 lines_before += block.count("\n")
             if layout.is_cut_short(copy.head.split("\n", HEAD_LINES)[1:HEAD_LINES], pending):
-                raise UserError(
-                    f"{source}, line {lines_before + 1}: the file ends in the middle of a time; it is truncated"
-                )
+                problem = "the file ends in the middle of a time; it is truncated"
+                raise UserError(f"{source}, line {lines_before + 1}: {problem}")
             write(pending + "\n" if pending.strip() else "")
         copy.head = "\n".join(copy.head.split("\n", HEAD_LINES)[:HEAD_LINES])
         return copy
@@ -245,14 +246,9 @@ class Reader:
 def _with_partition(relation: Relation, source: Source) -> Relation:
     """Adds the columns that the file's Hive folders stand for."""
     own = {name.lower() for name in relation.kinds}
-    added = [
-        f"{literal(value)}::VARCHAR AS {identifier(key)}"
-        for key, value in source.partition.items()
-        if key.lower() not in own
-    ]
-    if not added or not relation.has_header:
-        return relation
-    return Relation(relation.database, relation.name, f"SELECT *, {', '.join(added)} FROM ({relation.query})")
+    added = {key: value for key, value in source.partition.items() if key.lower() not in own and relation.has_header}
+    cells = "".join(f", {literal(value)}::VARCHAR AS {identifier(key)}" for key, value in added.items())
+    return relation.over(f"SELECT *{cells} FROM ({relation.query})") if added else relation
 
 
 def _blank_out(path: Path, num_lines: int) -> None:
@@ -263,10 +259,10 @@ def _blank_out(path: Path, num_lines: int) -> None:
         file.write(re.sub(rb"[^\n]", b"x", titles))
 
 
-def _first_line_without_an_object(path: Path) -> int | None:
+def _first_broken_line(path: Path) -> int | None:
     """DuckDB's own line numbers for JSON are off by one."""
     with open(path, "rb") as lines:
-        for number, line in enumerate(() if re.match(rb"\s*(\[\s*\{|\{\s*\n)", lines.peek()) else lines, 1):
+        for number, line in enumerate(() if re.match(rb"\s*(\[|\{\s*\n)", lines.peek()) else lines, 1):
             try:
                 if line.strip() and not isinstance(json.loads(line), dict):
                     return number
@@ -283,9 +279,7 @@ def _explain(error: Exception, source: Source, local: Path) -> UserError:
             return UserError(f"{source}, line {line[1]}: expected {widths[1]} columns, found {found}")
         problem = f"{source}, line {line[1]}: a quote is not closed, or is misplaced"
         return Unclear(problem, "quote=none", hint="if quotes are part of the text; otherwise mend that line")
-    if re.search("(Malformed|transform).*JSON|JSON transform", text) and (
-        number := _first_line_without_an_object(local)
-    ):
+    if re.search("(Malformed|transform).*JSON|JSON transform", text) and (number := _first_broken_line(local)):
         return UserError(f"{source}, line {number}: malformed JSON; this is not JSON Lines, with one object a line")
     cause = first_line(Exception(text))
     if "AWS Error" in text:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from distrib.data.database import Database, identifier
 from distrib.data.logs.names import UNNAMED, plain
@@ -33,6 +34,11 @@ class Relation:
         return dict(zip(described.columns, map(str, described.types), strict=True))
 
     @property
+    def flat(self) -> list[str]:
+        """The columns that hold no lists or records."""
+        return [name for name, kind in self.kinds.items() if not NESTED.match(kind)]
+
+    @property
     def has_header(self) -> bool:
         return not all(map(UNNAMED.fullmatch, self.kinds))
 
@@ -45,6 +51,17 @@ class Relation:
     def sample(self) -> Cells:
         return self.database.rows(f"SELECT COLUMNS(*)::VARCHAR FROM ({self.query}) LIMIT {SAMPLE_ROWS}")
 
+    def over(self, query: str) -> "Relation":
+        return Relation(self.database, self.name, query)
+
+    def row(self, *aggregates: str) -> tuple[Any, ...]:
+        return self.database.row(f"SELECT {', '.join(aggregates)} FROM ({self.query}) AS source")
+
+    def varies_within(self, name: str, other: str) -> bool:
+        """Whether two sampled rows that agree in the other column differ in this one."""
+        own, key = map(list(self.kinds).index, (name, other))
+        return len({(row[key], row[own]) for row in self.sample}) > len({row[key] for row in self.sample})
+
     def sampled(self, name: str) -> list[str]:
         return filled_cells(self.sample, list(self.kinds).index(name))
 
@@ -56,6 +73,12 @@ class Relation:
             matches = [own[int(name) - 1]]
         return matches[0] if len(matches) == 1 else None
 
+    def named(self, key: str, name: str) -> str:
+        """The column that the option `key` names."""
+        if (found := self.find(name)) is None:
+            raise UserError(f"{self.name}: there is no column {name!r} for {key}= among {self.listed}")
+        return found
+
     def spelt(self, name: str) -> str:
         """A column, or `none`, as an option names it without quotes."""
         word = re.sub(r"\W+", "_", name)
@@ -66,9 +89,7 @@ class Relation:
         """SQL for a column of ids or events, as the program that wrote them would spell them."""
         column, kind = identifier(name), self.kinds[name]
         if NESTED.match(kind):
-            raise UserError(
-                f"{self.name}: {name!r} holds lists or records, not ids; select= can give one row for each pair"
-            )
+            raise UserError(f"{self.name}: {name!r} holds lists or records, not ids; select= can take them apart")
         if kind == "BLOB":
             # Impala, Hive and older writers do not mark their strings as text.
             self._refuse_any(name, f"{column} IS NOT NULL AND TRY(decode({column})) IS NULL", "bytes", "are not UTF-8")

@@ -15,8 +15,8 @@ import psutil
 
 from distrib import resources
 from distrib.data.database import MAX_THREADS, literal, open_database
+from distrib.data.logs.cells import typed_rows
 from distrib.data.logs.relation import Relation
-from distrib.data.logs.where import typed_rows
 from distrib.errors import UserError, first_line
 
 # The limits for an empty file, and how they grow with its bytes as Parquet.
@@ -35,8 +35,7 @@ def selected(relation: Relation, folder: Path, key: str, sql: str, if_it_fits: b
     except subprocess.TimeoutExpired as error:
         raise UserError(f"{key}= has not ended after {seconds:,} s on {relation.name}") from error
     if not ended.returncode:
-        rows = f"FROM read_parquet({database.path(folder / 'selected')}, hive_partitioning = false)"
-        return Relation(database, relation.name, rows)
+        return relation.over(f"FROM {database.parquet(folder / 'selected')}")
     cause = json.loads(ended.stdout) if ended.stdout else "it ran out of memory or disk space"
     if if_it_fits and cause.startswith("Binder"):
         return relation
@@ -45,9 +44,9 @@ def selected(relation: Relation, folder: Path, key: str, sql: str, if_it_fits: b
 
 def _run(path: str, timezone: str, view: str, sql: str, size: int) -> None:
     with open_database(folder := Path(path), timezone) as database:
+        used = getattr(psutil.Process().memory_info(), "data", 0)
         limits = {
-            resource.RLIMIT_DATA: getattr(psutil.Process().memory_info(), "data", 0)
-            + resources.most_host_bytes(1) // 2,
+            resource.RLIMIT_DATA: used + resources.most_host_bytes(1) // 2,
             resource.RLIMIT_FSIZE: OUTPUT_BYTES + OUTPUT_GROWTH * size,
             # Should the job be killed first.
             resource.RLIMIT_CPU: MAX_THREADS * (SECONDS + size // BYTES_A_SECOND),
@@ -68,10 +67,7 @@ def _run(path: str, timezone: str, view: str, sql: str, size: int) -> None:
 if __name__ == "__main__":
     try:
         _run(*json.load(sys.stdin))
-    except duckdb.PermissionException:
-        print(json.dumps("it can read that file alone"))
     except Exception as error:
-        print(json.dumps(first_line(error)))
-    else:
-        sys.exit()
-    sys.exit(1)
+        is_denied = isinstance(error, duckdb.PermissionException)
+        print(json.dumps("it can read that file alone" if is_denied else first_line(error)))
+        sys.exit(1)

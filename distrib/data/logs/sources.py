@@ -15,7 +15,7 @@ from distrib.console import logger
 from distrib.data.logs.unclear import Unclear
 from distrib.errors import UserError
 from distrib.files.kinds import holds
-from distrib.files.paths import S3_PREFIX, locate
+from distrib.files.paths import filesystem_of, info_of
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
 NOT_DATA = re.compile(r"(?i)^[._]|\.(crc|md|html)$|_\$folder\$$|^manifest\.json$|^(readme|licen[sc]e)(\.|$)")
@@ -30,22 +30,13 @@ DATE_KEYS = ("dt", "ds", "date", "day", "event_date", "event_day")
 
 @dataclass(frozen=True)
 class Source:
-    filesystem: fs.FileSystem
-    path: str
+    location: files.Location
     relative: str  # below the input's folder
     size: int
     modified: int | None
 
-    @property
-    def is_local(self) -> bool:
-        return isinstance(self.filesystem, fs.LocalFileSystem)
-
     def __str__(self) -> str:
-        return _address(self.filesystem, self.path)
-
-    @property
-    def location(self) -> files.Location:
-        return files.location_of(str(self))
+        return str(self.location)
 
     @property
     def partition(self) -> dict[str, str | None]:
@@ -88,7 +79,7 @@ def find_sources(
         others = {str(source) for source in find_sources(apart)}
         sources = [source for source in sources if str(source) not in others]
     kept = [source for source in sources if with_outputs or not _is_own_file(source)]
-    if sources and not kept and (not may_be_empty or sources[0].path == locate(input)[1]):
+    if sources and not kept and (not may_be_empty or sources[0].location == files.location_of(input)):
         raise UserError(f"{input} holds popshift's own output, not a log")
     if not kept and not may_be_empty:
         raise UserError(f"{input} has no data files")
@@ -96,67 +87,55 @@ def find_sources(
 
 
 def _list(input: str) -> list[Source]:
-    filesystem, path = locate(input)
-    info = filesystem.get_file_info(path)
+    root = location = files.location_of(input)
+    info, parts, pattern = info_of(location), str(location).split("/"), ["**"]
     if info.type == fs.FileType.File:
-        return [Source(filesystem, path, info.base_name, info.size, info.mtime_ns)]
-    root, pattern = path, ["**"]
+        return [Source(location, location.name, info.size, info.mtime_ns)]
     if info.type != fs.FileType.Directory:
-        parts = path.split("/")
         first = next((place for place, part in enumerate(parts) if re.search(r"[*?\[]", part)), None)
         if first is None:
             raise UserError(f"{input} does not exist")
-        root, pattern = "/".join(parts[:first]) or "/", parts[first:]
-    elif (kind := _own_kind(filesystem, root)) not in (None, *OWN_LOGS):
+        root, pattern = files.location_of("/".join(parts[:first]) or "/"), parts[first:]
+    elif (kind := files.kind_of(root)) not in (None, *OWN_LOGS):
         raise UserError(f"{input} is a popshift {kind}, not a log")
     # A partition of a table is as stale as the table.
-    if (table := re.sub(r"(/data)?(/[^/]+=[^/]*)*$", "", root)) not in (root, ""):
+    if (table := re.sub(r"(/data)?(/[^/]+=[^/]*)*$", "", str(root))) not in (str(root), "", "s3:/"):
         with suppress(OSError):
-            _entries(filesystem, table)
-    found = _walk(filesystem, root, pattern, is_root=True)
-    if not found and root != path:
+            _entries(files.location_of(table))
+    found, start = _walk(root, pattern, is_root=True), len(str(root).rstrip("/")) + 1
+    if not found and root != location:
         raise UserError(f"{input} has no data files")
-    start = len(root.rstrip("/")) + 1
-    return [Source(filesystem, path, path[start:], info.size, info.mtime_ns) for path, info in sorted(found.items())]
+    return sorted((Source(file, str(file)[start:], info.size, info.mtime_ns) for file, info in found.items()), key=str)
 
 
-def _walk(filesystem: fs.FileSystem, folder: str, pattern: list[str], is_root: bool = False) -> dict[str, fs.FileInfo]:
+def _walk(folder: files.Location, pattern: list[str], is_root: bool = False) -> dict[files.Location, fs.FileInfo]:
     """Files that match `pattern` below `folder`, and everything in the folders that match it."""
-    entries = _entries(filesystem, folder)
-    if not is_root and "manifest.json" in entries and _own_kind(filesystem, folder) not in (None, "download"):
+    entries, (head, *rest) = _entries(folder), pattern
+    if not is_root and "manifest.json" in entries and files.kind_of(folder) not in (None, "download"):
         return {}
-    head, *rest = pattern
-    found = _walk(filesystem, folder, rest, is_root) if head == "**" and rest else {}
+    found = _walk(folder, rest, is_root) if head == "**" and rest else {}
     for name, entry in entries.items():
         is_partition = entry.type == fs.FileType.Directory and re.match(r"[^.].*=", name)
         if (NOT_DATA.search(name) and not is_partition) or not fnmatchcase(name, head):
             continue
         if entry.type == fs.FileType.Directory:
-            found |= _walk(filesystem, entry.path, pattern if head == "**" else rest or ["**"])
+            found |= _walk(folder / name, pattern if head == "**" else rest or ["**"])
         elif not rest:
-            found[entry.path] = entry
+            found[folder / name] = entry
     return found
 
 
-def _entries(filesystem: fs.FileSystem, folder: str) -> dict[str, fs.FileInfo]:
+def _entries(folder: files.Location) -> dict[str, fs.FileInfo]:
     """A folder's entries by name. It must not be a table that is more than its files."""
-
-    def listed(path: str) -> dict[str, fs.FileInfo]:
-        return {info.base_name: info for info in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))}
-
-    entries = listed(folder)
+    filesystem, path = filesystem_of(folder)
+    entries = {info.base_name: info for info in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))}
     formats = [TABLE_FORMATS[name] for name in entries if name in TABLE_FORMATS]
-    if (metadata := entries.get("metadata")) and metadata.type == fs.FileType.Directory:
-        formats += ["an Iceberg" for name in listed(metadata.path) if ".metadata.json" in name]
+    if "metadata" in entries and entries["metadata"].type == fs.FileType.Directory:
+        formats += ["an Iceberg" for name in _entries(folder / "metadata") if ".metadata.json" in name]
     if formats:
-        raise UserError(
-            f"{folder} is {formats[0]} table, whose files include deleted rows; export its current rows as Parquet"
-        )
+        problem = f"{folder} is {formats[0]} table, whose files include deleted rows"
+        raise UserError(f"{problem}; export its current rows as Parquet")
     return entries
-
-
-def _own_kind(filesystem: fs.FileSystem, folder: str) -> str | None:
-    return files.kind_of(files.location_of(_address(filesystem, folder)))
 
 
 def _is_own_file(source: Source) -> bool:
@@ -167,10 +146,6 @@ def _is_own_file(source: Source) -> bool:
     with suppress(OSError):
         return not name.startswith("part-") and any(holds(location, kind) for kind in kinds)
     return False
-
-
-def _address(filesystem: fs.FileSystem, path: str) -> str:
-    return path if isinstance(filesystem, fs.LocalFileSystem) else S3_PREFIX + path
 
 
 def given_splits(sources: list[Source], insisted: bool = False) -> dict[str, list[Source]]:

@@ -1,14 +1,13 @@
 """Which of a header's columns is the time of the interaction, and not a date of its user or its item."""
 
 import re
-from collections import defaultdict
 
-from distrib.data.logs.names import CODE_WORDS, COMPACT_DATE, DATE, is_time, mostly, words_of
+from distrib.data.logs.names import CODE_WORDS, COMPACT_DATE, DATE, is_time, mostly, says, words_of
 from distrib.data.logs.relation import NESTED, Relation
 
 TIME_WORDS = {"time", "date", "timestamp", "datetime", "day", "when", "at", "on", "ts", "dt", "utc", "epoch", "unix"}
 # A column whose name ends so may order the rows, even if it holds no date that can be told, as a day's number does.
-PERIOD_WORDS = {"timestamp", "datetime", "date", "day", "week", "ts", "at", "when"}
+PERIOD = re.compile(r"^(?!.*\bof\b).*\b(timestamp|datetime|date|day|week|ts|at|when)$")
 # The dates of a person or a product.
 ATTRIBUTE = re.compile(
     r"birth|born|dob|sign ?up|signed up|regist|join|account|member|since|release|publi|launch|listed|listing|expir"
@@ -25,29 +24,20 @@ def candidates(relation: Relation, named: list[str], free: list[str], chosen: di
         return named
     ids = [chosen[side] for side in ("user", "item") if side in chosen]
     dated = [name for name in free if name not in named and holds_times(relation, name)]
-    events = [name for name in dated if not _is_named(ATTRIBUTE, name)]
-    likely = [name for name in events if not _is_named(BOOKKEEPING, name)]
+    events = [name for name in dated if not says(ATTRIBUTE, name)]
+    likely = [name for name in events if not says(BOOKKEEPING, name)]
     if named:
         is_doubtful = likely and _follows(relation, named[0], ids)
         return named + [name for name in likely if is_doubtful and not _follows(relation, name, ids)]
     likely = likely or events
     if not dated:
-        dated = [name for name in free if _names_a_period(name) and relation.sampled(name)]
+        dated = [name for name in free if says(PERIOD, name) and not says(ATTRIBUTE, name) and relation.sampled(name)]
     if len(likely) != 1:
         return likely or (dated and [*dated, "none"])
     is_clear = TIME_WORDS & set(words_of(likely[0])) or (
         mostly(DATE.fullmatch, relation.sampled(likely[0])) and not _follows(relation, likely[0], ids)
     )
     return likely if is_clear else [*likely, "none"]
-
-
-def _names_a_period(name: str) -> bool:
-    words = words_of(name)
-    return bool(PERIOD_WORDS.intersection(words[-1:])) and "of" not in words and not _is_named(ATTRIBUTE, name)
-
-
-def _is_named(pattern: re.Pattern[str], name: str) -> bool:
-    return bool(pattern.search(" ".join(words_of(name))))
 
 
 def holds_times(relation: Relation, name: str) -> bool:
@@ -61,12 +51,5 @@ def holds_times(relation: Relation, name: str) -> bool:
 
 def _follows(relation: Relation, name: str, ids: list[str]) -> bool:
     """Whether the column varies, but never among the sampled rows of one user, or of one item."""
-    places = {column: place for place, column in enumerate(relation.kinds)}
-    for column in ids:
-        values = defaultdict(set)
-        for row in relation.sample:
-            values[row[places[column]]].add(row[places[name]])
-        is_fixed = all(len(found) == 1 for found in values.values())
-        if is_fixed and len(relation.sample) - len(values) >= MIN_REPEATS and len(set().union(*values.values())) > 1:
-            return True
-    return False
+    repeated = [id for id in ids if len(relation.sample) - len(set(relation.sampled(id))) >= MIN_REPEATS]
+    return len(set(relation.sampled(name))) > 1 and not all(relation.varies_within(name, id) for id in repeated)

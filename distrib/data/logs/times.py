@@ -6,7 +6,7 @@ or `written` (any other text). The unit and the day-month order are settled once
 
 import re
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import duckdb
 
@@ -42,11 +42,6 @@ CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
 # After `_tidy`, which leaves single spaces between the parts of a date. Two-digit years are tried first.
 WORDED_DATES = ["%d %b %y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y"]
 WORDED_DATES += ["%A %d %B %Y", "%a %b %d %Y"]
-
-
-class Timed(NamedTuple):
-    query: str  # the rows with `time`, which is null where it cannot be read
-    is_cheap: bool  # no text is parsed, so that the query can be run many times
 
 
 def time_columns(relation: Relation, name: str | None, time_format: str | None) -> dict[str, str]:
@@ -90,12 +85,17 @@ def check_time_format(database: Database, time_format: str | None) -> None:
         raise UserError(f"time_format={time_format}: {first_line(error)}") from error
 
 
-def with_times(database: Database, read: str, time_format: str | None, name: str, settled: dict[str, Any]) -> Timed:
-    """Records the unit and the day-month order in `settled`. A unit that is there stands unless the times deny it."""
+def with_times(
+    database: Database, read: str, time_format: str | None, name: str, settled: dict[str, Any]
+) -> tuple[str, bool]:
+    """The rows with `time`, which is null where it cannot be read, and whether that query parses text.
+
+    Records the unit and the day-month order in `settled`. A unit that is there stands unless the times deny it.
+    """
     if time_format and "%" in time_format:
         parsed = _by_pattern("written", time_format)
         kind = database.value(f"SELECT typeof({parsed}) FROM (SELECT '' AS written)")
-        return Timed(f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {read}", False)
+        return f"SELECT *, coalesce(instant, TRY({_typed_instant(parsed, kind)})) AS time FROM {read}", True
     numbers, texts = database.row(f"SELECT count(whole) FILTER (chosen), count(written) FROM {read}")
     rows, dates = f"(SELECT *, NULL::VARCHAR AS digits FROM {read})", 0
     if texts:
@@ -119,9 +119,9 @@ def with_times(database: Database, read: str, time_format: str | None, name: str
             settled["time_format"] = order
         rows = _with_dates(rows, order)
         readings.append("dated")
-    query = f"SELECT *, coalesce({', '.join(readings)}) AS time FROM {rows}"
     kept = ", ".join(map(identifier, database.connection.sql(f"FROM {read}").columns))
-    return Timed(f"SELECT {kept}, time FROM ({query})", not texts and "%" not in settled.get("time_unit", ""))
+    is_parsed = bool(texts) or "%" in settled.get("time_unit", "")
+    return f"SELECT {kept}, coalesce({', '.join(readings)}) AS time FROM {rows}", is_parsed
 
 
 def _by_pattern(text: str, pattern: str) -> str:
@@ -147,20 +147,16 @@ def _read_numbers(unit: str | None) -> str:
 
 def _find_unit(database: Database, rows: str, name: str, earlier: str | None) -> str:
     """The coarsest unit in which most of the numbers fit, or the pattern of dates written as 20240131."""
-
-    def count_between(low: float, high: float) -> str:
-        return f"count(*) FILTER (number BETWEEN {low} AND {high})"
-
-    ranges = {"spreadsheet": LIKELY_SPREADSHEET_DAYS}
+    ranges: dict[str, tuple[float, float]] = {"spreadsheet": LIKELY_SPREADSHEET_DAYS}
     ranges |= {pattern: (19000101 * scale, 21000101 * scale) for pattern, scale in COMPACT_DATES.items()}
-    tests = {key: count_between(*bounds) for key, bounds in ranges.items()}
     for unit, size in UNITS.items():
-        tests[f"fits {unit}"] = count_between(-(2**63) / size, 2**63 / size)
-        tests[f"likely {unit}"] = count_between(*(seconds * NANOSECONDS / size for seconds in LIKELY_SECONDS))
+        ranges[f"fits {unit}"] = -(2**63) / size, 2**63 / size
+        ranges[f"likely {unit}"] = LIKELY_SECONDS[0] * NANOSECONDS / size, LIKELY_SECONDS[1] * NANOSECONDS / size
     numbers = f"(SELECT whole, coalesce(whole::DOUBLE, TRY_CAST(digits AS DOUBLE)) AS number FROM {rows} WHERE chosen)"
-    tallies = ["count(number)", "min(number) FILTER (number > 0)", "max(number)", *tests.values()]
+    tallies = ["count(number)", "min(number) FILTER (number > 0)", "max(number)"]
+    tallies += [f"count(*) FILTER (number BETWEEN {low} AND {high})" for low, high in ranges.values()]
     total, least, most, *found = database.row(f"SELECT {', '.join(tallies)} FROM {numbers}")
-    counts = dict(zip(tests, found, strict=True))
+    counts = dict(zip(ranges, found, strict=True))
 
     def are_dates(pattern: str, share: float) -> bool:
         parsed = _by_pattern("whole::VARCHAR", pattern)
@@ -170,13 +166,13 @@ def _find_unit(database: Database, rows: str, name: str, earlier: str | None) ->
         if counts[pattern] > 0.9 * total and are_dates(pattern, 0.9):
             return pattern
     likely = [unit for unit in UNITS if counts[f"likely {unit}"]]
-    if earlier and counts["spreadsheet"] == total:
-        return "spreadsheet" if earlier == DATED else earlier
-    if earlier in UNITS and not likely:
-        return earlier
     if counts["spreadsheet"] == total:
+        if earlier:
+            return "spreadsheet" if earlier == DATED else earlier
         problem = f"{name}: a time such as {most:g} could be a spreadsheet's day or a count of seconds"
         raise Unclear(problem, "time_format=spreadsheet", "time_format=s")
+    if earlier in UNITS and not likely:
+        return earlier
     for pattern, (low, high) in DOUBTFUL_DATES.items() if least and total >= MIN_ROWS_FOR_A_PATTERN else ():
         if not earlier and low <= least < most <= high and are_dates(pattern, 0.98):
             problem = f"{name}: a time such as {least:.0f} could be a date or a count of seconds"
@@ -235,19 +231,15 @@ def _with_dates(rows: str, order: str | None = None) -> str:
 
 
 def _tidy(text: str) -> str:
-    return f"regexp_replace({text}, '[-/., \u00a0\u202f]+', ' ', 'g')"
+    return f"trim(regexp_replace({text}, '[-/., \u00a0\u202f年月日년월일]+', ' ', 'g'))"
 
 
 def parse_date(database: Database, key: str, text: str) -> int:
     """The instant of an option such as `since`."""
-    time = None
-    if re.match(r"[0-9]{4}-[0-9]{1,2}-[0-9]", text):
-        time = database.value(f"SELECT dated FROM {_with_dates(f'(SELECT {literal(text)} AS written)')}")
-    if time is None:
-        raise UserError(
-            f"{key}={text} is not a date from 1678 to 2261, such as 2024-01-31 or 2024-01-31T18:00:00+01:00"
-        )
-    return time
+    dated = f"SELECT dated FROM {_with_dates(f'(SELECT {literal(text)} AS written)')}"
+    if re.match(r"[0-9]{4}-[0-9]{1,2}-[0-9]", text) and (time := database.value(dated)) is not None:
+        return time
+    raise UserError(f"{key}={text} is not a date from 1678 to 2261, such as 2024-01-31 or 2024-01-31T18:00:00+01:00")
 
 
 def spell_time(time: int) -> str:

@@ -13,7 +13,7 @@ from distrib.data.blocks import Block, Piles, take
 from distrib.data.catalog.usage import ItemUsage
 from distrib.data.database import Database, open_database
 from distrib.data.dataset import EVERYDAY_SPLITS, SIDES, Dataset, Side
-from distrib.data.logs import oddities
+from distrib.data.logs import drops
 from distrib.data.logs.log import Log, LogReader
 from distrib.data.logs.ratings import rating_scale
 from distrib.data.logs.sources import Source, find_sources, given_splits, input_signature
@@ -79,7 +79,7 @@ def build_dataset(
             _check_log(name, log, rule, options, periods)
             room.check_for_rows(scratch, log)
             ids = coding.encode_ids(database)
-            for note in [*log.notes, *oddities.of_ids(database)]:
+            for note in [*log.notes, *drops.oddities(database)]:
                 logger.info(f"Note: {note}")
             if rule == "last":
                 splits.set_ties_apart(database)

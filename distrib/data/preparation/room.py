@@ -41,10 +41,10 @@ def _check(scratch: Path, rows: int, row_bytes: int, freed: int = 0) -> None:
 
 def _rows_in(source: Source) -> int:
     """0 where it cannot be told cheaply."""
-    if not source.is_local:
+    if not isinstance(source.location, Path):
         return 0
     # The reader will say what is wrong with a file.
-    with suppress(OSError, pa.ArrowException), open(source.path, "rb") as file:
+    with suppress(OSError, pa.ArrowException), open(source.location, "rb") as file:
         sample = file.read(_SAMPLE_BYTES)
         if sample.startswith(b"PAR1"):
             return pq.read_metadata(file).num_rows
