@@ -48,8 +48,6 @@ class _Vectors:
     def whole(self, table: str) -> None:
         return None
 
-    on_device = whole
-
 
 def ranker_of(vectors: Path, history: History, half_life: float | None = None) -> Ranker:
     """Ranks by the dot product of a peer's stored vectors. Cold users get `popular`'s list, as they do from ours."""

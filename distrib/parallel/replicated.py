@@ -61,6 +61,9 @@ class ReplicatedTables(Tables):
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         return self.shards[table].weights.index_select(0, torch.from_numpy(rows).to(self.world.device))
 
+    def whole(self, table: str) -> Tensor:
+        return self.shards[table].weights
+
     def _apply_distinct(self, updates: dict[str, Update]) -> None:
         if self.trainers.size > 1:
             updates = {name: _summed(update) for name, update in self._from_all_ranks(updates).items()}

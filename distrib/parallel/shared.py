@@ -76,5 +76,5 @@ class SharedTables(Tables):
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         return self._whole[table].weights.index_select(0, torch.from_numpy(rows))
 
-    def on_device(self, table: str) -> Tensor:
+    def whole(self, table: str) -> Tensor:
         return self._whole[table].weights

@@ -23,11 +23,8 @@ class Readable(Protocol):
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         """Those rows, on the device. All ranks call it together, each with its own rows."""
 
-    def whole(self, table: str) -> np.ndarray | None:
-        """All rows, read-only, if every rank has them in one piece on the host, and `read` needs no other rank."""
-
-    def on_device(self, table: str) -> Tensor | None:
-        """All rows, if this rank has room for them on its device."""
+    def whole(self, table: str) -> Tensor | None:
+        """All rows, not to be written to, if this rank has them in one piece or its GPU has room for them."""
 
 
 @dataclass
@@ -91,13 +88,9 @@ class Tables(ABC):
     def read(self, table: str, rows: np.ndarray) -> Tensor:
         """See `Readable`."""
 
-    def whole(self, table: str) -> np.ndarray | None:
+    def whole(self, table: str) -> Tensor | None:
         """See `Readable`."""
         return None
-
-    def on_device(self, table: str) -> Tensor | None:
-        """See `Readable`."""
-        return self.shards[table].weights if self.reads_alone else None
 
     def initialise(self, seed: int) -> None:
         for name, shard in self.shards.items():

@@ -175,10 +175,8 @@ class Scorer:
     def _every_item(self, table: str) -> Tensor:
         """The vectors of all the items that a history can hold. A node's ranks share one copy in its memory."""
         device, history = self.world.device, self.history
-        if is_plain(self._sources[table]):
-            whole = self._tables.whole(table) if device.type == "cpu" else self._tables.on_device(table)
-            if whole is not None:
-                return torch.from_dlpack(whole) if isinstance(whole, np.ndarray) else whole
+        if is_plain(self._sources[table]) and (whole := self._tables.whole(table)) is not None:
+            return whole
         sharing = self.world.node if device.type == "cpu" else ALONE
         items = np.arange(history.dataset.num_items if history.catalog else history.num_items)
         own = torch.cat(self._in_chunks(np.array_split(items, sharing.size)[sharing.rank], lambda read, _: read(table)))

@@ -125,8 +125,8 @@ class AveragedWeights(StoredWeights):
             sources = Inference(graph, hops, {side: partial(_unit, sources[side]) for side in SIDES}).sources()
         self._sources = sources
 
-    def whole(self, table: str) -> None:
-        return None
+    def whole(self, table: str) -> Tensor | None:
+        return None if self._device.type == "cpu" else super().whole(table)
 
     def array(self, table: str, kind: str, rows: np.ndarray) -> np.ndarray:
         if kind != "weights":

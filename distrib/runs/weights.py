@@ -87,14 +87,15 @@ class StoredWeights:
 
     def __init__(self, folder: Location, world: World) -> None:
         self.folder, self._device = folder, world.device
-        self.manifest: CheckpointIndex = _on_all(world, lambda: read_manifest(folder) if world.is_first else None)[0]
+        self.manifest: CheckpointIndex = world.on_first(lambda: read_manifest(folder))
         self.progress, self.shapes = self.manifest["progress"], self.manifest["tables"]
         self._mapped: dict[int, dict[str, np.ndarray]] = {}
         self._uploaded: dict[str, Tensor | None] = {}
         self._rows_read = Counter[str]()
         self._ranges = {name: _ranges(self.manifest, name) for name in self.shapes}
         places = np.arange(len(self.manifest["files"]))
-        _on_all(world, lambda: files.side_by_side(self._part, world.share(places).tolist()))
+        # Only the count, as what this returns is sent to every rank.
+        world.on_all(lambda: len(files.side_by_side(self._part, world.share(places).tolist())), patient=True)
         if isinstance(folder, Path):
             # Other ranks have checked the rest. Once mapped, they outlast the run's replacement.
             for place in set(places.tolist()) - set(self._mapped):
@@ -104,11 +105,14 @@ class StoredWeights:
         self._rows_read[table] += len(rows)
         # A few requests are not worth a whole table's upload.
         is_busy = self._rows_read[table] * _ROWS_UPLOADED_FOR_ONE >= self.shapes[table][0]
-        if is_busy and self._device.type != "cpu" and (whole := self.on_device(table)) is not None:
+        if is_busy and self._device.type != "cpu" and (whole := self.whole(table)) is not None:
             return whole.index_select(0, index.upload(np.ascontiguousarray(rows), self._device))
         return torch.from_numpy(self.array(table, "weights", rows)).to(self._device)
 
-    def on_device(self, table: str) -> Tensor | None:
+    def whole(self, table: str) -> Tensor | None:
+        if self._device.type == "cpu":
+            places = self._ranges[table][2]
+            return torch.from_dlpack(self._part(places[0])[f"{table}.weights"]) if len(places) == 1 else None
         if table not in self._uploaded:
             (count, width), self._uploaded[table] = self.shapes[table], None
             with suppress(index.IndexTooLarge):
@@ -117,10 +121,6 @@ class StoredWeights:
                 for rows in filter(len, np.array_split(np.arange(count), whole.nbytes // _BYTES_AT_ONCE + 1)):
                     whole[rows[0] : rows[-1] + 1] = torch.from_numpy(self.array(table, "weights", rows))
         return self._uploaded[table]
-
-    def whole(self, table: str) -> np.ndarray | None:
-        places = self._ranges[table][2]
-        return self._part(places[0])[f"{table}.weights"] if len(places) == 1 else None
 
     def array(self, table: str, kind: str, rows: np.ndarray) -> np.ndarray:
         """Those rows' `weights` or `accumulators`."""
@@ -186,22 +186,6 @@ def trust(path: Location, sha256: str) -> None:
 def _identity(path: Path, sha256: str) -> tuple[str, int, int, int]:
     status = path.stat()
     return sha256, status.st_dev, status.st_ino, status.st_mtime_ns
-
-
-def _on_all(world: World, work: Any) -> list[Any]:
-    """Like `world.on_all`, but damage stays `Damaged`."""
-
-    def caught() -> Any:
-        try:
-            return work()
-        except Damaged as error:
-            return error
-
-    results = world.on_all(caught, patient=True)
-    for result in results:
-        if isinstance(result, Damaged):
-            raise result
-    return results
 
 
 def _ranges(manifest: CheckpointIndex, table: str) -> tuple[tuple[int, ...], ...]:

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import pickle
 import shutil
 import subprocess
 from signal import SIGTERM
 
 import pytest
+import torch
 from cluster_support import STEP, Fault, Ranks, assert_same_run, command, finish, require_root_and
 from support import last_checkpoint, popshift
 
 from distrib.errors import UserError
+from distrib.parallel.world import World
 from distrib.runs import weights
 
 OPTIONS = ["checkpoint.every_steps=10"]
@@ -22,6 +25,13 @@ def stopped(dataset, tmp_path_factory):
     out = tmp_path_factory.mktemp("stopped") / "run"
     assert Ranks(2, command(dataset, out, *OPTIONS), Fault(STEP, 25, SIGTERM)).wait() == [143, 143]
     return out
+
+
+def test_ranks_that_check_a_checkpoint_do_not_send_it_to_each_other(stopped, monkeypatch):
+    sent, world = [], World(torch.device("cpu"))
+    monkeypatch.setattr(world, "on_all", lambda work, patient: sent.append(work()) or sent[-1:])
+    stored = weights.StoredWeights(stopped / "checkpoints" / "fit-000000030", world)
+    assert len(pickle.dumps(sent)) < min(part["bytes"] for part in stored.manifest["files"]) / 2
 
 
 def flip(path, place=-100):
