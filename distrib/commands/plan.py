@@ -8,7 +8,7 @@ from distrib import console, options
 from distrib.commands.printing import say
 from distrib.commands.train_options import train_options
 from distrib.jobs import settings
-from distrib.jobs.footprint import Workload, size_text
+from distrib.jobs.footprint import COUNTED_BYTES, Workload, size_text
 from distrib.jobs.plan import Plan, PlanOptions, Shape, fewest_nodes, plan_for, workload_of
 from distrib.parallel.placement import try_torchrec
 from distrib.training import preemption
@@ -74,7 +74,7 @@ def _memory(made: Plan, workload: Workload) -> str:
         ("Tables and optimizer", device, parts.tables),
         ("A step", device, parts.step),
         ("Ranking", device, parts.ranking),
-        *[("The draw's indexes", device, parts.gpu_indexes)] * bool(parts.gpu_indexes),
+        *[("Indexes and counted tables", device, parts.gpu_indexes)] * bool(parts.gpu_indexes),
         *[("Tables too large for the GPU", "host", parts.host_tables)] * bool(parts.host_tables),
         ("Counts and indexes", "host", parts.indexes),
         ("Rows being read", "host", parts.loading),
@@ -83,12 +83,14 @@ def _memory(made: Plan, workload: Workload) -> str:
         ("Peak", "host", on_host),
     ]
     checkpoint = sum(spec.num_rows * (spec.dim + 1) * 4 for spec in workload.specs)
+    counted = COUNTED_BYTES * sum(workload.needs(1).counted_entries)
+    counts = f" The counted tables take up to {size_text(counted)} more." * bool(counted)
     seconds = checkpoint / (made.hardware.num_ranks / made.hardware.local_ranks) / _WRITE_RATE
     return (
         console.table(["Each rank", "Where", "Memory"], [[name, where, size_text(size)] for name, where, size in rows])
         + "\n\nThe peak leaves out the idle process and mapped files.\n"
         f"Disk: {size_text(checkpoint)} a checkpoint, and up to "
-        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept.\n"
+        f"{size_text(checkpoint * (train.checkpoint.keep + 2) * (1 + train.refit))} for all that are kept.{counts}\n"
         f"At {size_text(_WRITE_RATE)}/s from each node a save takes {seconds:,.0f} s, and stopping needs a warning of "
         f"{preemption.warning_for(seconds):,} s."
     )
