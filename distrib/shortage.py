@@ -15,7 +15,9 @@ _OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 # NumPy reports a short write with no errno. DuckDB calls a full spill folder a lack of memory.
-_OF_DISK = re.compile(r"No space left|quota exceeded|\d+ requested and \d+ written|max_temp_directory_size")
+_OF_DISK = re.compile(
+    r"No space left|quota exceeded|File too large|\d+ requested and \d+ written|max_temp_directory_size"
+)
 _TELLING_KINDS = ("RuntimeError", "OSError", "ImportError", "ArrowException", "OperationalError")
 
 
@@ -54,7 +56,7 @@ def _described(error: BaseException, place: object) -> str | None:
     text, number = first_line(error), getattr(error, "errno", None)
     # Other kinds of error can quote a user's text.
     is_telling = not number and any(kind.__name__ in _TELLING_KINDS for kind in type(error).__mro__)
-    if number in (errno.ENOSPC, errno.EDQUOT) or (is_telling and _OF_DISK.search(str(error))):
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or (is_telling and _OF_DISK.search(str(error))):
         from distrib.resources import spill_folder
 
         beside = f"beside {place}" if place else "beside out="

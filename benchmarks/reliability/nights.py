@@ -34,7 +34,7 @@ _HOUR, _DAY = 3600, 86_400
 # By log: the seconds in a night, how many nights, how many last ones are left out, and whether items are had again.
 # A log's last day is cut short, and Globo's ends in a trail of a few users.
 _WALKS = {
-    "online-retail": (_DAY, 150, 1, True),
+    "online-retail": (_DAY, 100, 1, True),
     "globo-news": (2 * _HOUR, 50, 12, False),
     "tmall-events": (_DAY, 50, 0, True),
     "grocery": (_DAY, 40, 1, True),
@@ -56,9 +56,13 @@ class NightsOptions:
 
 
 def broken(night: pd.DataFrame, items: np.ndarray) -> dict[str, pd.DataFrame]:
-    random = np.random.default_rng(0)
+    def remapped(ids: np.ndarray) -> pd.DataFrame:
+        others = np.random.default_rng(0).permutation(ids)
+        return night.assign(item_id=night.item_id.map(dict(zip(ids, others, strict=True))))
+
     return {
-        "remapped": night.assign(item_id=night.item_id.map(dict(zip(items, random.permutation(items), strict=True)))),
+        "remapped": remapped(items),
+        "remapped_among_own": remapped(night.item_id.unique()),
         "truncated": night.assign(item_id=night.item_id.str[:-1].replace("", "0")),
         "new_users": night.assign(user_id="99999" + night.user_id),
         "swapped": night.assign(user_id=night.item_id, item_id=night.user_id),

@@ -116,6 +116,15 @@ def test_a_night_is_set_against_the_clock_of_the_recent_ones(after, tmp_path):
     assert verdicts == [True, True, False, False]
 
 
+def test_items_that_are_exchanged_among_the_nights_own_are_told(after, tmp_path):
+    # As in news, most items are dead, and the live ones are not far apart.
+    random, demand = np.random.default_rng(0), np.linspace(1, 4, 100)
+    live = random.choice(100, 27_000, p=demand / demand.sum())
+    log = shop_log(users=3000, rows=30_000) | {"item": np.append(100 + np.arange(3000), live)}
+    first, night = built(tmp_path, days_of(log, *range(98))), days_of(log, 98, 99)
+    assert "its other items" in held(after(first, night | {"item": random.permutation(100)[night["item"]]}))
+
+
 def test_wrong_items_are_told_where_none_stands_out(after, tmp_path):
     random = np.random.default_rng(0)
     demand = random.lognormal(sigma=0.7, size=8000)
@@ -132,6 +141,12 @@ def test_a_change_that_lasts_gets_through_on_its_third_night(name, first, after)
         verdicts.append(bool(held(dataset := after(dataset, rows))))
     assert verdicts == [True, True, False, False]
     assert sum(dataset.manifest["rows"].values()) == sum(first.manifest["rows"].values()) + count(*changed)
+
+
+def test_once_updates_are_nightly_a_night_that_is_a_month_ahead_is_held(first, after):
+    for number in range(3):
+        first = after(first, day(number))
+    assert "days after" in held(after(first, day(33))) and not held(after(first, day(15)))
 
 
 @pytest.mark.parametrize("spoil", [remapped, lambda rows, _: rows | {"item": 0 * rows["item"] + 1999}])

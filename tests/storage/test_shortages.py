@@ -1,5 +1,6 @@
 """Running out of memory or disk is one line that says so, and large temporary files stay out of memory."""
 
+import resource
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from support import popshift
 from distrib import files, resources
 from distrib.data import conformity, database
 from distrib.data.logs.readers import Reader
+from distrib.data.preparation.prepare import PrepareOptions, prepare
 from distrib.errors import UserError
 from distrib.shortage import Shortage, naming_shortages
 
@@ -49,6 +51,16 @@ def test_a_lack_of_memory_is_not_blamed_on_the_log(log, tmp_path, monkeypatch, a
     monkeypatch.setattr(Reader, "_is_parquet", lambda *_: allocate())
     with pytest.raises(Shortage, match=r"^out of memory \([^\n]*$"):
         popshift("prepare", f"input={log}", f"out={tmp_path / 'dataset'}")
+
+
+def test_nor_is_a_limit_on_the_size_of_files(log, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(Shortage, match="File too large"):
+            prepare(PrepareOptions(input=str(log), out=str(tmp_path / "dataset")))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_users_text_is_not_taken_for_a_shortage():

@@ -5,7 +5,6 @@ Rows are `user`, `item` and `time`, in time order. `past` is the latest of those
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ _OF_ITEMS = {
     "popular": "{:.0%} of its rows are of the items that were popular",
     "best_sellers": "{:.0%} of its rows are of the best sellers",
     "rank": "its average item was more popular than {:.0%} of the items",
+    "own_rank": "its average row's item was more popular than {:.0%} of its other items",
 }
 _OF_USERS = {
     "known_users": "{:.0%} of its rows are of known users",
@@ -38,6 +38,9 @@ _OF_USERS = {
 }
 # Items that are drawn at random have the first rank on average. Nights must lead it by the second to be told from them.
 _CHANCE, _LEAST_LEAD = 0.5, 0.05
+# A night is off under this part of the recent ones' lowest lead. `own_rank` tells ids that were exchanged among the
+# night's own, and a story that breaks has been seen to take over a quarter of it.
+_PART_OF_LEAD = {"rank": 0.7, "own_rank": 0.5}
 # A night is partial if it has under this part of a quiet night's rows or users.
 _PART_OF_QUIET = 0.45
 # Or if it is silent in hours that hold these parts of nearly every recent night, and of a usual one. One row in
@@ -45,8 +48,10 @@ _PART_OF_QUIET = 0.45
 _SILENT_OF_ALL, _SILENT_OF_USUAL, _STRAGGLERS, _SILENCES = 0.2, 1 / 3, 50, 32
 # One night in this many is a quiet one. Where nights usually have fewer users than this, their sizes are chance.
 _QUIET, _FEWEST_USUAL_USERS = 14, 30
-_LONGEST_PAUSE, _HOUR, _GAPS_TO_THE_HOUR = 180 * DAY, DAY // 24, 8
-_LONGEST_FREQUENT = 4 * _HOUR
+# Once updates have a rhythm, a pause is counted in them. A shop may shut for two weeks at Christmas.
+_LONGEST_PAUSE, _MOST_NIGHTS_MISSED = 180 * DAY, 21
+_HOUR = DAY // 24
+_LONGEST_FREQUENT, _GAPS_TO_THE_HOUR = 4 * _HOUR, 8
 
 
 class Fault(NamedTuple):
@@ -66,10 +71,13 @@ class Size(NamedTuple):
         return cls(size(rows) * stride, len(np.unique(rows["user"])) * stride, int(rows["time"][-1]) - since)
 
 
-def far_ahead(night: Block, span: list[int]) -> Fault | None:
+def far_ahead(night: Block, span: list[int], earlier: Sequence[Size]) -> Fault | None:
     """Once learnt, such a night would make every real one look old."""
     gap = int(night["time"][size(night) // 2]) - span[1]
-    if gap <= max(_LONGEST_PAUSE, (span[1] - span[0]) // 2, _length(night)):
+    pause = max(_LONGEST_PAUSE, (span[1] - span[0]) // 2)
+    if len(earlier) >= _FEWEST_STRETCHES:
+        pause = min(pause, _MOST_NIGHTS_MISSED * max(DAY, int(np.median([each.advance for each in earlier]))))
+    if gap <= max(pause, _length(night)):
         return None
     return Fault("time", f"its rows are dated {gap / DAY:,.0f} days after the run's last")
 
@@ -84,7 +92,7 @@ def odd_ids(night: Block, past: Block, held: Block, has_times: bool) -> Fault | 
     # Without times, nothing shows how many new users a night brings.
     for name, words in (_OF_ITEMS | _OF_USERS if has_times else _OF_ITEMS).items():
         others = [stretch[name] for stretch in stretches]
-        if not (_is_near_chance if name == "rank" else partial(_is_low, name))(rows.tonight[name], others):
+        if not (_is_near_chance if name in _PART_OF_LEAD else _is_low)(name, rows.tonight[name], others):
             continue
         share, usual = rows.tonight[name].mean(), np.median([each.mean() for each in others])
         follows_on = True
@@ -143,13 +151,13 @@ def _length(rows: Block) -> int:
     return int(rows["time"][-1 - few]) - int(rows["time"][few])
 
 
-def _is_near_chance(own: np.ndarray, stretches: list[np.ndarray]) -> bool:
+def _is_near_chance(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
     """For a log in which no item stands out, so that its head is mostly luck. The order of all its items is not."""
     if not all(map(len, [own, *stretches])):
         return False
     lead, variance = min(each.mean() for each in stretches) - _CHANCE, np.mean([each.var() for each in stretches])
     reach = own.mean() + _ERRORS * np.sqrt(variance / len(own))
-    return bool(lead > _LEAST_LEAD and reach - _CHANCE < _PART_OF_SHARE * lead)
+    return bool(lead > _LEAST_LEAD and reach - _CHANCE < _PART_OF_LEAD[name] * lead)
 
 
 def _is_low(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
@@ -184,8 +192,7 @@ class _PastAndNight:
         counts = np.bincount(self._items[max(cut - self._before, 0) : cut], minlength=stop)
         falling = -np.sort(-counts[self._known[self._known < cut]])
         least = falling[falling.cumsum().searchsorted(falling.sum() * np.array([*_HEADS.values()]))]
-        ties, is_known = np.bincount(falling), items < cut
-        owners, weights = _by_user(users)
+        is_known, (owners, weights) = items < cut, _by_user(users)
         marks = {
             "other_items": items != np.bincount(items, weights).argmax(),
             "known_items": is_known,
@@ -195,8 +202,11 @@ class _PastAndNight:
         }
         shares = {name: np.bincount(owners, weights * marked) for name, marked in marks.items()}
         # A new item may be a hit or a wrong id, so it has no rank.
-        ranks, (owners, weights) = (ties.cumsum() - ties / 2) / len(falling), _by_user(users[is_known])
-        return shares | {"rank": np.bincount(owners, weights * ranks[counts[items[is_known]]])}
+        items, (owners, weights) = items[is_known], _by_user(users[is_known])
+        for name, among in (("rank", falling), ("own_rank", counts[np.unique(items)])):
+            ties = np.bincount(among)
+            shares[name] = np.bincount(owners, weights * (ties.cumsum() - ties / 2)[counts[items]] / len(among))
+        return shares
 
 
 def _by_user(users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

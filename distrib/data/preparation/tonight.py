@@ -39,9 +39,8 @@ class Judge:
         wanted = max(_FEWEST_READ, _NIGHTS_READ * max([count, *(each.rows for each in self.sizes[-_NIGHTS_READ:])]))
         past = self._sample(self._latest(wanted), stride, -(2**63), start)
         before = self._sample(map(self._recoded, held), stride, start, end)
-        fault = (self._span and judging.far_ahead(night, self._span)) or judging.odd_ids(
-            night, take(past, slice(-wanted // stride, None)), before, bool(self._span)
-        )
+        fault = judging.far_ahead(night, self._span, self.sizes) if self._span else None
+        fault = fault or judging.odd_ids(night, take(past, slice(-wanted // stride, None)), before, bool(self._span))
         # Beside a backfill, any number of newer rows may come.
         if not self._span or 2 * count <= piles.num_rows:
             return fault
