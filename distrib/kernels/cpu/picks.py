@@ -47,7 +47,7 @@ def _pick(start: int, stop: int, *given: np.ndarray) -> None:
     )
     pool, compared, pool_scores, gains, likeness = integers[0], integers[1], floats[0], floats[1], floats[2]
     for user in range(start, stop):
-        place, size, weight, k = 0, len(pool), diversity, listed.shape[1]
+        place, size, weight, k = 0, len(pool), float(diversity), listed.shape[1]
         while place < k and size == len(pool):
             size = _best_open(
                 offsets[user], offsets[user + 1], shifts[user], columns, scores, groups, room, pool, floats
@@ -125,7 +125,7 @@ def _is_open(groups: np.ndarray, room: np.ndarray, column: int) -> bool:
 
 
 @inline_kernel
-def _cosine(directions: np.ndarray, one: int, other: int) -> float:
+def _cosine(directions: np.ndarray, one: int, other: int) -> np.float32:
     total = np.float32(0)
     for place in range(directions.shape[1]):
         total += directions[one, place] * directions[other, place]

@@ -34,7 +34,7 @@ class Explainer:
         spaces = {signal.name: signal.width() for signal in self._vector_signals if not signal.shares}
         self._firsts = dict(zip(spaces, accumulate(spaces.values(), initial=0), strict=False))
         self._of_items = [
-            (signal, values - np.average(values[: len(sales)], axis=0, weights=sales + 1e-30).astype(np.float32))
+            (self._terms(signal), values - np.average(values[: len(sales)], axis=0, weights=sales + 1e-30).astype(np.float32))
             for signal, values in zip((s for s in blend if isinstance(s, ItemSignal)), blend.item_values, strict=True)
         ]
 
@@ -50,8 +50,7 @@ class Explainer:
             own = _host(signal.user_vectors(self._pick, rows)) * weights[:, term, None], self._vectors
             kernels.run(kernels.dots, count, bounds, columns.ravel(), *own, self._first(signal), found.ravel())
             parts[self._reason_of_term[term]] += found
-        for signal, values in self._of_items:
-            at = self._terms(signal)
+        for at, values in self._of_items:
             parts[self._reason_of_term[at.start]] += (values.take(listed, 0, mode="clip") @ weights[:, at, None])[
                 ..., 0
             ]
@@ -59,8 +58,8 @@ class Explainer:
         # An item's credit stands at its first row. The kernels take the listed items in fours.
         credits, of_itself = np.zeros((len(rows.items), -(-k // 4) * 4), np.float32), np.zeros_like(found)
         offsets, items, counted = _host(rows.offsets), _host(rows.items), self._counted(rows)
-        for (at, pairs), own in zip(blend.pairs(rows), terms, strict=True):
-            part = terms_at(bounds, listed.ravel(), [own], len(self._columns)).reshape(count, k).astype(np.float32)
+        for (at, pairs), weighted in zip(blend.pairs(rows), terms, strict=True):
+            part = terms_at(bounds, listed.ravel(), [weighted], len(self._columns)).reshape(count, k).astype(np.float32)
             parts[self._reason_of_term[at.start]] += part
             if pairs.items.ndim == 1:
                 of_itself += part
@@ -101,8 +100,8 @@ class Explainer:
             firsts = np.array([self._first(signal) if signal.reads[:1] == (name,) else -1 for signal in signals])
             spaces = np.unique(firsts[firsts >= 0])
             by_space = weights[:, : len(signals)] @ (firsts[:, None] == spaces).astype(np.float32)
-            table, at = self._pick(name, rows.items)
-            table, at = (table, _host(at)) if table.is_cpu else (table[at], np.arange(len(at)))
+            table, places = self._pick(name, rows.items)
+            table, at = (table, _host(places)) if table.is_cpu else (table[places], np.arange(len(places)))
             shape = credits.shape[1], table.shape[1]
             kernels.run(
                 kernels.credit_cosines,
