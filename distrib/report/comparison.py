@@ -10,7 +10,7 @@ from distrib.parallel.world import World
 from distrib.report import charts, log_sections, measure, model_sections
 from distrib.report.candidates import Candidate
 from distrib.report.estimates import spread_of
-from distrib.report.evidence import Evidence
+from distrib.report.measure import Evidence
 from distrib.report.page import Page
 from distrib.report.scope import Scope
 from distrib.report.verdict import decide

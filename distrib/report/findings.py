@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrib.evaluation.baselines import BUY_AGAIN, POPULAR
+from distrib.report.elements import Cell, Grid
 from distrib.report.estimates import Mean, mean_in
-from distrib.report.parts import Cell, Grid
 
 # A loss is large where the leader has less than this share of a rival's score. Overall, any loss is.
 _LARGE_LOSS = 0.8

@@ -7,8 +7,8 @@ import numpy as np
 from distrib.evaluation.metrics import THIRDS
 from distrib.report import charts, popularity
 from distrib.report.charts import Axis, Chart, Pen, Series, percent, points_of
-from distrib.report.evidence import Evidence
-from distrib.report.parts import Cell, Figure, Grid, Section, counted, moment_of, signed
+from distrib.report.elements import Cell, Figure, Grid, Section, counted, moment_of, signed
+from distrib.report.measure import Evidence
 from distrib.report.ratings import FEWEST_RATINGS, Ratings
 
 _MOVERS = 5

@@ -16,6 +16,7 @@ from distrib.evaluation.scoring import ListSource
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, Ranker
 from distrib.report.candidates import Candidate
+from distrib.report.elements import Cell, pens_of
 from distrib.report.estimates import Estimate, Mean
 from distrib.report.scope import Scope
 from distrib.runs.manifest import Role
@@ -63,6 +64,18 @@ class Measured:
     @property
     def name(self) -> str:
         return self.candidate.name
+
+
+class Evidence:
+    """Everything that was measured, and the pen that each candidate keeps throughout the page."""
+
+    def __init__(self, scope: Scope, measured: list[Measured]) -> None:
+        self.scope, self.measured, self.metric = scope, measured, f"NDCG@{scope.k}"
+        self.by_name = {each.name: each for each in measured}
+        self.pens = pens_of({each.name: each.candidate.baseline for each in measured})
+
+    def label(self, name: str, note: str = "") -> Cell:
+        return Cell(name, note, pen=self.pens[name])
 
 
 def measure(candidate: Candidate, scope: Scope, dials: Sequence[float], world: World) -> Measured:

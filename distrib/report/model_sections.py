@@ -9,12 +9,10 @@ from distrib.data.preparation.assemble import popularity_shift
 from distrib.evaluation.metrics import PREFERENCE_K, THIRDS
 from distrib.evaluation.shift import item_weights
 from distrib.report.charts import Axis, Chart, Point, Series, percent, points_of
-from distrib.report.estimates import Estimate, Mean, Standings
-from distrib.report.evidence import Evidence
-from distrib.report.measure import FLATTENING, DialPoint, Measured
-from distrib.report.parts import Cell, Figure, Grid, Section, counted, mean_cell, p_value, signed
+from distrib.report.elements import Cell, Figure, Grid, Section, counted, mean_cell, p_value, signed
+from distrib.report.estimates import Estimate, Mean, Standings, mean_in
+from distrib.report.measure import FLATTENING, DialPoint, Evidence, Measured
 from distrib.report.popularity import item_counts
-from distrib.report.statistics import mean_in
 
 _MOST_CURVE_POINTS = 200
 

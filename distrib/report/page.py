@@ -8,7 +8,7 @@ import jinja2
 
 from distrib.data.dataset import Dataset
 from distrib.report import charts
-from distrib.report.parts import Section
+from distrib.report.elements import Section
 from distrib.report.summary import Summary
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distrib.report.elements import Bar, Cell, Grid, Section, counted, mean_cell, p_value, signed
 from distrib.report.estimates import Standings, mean_in
-from distrib.report.parts import Bar, Cell, Grid, Section, counted, mean_cell, p_value, signed
 from distrib.report.summary import Standing, period_labels
 
 _MOST_PERIODS_SHOWN = 60
 
 
-def statistics(record: Standing | None, tables: Sequence[Grid | None]) -> Section:
+def statistics(standing: Standing | None, tables: Sequence[Grid | None]) -> Section:
     lead = "NDCG is 1 where a list begins with all that the user went on to choose, and 0 where it has none of it."
-    blocks = [*tables, record and _periods_table(record)]
+    blocks = [*tables, standing and _periods_table(standing)]
     return Section("statistics", "The statistics", lead, [block for block in blocks if block])
 
 
@@ -68,17 +68,17 @@ def parts_table(scores: Mapping[str, Mapping[str, Any]], labels: Mapping[str, Ce
     return Grid(f"Who and what was served, {of}", ["", *means, "Could not\nbe ranked"], rows, caption)
 
 
-def _periods_table(record: Standing) -> Grid | None:
-    if not record.periods:
+def _periods_table(standing: Standing) -> Grid | None:
+    if not standing.periods:
         return None
     rows = [
         [
             Cell(label.replace("\n", " ")),
-            *(mean_cell(period.scores.get(name)) for name in record.pens),
+            *(mean_cell(period.scores.get(name)) for name in standing.pens),
             Cell(period.lift.percent, period.lift.range),
         ]
-        for label, period in zip(period_labels(record.periods), record.periods, strict=True)
+        for label, period in zip(period_labels(standing.periods), standing.periods, strict=True)
     ]
-    rival = record.against or "each period's best baseline"
-    caption = f"NDCG@{record.k}, and the lift of {record.leader} over {rival}."
-    return Grid("By period", ["From (UTC)", *record.pens, "Lift"], rows[-_MOST_PERIODS_SHOWN:], caption)
+    rival = standing.against or "each period's best baseline"
+    caption = f"NDCG@{standing.k}, and the lift of {standing.leader} over {rival}."
+    return Grid("By period", ["From (UTC)", *standing.pens, "Lift"], rows[-_MOST_PERIODS_SHOWN:], caption)

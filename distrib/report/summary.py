@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from distrib.report.candidates import BASELINES
 from distrib.report.charts import Axis, Chart, Pen, Point, Series
+from distrib.report.elements import Figure, counted, listing, signed
 from distrib.report.estimates import Mean
 from distrib.report.examples import Example
 from distrib.report.findings import Findings
-from distrib.report.parts import Figure, counted, listing, signed
 
 # Below this, a model is not worth running in place of a baseline.
 SMALLEST_LIFT = 0.05
@@ -90,39 +90,45 @@ class Summary:
         return "\n".join(filter(None, lines))
 
 
-def summarize(record: Standing, basis: str, examples: Sequence[Example] = (), notes: Sequence[str] = ()) -> Summary:
-    is_clear, headline, reason = _decide(record)
-    model, baseline = (round(100 * record.hit_ratios[name], 1) for name in (record.leader, record.lift.baseline))
+def summarize(standing: Standing, basis: str, examples: Sequence[Example] = (), notes: Sequence[str] = ()) -> Summary:
+    is_clear, headline, reason = _decide(standing)
+    model, baseline = (round(100 * standing.hit_ratios[name], 1) for name in (standing.leader, standing.lift.baseline))
     hits = (
-        f"Of every 100 users, {model:g} went on to choose something from {record.leader}'s list of {record.k}, "
-        f"and {baseline:g} from {record.lift.baseline}'s."
+        f"Of every 100 users, {model:g} went on to choose something from {standing.leader}'s list of {standing.k}, "
+        f"and {baseline:g} from {standing.lift.baseline}'s."
     )
-    leader, findings = record.leader, record.findings
-    rivals = [name for name in record.pens if name in (*BASELINES, *record.systems, record.against) and name != leader]
-    if record.against:
-        basis = " ".join([basis, *findings.unserved(leader, record.against)])
-    elif others := [name for name in record.systems if name != leader]:
+    leader, findings = standing.leader, standing.findings
+    rivals = [
+        name for name in standing.pens if name in (*BASELINES, *standing.systems, standing.against) and name != leader
+    ]
+    if standing.against:
+        basis = " ".join([basis, *findings.unserved(leader, standing.against)])
+    elif others := [name for name in standing.systems if name != leader]:
         notes = [f"The lift is over the baselines. against={others[0]} gives the verdict against that system.", *notes]
     # A loss that the headline states is not told again.
-    losses = [] if record.lift.is_clearly_below else findings.losses(leader, rivals)
-    worth = findings.worth(leader, record.lift.baseline)
+    losses = [] if standing.lift.is_clearly_below else findings.losses(leader, rivals)
+    worth = findings.worth(leader, standing.lift.baseline)
     return Summary(
-        is_clear, headline, reason, record.lift, hits, _by_period(record), basis, examples, notes, losses, worth
+        is_clear, headline, reason, standing.lift, hits, _by_period(standing), basis, examples, notes, losses, worth
     )
 
 
-def _decide(record: Standing) -> tuple[bool, str, str]:
-    leader, lift, periods = record.leader, record.lift, record.periods
+def _decide(standing: Standing) -> tuple[bool, str, str]:
+    leader, lift, periods = standing.leader, standing.lift, standing.periods
     baseline = lift.baseline
     if lift.value is None:
         return False, "There is too little to judge by", f"No list of {baseline}'s has a hit, so a lift has no meaning."
     interval = f" (95% interval: {lift.range})" if lift.interval else ""
     finding = (
-        f"{leader} scores {lift.percent} against {baseline}{', the best baseline' * (not record.against)}{interval}."
+        f"{leader} scores {lift.percent} against {baseline}{', the best baseline' * (not standing.against)}{interval}."
     )
     if lift.is_clearly_below:
-        return False, f"{baseline} beats {leader}", finding + " The baseline needs no training." * (not record.against)
-    if not lift.is_clearly_above or record.within_chance:
+        return (
+            False,
+            f"{baseline} beats {leader}",
+            finding + " The baseline needs no training." * (not standing.against),
+        )
+    if not lift.is_clearly_above or standing.within_chance:
         return False, f"The data cannot tell whether {leader} beats {baseline}", f"{finding} That could be chance."
     if lift.value < SMALLEST_LIFT:
         return False, f"{leader} gains little over {baseline}", f"{finding} Shipping takes {SMALLEST_LIFT:.0%}."
@@ -144,12 +150,12 @@ def _decide(record: Standing) -> tuple[bool, str, str]:
                 f"{finding}, and shipping takes three in four.",
             )
         finding += "."
-    replacing = f" in place of {baseline}" * bool(record.against)
-    if not record.tied:
+    replacing = f" in place of {baseline}" * bool(standing.against)
+    if not standing.tied:
         return True, f"Ship {leader}{replacing}", finding
-    names = [leader, *record.tied]
+    names = [leader, *standing.tied]
     choice = listing(names, "or") if len(names) <= _MOST_NAMES_IN_A_HEADLINE else f"any of {len(names)} models"
-    return True, f"Ship {choice}{replacing}", f"{finding} The data cannot tell it from {listing(record.tied)}."
+    return True, f"Ship {choice}{replacing}", f"{finding} The data cannot tell it from {listing(standing.tied)}."
 
 
 def period_labels(periods: Sequence[Period]) -> list[str]:
@@ -161,16 +167,16 @@ def period_labels(periods: Sequence[Period]) -> list[str]:
     return [start.strftime("%Y-%m-%d\n%H:%M" if is_short else "%Y-%m-%d") for start in starts]
 
 
-def _by_period(record: Standing) -> Figure | None:
-    if not (periods := record.periods):
+def _by_period(standing: Standing) -> Figure | None:
+    if not (periods := standing.periods):
         return None
     labels, last = period_labels(periods), len(periods) - 1
     ticks = {float(x): labels[x] for x in (0, last // 2, last)}
     series = [
         Series(name, pen, [Point(x, each.scores[name]) for x, each in enumerate(periods) if name in each.scores])
-        for name, pen in record.pens.items()
+        for name, pen in standing.pens.items()
     ]
     title = "Start of the period (UTC)" if periods[0].start else "Period"
     x = Axis(title, ticks=ticks, margin=0.1 * len(periods))
-    chart = Chart(x, Axis(f"NDCG@{record.k}: higher is better", from_zero=True), series, dodge=True)
-    return Figure("By period", chart, record.period_caption)
+    chart = Chart(x, Axis(f"NDCG@{standing.k}: higher is better", from_zero=True), series, dodge=True)
+    return Figure("By period", chart, standing.period_caption)

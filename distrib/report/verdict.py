@@ -5,11 +5,11 @@ import numpy as np
 from distrib.evaluation.lift import lift_of, paired_sums
 from distrib.evaluation.visit_scores import visits_over_seeds
 from distrib.report import statistics
+from distrib.report.elements import Section, counted, listing, moment_of
 from distrib.report.estimates import Estimate, Standings
-from distrib.report.evidence import Evidence
 from distrib.report.examples import examples_of
 from distrib.report.findings import Findings
-from distrib.report.parts import Section, counted, listing, moment_of
+from distrib.report.measure import Evidence
 from distrib.report.summary import Lift, Period, Standing, Summary, summarize
 from distrib.report.visits import visits_notes, visits_table
 
@@ -37,18 +37,20 @@ def decide(evidence: Evidence) -> tuple[Summary, Section]:
         ),
         visits_table(visits, labels),
     ]
-    basis, notes, record = _basis(evidence, standings), _notes(evidence, standings), _record(evidence, standings)
-    if record is None:
+    basis, notes, standing = _basis(evidence, standings), _notes(evidence, standings), _standing(evidence, standings)
+    if standing is None:
         headline = f"There is nothing to compare {standings.leader} with"
         summary = Summary(False, headline, "Add a trained run to runs=.", basis=basis, notes=notes)
     else:
-        lists = {name: on_main[name].examples for name in (record.leader, record.lift.baseline)}
-        notes = visits_notes(visits, record.leader) + notes
-        summary = summarize(record, basis, examples_of(scope.truths[scope.main], scope.example_users, lists), notes)
-    return summary, statistics.statistics(record, [*tables, record.findings.value_table(labels) if record else None])
+        lists = {name: on_main[name].examples for name in (standing.leader, standing.lift.baseline)}
+        notes = visits_notes(visits, standing.leader) + notes
+        summary = summarize(standing, basis, examples_of(scope.truths[scope.main], scope.example_users, lists), notes)
+    return summary, statistics.statistics(
+        standing, [*tables, standing.findings.value_table(labels) if standing else None]
+    )
 
 
-def _record(evidence: Evidence, standings: Standings) -> Standing | None:
+def _standing(evidence: Evidence, standings: Standings) -> Standing | None:
     scope, by_name = evidence.scope, evidence.by_name
     baselines = [name for name in standings.order if by_name[name].candidate.baseline]
     rivals = [scope.against] if scope.against else baselines

@@ -7,8 +7,8 @@ from distrib.evaluation.lift import lift_of, pooled
 from distrib.evaluation.metrics import K
 from distrib.evaluation.visit_scores import MODEL, MOST_VISITS, RIVALS
 from distrib.evaluation.visits import ROWS_SHOWN
+from distrib.report.elements import Cell, Grid, mean_cell
 from distrib.report.findings import Findings
-from distrib.report.parts import Cell, Grid, mean_cell
 from distrib.report.summary import Lift
 
 # By model, what `score_visits` gave in each period.

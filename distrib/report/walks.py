@@ -19,11 +19,11 @@ from distrib.evaluation.truth import Truth
 from distrib.jobs.nights import nights_of
 from distrib.report import statistics
 from distrib.report.candidates import BASELINES, SYSTEM
+from distrib.report.elements import Cell, counted, pens_of
 from distrib.report.estimates import Estimate, Standings, mean_in
 from distrib.report.examples import examples_of
 from distrib.report.findings import Findings
 from distrib.report.page import Page
-from distrib.report.parts import Cell, counted, pens_of
 from distrib.report.summary import Lift, Period, Standing, summarize
 from distrib.report.visits import visits_notes, visits_table
 from distrib.runs.run import Run
@@ -42,7 +42,7 @@ def backtest_page(folder: files.Location) -> Page:
     models = [name for name in standings.order if name in overall["lift"]]
     contenders = standings.among([*models, against] if against else names).contenders
     numbered = [(number, each) for number, each in enumerate(periods_in(metrics)) if each.users]
-    record = Standing(
+    standing = Standing(
         leader=models[0],
         lift=Lift(**overall["lift"][models[0]]),
         periods=[_period(each, models[0]) for _, each in numbered],
@@ -58,22 +58,24 @@ def backtest_page(folder: files.Location) -> Page:
     )
     number, latest = numbered[-1]
     shown = files.read_json(folder / "examples.json")[number]
-    lists = {name: shown["lists"][name] for name in (record.leader, record.lift.baseline)}
+    lists = {name: shown["lists"][name] for name in (standing.leader, standing.lift.baseline)}
     examples = examples_of(Truth(dataset, f"period_{number + 1}"), np.array(shown["users"], np.int64), lists)
-    users = counted(len(standings.estimates[record.leader].users), "user")
+    users = counted(len(standings.estimates[standing.leader].users), "user")
     basis = f"This rests on NDCG@{K} over {counted(len(numbered), 'period')} and {users}."
-    labels = _labels(record)
+    labels = _labels(standing)
     tables = [
         statistics.standings_table(standings, labels, f"NDCG@{K}"),
         statistics.parts_table(latest.scores, labels, K, "in the latest period"),
         visits_table(visits := metrics.get("visits", {}), labels),
-        record.findings.value_table(labels),
+        standing.findings.value_table(labels),
     ]
-    notes = visits_notes(visits, record.leader) + [
+    notes = visits_notes(visits, standing.leader) + [
         f"{name}: {describe_file(faults)} {describe_split('these periods', faults, K, has_hits=True)}"
         for name, faults in metrics["recommendations"].items()
     ]
-    return Page("backtest", summarize(record, basis, examples, notes), [statistics.statistics(record, tables)], dataset)
+    return Page(
+        "backtest", summarize(standing, basis, examples, notes), [statistics.statistics(standing, tables)], dataset
+    )
 
 
 def latest_of_chain(runs: Sequence[Run]) -> Run:
@@ -96,7 +98,7 @@ def nights_page(run: Run) -> Page:
         raise UserError(f"no update up to {run.path} scored a fresh model, so there is nothing to report")
     sums = lift.pooled([night.sums[name] for night in nights])
     names, users = list(dict.fromkeys([name, *sums])), [night.users for night in nights]
-    record = Standing(
+    standing = Standing(
         leader=name,
         lift=Lift(**lift.lift_of(sums)),
         periods=[_period(night, name) for night in nights],
@@ -111,8 +113,8 @@ def nights_page(run: Run) -> Page:
     basis = f"This rests on NDCG@{K} over the latest {counted(len(nights), 'update')} with rows to score."
     tables = []
     if metrics["before"][name]["users"]:
-        tables.append(statistics.parts_table(metrics["before"], _labels(record), K, "in the latest update"))
-    return Page("updates", summarize(record, basis), [statistics.statistics(record, tables)], run.dataset)
+        tables.append(statistics.parts_table(metrics["before"], _labels(standing), K, "in the latest update"))
+    return Page("updates", summarize(standing, basis), [statistics.statistics(standing, tables)], run.dataset)
 
 
 def nights_table(run: Run) -> pa.Table:
@@ -133,9 +135,9 @@ def _period(period: ScoredPeriod, model: str) -> Period:
     return Period(start, end, means, Lift(**period.lift[model]))
 
 
-def _labels(record: Standing) -> dict[str, Cell]:
-    notes = BASELINES | dict.fromkeys(record.systems, SYSTEM)
-    return {name: Cell(name, notes.get(name, ""), pen=pen) for name, pen in record.pens.items()}
+def _labels(standing: Standing) -> dict[str, Cell]:
+    notes = BASELINES | dict.fromkeys(standing.systems, SYSTEM)
+    return {name: Cell(name, notes.get(name, ""), pen=pen) for name, pen in standing.pens.items()}
 
 
 def _standings(folder: files.Location, names: list[str], spreads: Entry, seeds: int) -> Standings:

@@ -17,7 +17,6 @@ from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
-from distrib.ranking.topk import ItemIndex
 from distrib.serving.served import Served
 
 # An export with pair terms has the later format, which a reader of the earlier one would score wrongly.
@@ -34,40 +33,43 @@ def export_vectors(
     served: Served, mode: str | None, popularity: float, out: files.Location, overwrite: bool
 ) -> dict[str, Any]:
     """Returns the export's manifest."""
-    run, world = served.run, served.world
+    world = served.world
     with ExitStack() as publishing:
         folder = world.on_first(lambda: publishing.enter_context(files.drafted_folder(out, "export", overwrite)))
         ranker = served.ranker(mode, popularity)
-        if ranker.item_index is None:
-            raise UserError(f"method={run.options.method.name} has no vectors to export; recommend writes its lists")
-        vectors = _Vectors(served, ranker, ranker.item_index)
+        manifest, vectors = manifest_of(served, ranker, popularity), _Vectors(served, ranker)
         _write(folder, itertools.chain(vectors.items(), vectors.users()), world)
-        manifest = vectors.manifest() | {"popularity": run.dial + popularity}
+        manifest |= vectors.manifest()
         world.on_first(lambda: files.write_json(folder / "manifest.json", manifest))
         world.on_first(publishing.close, patient=True)
     return manifest
 
 
+def manifest_of(served: Served, ranker: Ranker, popularity: float) -> dict[str, Any]:
+    """What an export of either format says of itself."""
+    run, method = served.run, served.run.options.method.name
+    if ranker.item_index is None:
+        raise UserError(f"method={method} has no vectors to export; recommend writes its lists")
+    manifest = {"popshift": "export", "format": FORMAT, "fingerprint": run.dataset.fingerprint, "method": method}
+    return manifest | {"mode": ranker.mode, "popularity": run.dial + popularity, "items": len(ranker.items)}
+
+
 class _Vectors:
     """Without a link, each item's scale and bias are folded into its vector, so that the score is an inner product."""
 
-    def __init__(self, served: Served, ranker: Ranker, item_index: ItemIndex) -> None:
+    def __init__(self, served: Served, ranker: Ranker) -> None:
+        item_index = ranker.item_index
+        assert item_index is not None
         self._served, self._ranker, self._item_index, self._world = served, ranker, item_index, served.world
         self._is_linear = item_index.link == "identity"
         self._has_bias_column = self._is_linear and item_index.bias is not None
         self._num_pairs: int | None = None
 
     def manifest(self) -> dict[str, Any]:
-        run, history, link = self._served.run, self._ranker.history, self._item_index.link
+        link = self._item_index.link
         score = _DOT if self._is_linear else f"item.scale * {_LINKS[link]} + item.bias"
         manifest = {
-            "popshift": "export",
-            "format": FORMAT,
-            "fingerprint": run.dataset.fingerprint,
-            "method": run.options.method.name,
-            "mode": self._ranker.mode,
-            "users": history.num_users,
-            "items": len(self._ranker.items),
+            "users": self._ranker.history.num_users,
             "dim": self._item_index.vectors.shape[1] + self._has_bias_column,
             "inner_product": self._is_linear,
             "link": link,

@@ -16,6 +16,7 @@ from distrib import files
 from distrib.errors import UserError, first_line
 from distrib.kernels import forms
 from distrib.ranking.ranker import Ranker
+from distrib.serving.export import manifest_of
 from distrib.serving.graph import Request
 from distrib.serving.served import Served
 
@@ -30,14 +31,10 @@ def export_graph(
     """Returns the export's manifest."""
     if importlib.util.find_spec("onnxscript") is None:
         raise UserError("format=onnx needs the exporter; install it with: pip install 'popshift[onnx]'")
-    run, ranker = served.run, served.ranker(mode, popularity, whole=True)
-    if ranker.item_index is None:
-        raise UserError(f"method={run.options.method.name} has no vectors to export; recommend writes its lists")
+    ranker = served.ranker(mode, popularity, whole=True)
+    manifest = manifest_of(served, ranker, popularity) | {"graph": "model.onnx"}
     if served.scorer.blend is None and served.scorer.method.ranks_by_history:
-        raise UserError(f"method={run.options.method.name} reads histories in NumPy, which cannot be traced to ONNX")
-    manifest: dict[str, Any] = {"popshift": "export", "format": 1, "fingerprint": run.dataset.fingerprint}
-    manifest |= {"method": run.options.method.name, "mode": ranker.mode, "popularity": run.dial + popularity}
-    manifest |= {"items": len(ranker.items), "graph": "model.onnx"}
+        raise UserError(f"method={manifest['method']} reads histories in NumPy, which cannot be traced to ONNX")
 
     def write() -> None:
         with files.drafted_folder(out, "export", overwrite) as folder:

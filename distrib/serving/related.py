@@ -36,10 +36,8 @@ def related_tables(
     offered &= is_rankable if allowed is None else is_rankable & allowed
     if not offered.any():
         raise UserError("every item that the filters leave has stopped selling")
-    ranker, pages = (
-        served.ranker(None, 0.0, offered, whole=True),
-        np.flatnonzero(is_rankable if wanted is None else is_rankable & wanted),
-    )
+    ranker = served.ranker(None, 0.0, offered, whole=True)
+    pages = np.flatnonzero(is_rankable if wanted is None else is_rankable & wanted)
     if choice.kind == "similar":
         pairs_of = partial(_similar, served.ranker(None, 0.0, wanted, whole=True), ranker)
     else:

@@ -50,10 +50,8 @@ class Together:
         ranker, depth = self._ranker, min(max(_SHORTEST_POOL, 2 * k), len(self._ranker.items))
         alone = histories_of(self._history, np.arange(len(items) + 1), items, None, np.ones(len(items), np.float32))
         expected = ranker.top(np.full(len(items), -1), depth, (), alone, alone)
-        items, logs = (
-            ranker.world.share(items),
-            ranker.as_logs(torch.from_numpy(expected.scores)).clamp(min=-1e30).log_softmax(1).numpy(),
-        )
+        items = ranker.world.share(items)
+        logs = ranker.as_logs(torch.from_numpy(expected.scores)).clamp(min=-1e30).log_softmax(1).numpy()
         chances, counts = self._matrix(expected.items, np.exp(logs) + 1e-30), self._matrix(*self._counts(items, depth))
         both = (counts + _PRIOR_BASKETS * chances).tocoo()
         # An item outside the model's list is taken to be as likely as the last in it.
@@ -82,10 +80,8 @@ class Together:
     def _counts(self, items: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
         own = self._by_item[:, items]
         starts, stops = self._offsets[own.indices], self._offsets[own.indices + 1]
-        baskets, left_out = (
-            strongest.Ranges(self._items, self._weights, starts, stops),
-            items.repeat(np.diff(own.indptr)),
-        )
+        baskets = strongest.Ranges(self._items, self._weights, starts, stops)
+        left_out = items.repeat(np.diff(own.indptr))
         return strongest.sums(own.indptr.astype(np.int64), own.data, left_out, [baskets], len(self._recent), depth)
 
     def _matrix(self, items: np.ndarray, values: np.ndarray) -> sparse.csr_array:

@@ -1,8 +1,8 @@
 import pytest
 
 from distrib.report.charts import GREY
+from distrib.report.elements import mean_cell
 from distrib.report.estimates import Mean
-from distrib.report.parts import mean_cell
 from distrib.report.summary import Lift, Period, Standing, summarize
 
 

@@ -1,5 +1,6 @@
 """The rules for lists, product pages and audiences, each against a plain reading of the full ranking."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -141,7 +142,9 @@ def test_two_ranks_give_the_same_files(model, tmp_path):
     items, user = write_ids(tmp_path / "items.txt", ["i3"]), write_ids(tmp_path / "users.txt", ["u1"])
     rules = ["only=new", "boost=price / 9", "at_most={shelf:2}", "diversity=0.3", "explain=true"]
     commands = [["recommend", *rules], ["recommend", "only=again", "diversity=0.3", f"users={user}"]]
+    (tmp_path / "pairs.csv").write_text("user_id,item_id\nu1,i2\nu1,i3\nu2,i3\nstranger,i4\n")
     commands += [
+        ["recommend", f"candidates={tmp_path / 'pairs.csv'}", "explain=true"],
         ["related", "kind=similar"],
         ["related", "kind=together", f"items={items}"],
         ["audience", f"items={items}"],
@@ -150,7 +153,11 @@ def test_two_ranks_give_the_same_files(model, tmp_path):
     def written(name):
         return [[*each, f"run={model.path}", f"out={tmp_path}/{name}{n}.csv"] for n, each in enumerate(commands)]
 
-    assert on_ranks(2, written("two")) == [None] * len(commands)
+    evaluate = ["evaluate", f"run={model.path}", *rules[:-1]]
+    assert not any(on_ranks(2, [*written("two"), [*evaluate, f"out={tmp_path}/two.json"]]))
+    popshift(*evaluate, f"out={tmp_path}/one.json")
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text())["test"]["ndcg@20"] for name in ("one", "two"))
+    assert one == pytest.approx(two)
     for number, command in enumerate(written("one")):
         popshift(*command)
         one, two = (pd.read_csv(tmp_path / f"{name}{number}.csv") for name in ("one", "two"))
@@ -180,9 +187,12 @@ def test_a_repeat_explains_itself_and_other_methods_give_null(model, cosine_run)
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet", "parts"])
-def test_each_command_replaces_its_own_output(model, tmp_path, name):
+def test_each_command_replaces_its_own_output_only_if_asked(model, tmp_path, name):
     items = f"items={write_ids(tmp_path / 'items.txt', ['i3'])}"
     for command in (["recommend", "explain=true"], ["related", "kind=similar"], ["audience"], ["recommend"]):
-        popshift(*command, items, f"run={model.path}", f"out={tmp_path / name}", "overwrite=true")
+        command += [items, f"run={model.path}", f"out={tmp_path / name}"]
+        popshift(*command, "overwrite=true")
+        with pytest.raises(UserError, match="overwrite=true"):
+            popshift(*command)
     read = pd.read_csv if name.endswith(".csv") else pd.read_parquet
     assert list(read(tmp_path / name)) == ["user_id", "item_id", "rank", "score", "fallback"]

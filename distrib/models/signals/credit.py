@@ -33,10 +33,10 @@ class Explainer:
         self._vector_signals = [signal for signal in blend if isinstance(signal, VectorSignal)]
         spaces = {signal.name: signal.width() for signal in self._vector_signals if not signal.shares}
         self._firsts = dict(zip(spaces, accumulate(spaces.values(), initial=0), strict=False))
-        self._of_items = [
-            (self._terms(signal), values - np.average(values[: len(sales)], axis=0, weights=sales + 1e-30).astype(np.float32))
-            for signal, values in zip((s for s in blend if isinstance(s, ItemSignal)), blend.item_values, strict=True)
-        ]
+        self._of_items = []
+        for signal, values in zip((s for s in blend if isinstance(s, ItemSignal)), blend.item_values, strict=True):
+            typical = np.average(values[: len(sales)], axis=0, weights=sales + 1e-30)
+            self._of_items.append((self._terms(signal), values - typical.astype(np.float32)))
 
     def explain(self, rows: HistoryRows, terms: list[PairTerms], listed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each user's items [users, k]: the place in `reasons`, and the user's own item or −1.
