@@ -5,7 +5,7 @@
 A log is first trained on for one epoch. The time includes making the users' and items' vectors, and not writing. With
 --avx2 every library, implicit's too, is held to AVX2, as on a processor with neither AVX-512 nor VNNI.
 
---host needs no GPU. It ranks one block of users as a GPU would, and measures the CPU time outside PyTorch and the
+--host needs no GPU. It ranks a block of users as a GPU would, and measures the CPU time outside PyTorch and the
 number of operations that the host would launch.
 """
 
@@ -81,7 +81,7 @@ class _Operations(TorchDispatchMode):
 
 
 def host_part(run: Run, most_users: int) -> dict[str, float]:
-    """Of the tensor forms, cut into a GPU's tiles. A first small block uploads the tables. Linux only."""
+    """Of the tensor forms, cut into a GPU's tiles. It is the second block's, as the first warms up. Linux only."""
     # As a GPU's allocator does, it keeps what is freed. Unmapping gigabytes would count as the host's time.
     for setting in (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
         ctypes.CDLL(None).mallopt(*setting)
@@ -92,15 +92,15 @@ def host_part(run: Run, most_users: int) -> dict[str, float]:
         patch.object(ranking, "_USERS_FOR_A_THREAD", most_users),
     ):
         ranker = Ranker(run.scorer("served", World(torch.device("cpu")))).dialed(run.dial)
-        users = np.arange(ranker.history.num_users)[:most_users]
-        for block in slice(2), next(blocks(len(users), K)):
+        count = next(blocks(min(ranker.history.num_users // 2, most_users), K)).stop
+        for users in np.arange(2 * count).reshape(2, count):
             with _Calls() as calls, _Operations() as operations:
                 start = time.thread_time()
-                ranker.top(users[block], K, run.dataset.splits)
+                ranker.top(users, K, run.dataset.splits)
                 seconds = time.thread_time() - start - calls.seconds
-    rate = block.stop / (seconds + operations.count * _LAUNCH_SECONDS)
+    rate = count / (seconds + operations.count * _LAUNCH_SECONDS)
     return {
-        "users": block.stop,
+        "users": count,
         "milliseconds": 1e3 * seconds,
         "operations": operations.count,
         "users_per_second": rate,

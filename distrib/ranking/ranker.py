@@ -292,7 +292,7 @@ class Ranker:
         """On the host, the items and scores of this rank's share of the `warm` users."""
         world, k = self._holders, columns.shape[1]
         if world.size == 1:
-            return self._item_of_column[columns.cpu().numpy()], scores.cpu().numpy()
+            return self._item_of_column.take(columns.cpu().numpy()), scores.cpu().numpy()
         items = torch.from_numpy(self._item_of_column).to(columns.device)[columns]
         counts = [int(share.sum()) for share in np.array_split(warm, world.size)]
         own = counts[world.rank]

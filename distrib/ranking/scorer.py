@@ -18,6 +18,7 @@ from distrib.kernels.index import free_bytes
 from distrib.models.model import Model, is_plain
 from distrib.models.scoring import ItemTerms, PairTerms, Read
 from distrib.models.signals.history_rows import HistoryRows
+from distrib.parallel.allocator import keep_freed_memory
 from distrib.parallel.tables import Readable
 from distrib.parallel.world import World
 from distrib.ranking.fold_in import FoldIn
@@ -39,6 +40,9 @@ class Scorer:
     def __init__(self, model: Model, tables: Readable, world: World, half_life: float | None) -> None:
         self.model, self.method, self.history, self.world = model, model.method, model.history, world
         self.half_life, self._tables = half_life, tables
+        if world.device.type != "cpu":
+            # Faulting each block's arrays in again would double the host's work on the users' histories.
+            keep_freed_memory()
         with torch.no_grad():
             self._sources = model.vector_sources(tables.read)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
