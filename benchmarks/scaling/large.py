@@ -1,7 +1,7 @@
 """The real commands on a synthetic log of many times Tencent's size, each under `ulimit -d`. Linux only.
 
 `memory` runs prepare, 1,000 training steps with their checkpoint, and recommend for 10,000 users, and prints each one's
-peak memory, disk and time. It keeps finished stages in the work folder, so the same command goes on after a failure.
+peak memory, disk and time. It keeps finished commands in the work folder, so the same command goes on after a failure.
 `speed` compares prepare's time and the rows/s at batch 4,096 with those at scale 1; run it on an idle machine.
 `update` times prepare on the whole log, and an update with each of its last two days.
 
@@ -113,8 +113,8 @@ def measured(arguments: list[str], given: LargeOptions) -> Usage:
     return Usage(totals.ru_maxrss * 1024, anonymous, data, disk - held, *times)
 
 
-class Stages:
-    """Commands that each write one output. A stage is skipped while its record, its output and all before it stand."""
+class Commands:
+    """Each writes one output, and is skipped while its record, its output and all before it stand."""
 
     def __init__(self, folder: Path, given: LargeOptions) -> None:
         folder.mkdir(exist_ok=True)
@@ -122,7 +122,7 @@ class Stages:
         self.usage: dict[str, Usage] = {}
 
     def run(self, name: str, out: str, arguments: list[str], after: str | None = None) -> Path:
-        path, record = self.folder / out, self.folder / f"{out}.stage.json"
+        path, record = self.folder / out, self.folder / f"{out}.usage.json"
         command = [*arguments, f"out={path}", "overwrite=true"]
         asked = {"command": command, "limit_gb": self._given.limit_gb, "after": after and list(self.usage[after])}
         if not (path.exists() and record.exists() and files.read_json(record)["asked"] == asked):
@@ -137,21 +137,21 @@ class Stages:
 
 def memory(given: LargeOptions) -> None:
     log = _log(given, given.scale)
-    stages = Stages(log.with_name(f"memory-{given.size}-{given.scale}"), given)
+    commands = Commands(log.with_name(f"memory-{given.size}-{given.scale}"), given)
     try:
-        dataset = stages.run("prepare", "dataset", ["prepare", f"input={log}", *given.prepare])
+        dataset = commands.run("prepare", "dataset", ["prepare", f"input={log}", *given.prepare])
         size, num_rows = bytes_in(dataset), sum(Dataset(dataset).manifest["rows"].values())
         figures = {"rows": num_rows, "dataset_bytes": size}
         print(f"The dataset takes {size / 1e9:.2f} GB, {size / num_rows:.1f} bytes a row.")
         # The synthetic log's user ids count from 0.
-        users, count = stages.folder / f"users-{given.users}.txt", SIZES[given.size][0] * given.scale
+        users, count = commands.folder / f"users-{given.users}.txt", SIZES[given.size][0] * given.scale
         users.write_text("".join(f"{user}\n" for user in range(0, count, max(1, count // given.users))[: given.users]))
         for method in given.methods:
             train = [*_train(dataset, method, given.steps), *given.train]
-            run = stages.run(f"train {method}", f"run-{method}", train, after="prepare")
+            run = commands.run(f"train {method}", f"run-{method}", train, after="prepare")
             recommend = ["recommend", f"run={run}", f"users={users}", "device=cpu"]
-            stages.run(f"recommend {method}", f"lists-{method}.parquet", recommend, after=f"train {method}")
-        _record("memory", given, figures | {name: usage._asdict() for name, usage in stages.usage.items()})
+            commands.run(f"recommend {method}", f"lists-{method}.parquet", recommend, after=f"train {method}")
+        _record("memory", given, figures | {name: usage._asdict() for name, usage in commands.usage.items()})
     finally:
         header = [
             f"Scale {given.scale}, under {given.limit_gb:g} GB",
@@ -164,7 +164,7 @@ def memory(given: LargeOptions) -> None:
         ]
         rows = [
             [name, *(f"{size / 1e9:.2f} GB" for size in usage[:4]), *(f"{seconds:,.0f} s" for seconds in usage[4:])]
-            for name, usage in stages.usage.items()
+            for name, usage in commands.usage.items()
         ]
         print(console.table(header, rows))
 
@@ -199,24 +199,24 @@ def speed(given: LargeOptions) -> None:
 
 def update(given: LargeOptions) -> None:
     whole = _log(given, given.scale)
-    stages, log = Stages(whole.with_name(f"update-{given.size}-{given.scale}"), given), ds.dataset(whole)
-    before, days = stages.folder / "before", [stages.folder / f"day-{number}" for number in (1, 2)]
+    commands, log = Commands(whole.with_name(f"update-{given.size}-{given.scale}"), given), ds.dataset(whole)
+    before, days = commands.folder / "before", [commands.folder / f"day-{number}" for number in (1, 2)]
     if not days[-1].exists():
         last = max(pc.max(batch[0]).as_py() for batch in log.to_batches(columns=["timestamp"]) if len(batch))
         edges = itertools.pairwise([-(2**63), last - 2 * _DAY, last - _DAY, last])
         for path, (start, end) in zip([before, *days], edges, strict=True):
             rows = log.scanner(filter=(pc.field("timestamp") > start) & (pc.field("timestamp") <= end))
             ds.write_dataset(rows, path, format="parquet", existing_data_behavior="delete_matching")
-    dataset = stages.run("prepare", "dataset", ["prepare", f"input={before}", "split=none", *given.prepare])
-    figures = {"prepare": stages.usage["prepare"][4:]}
+    dataset = commands.run("prepare", "dataset", ["prepare", f"input={before}", "split=none", *given.prepare])
+    figures = {"prepare": commands.usage["prepare"][4:]}
     for method in given.methods:
-        stage, train = f"train {method}", [*_train(dataset, method, given.steps), *given.train]
-        run = stages.run(stage, f"run-{method}", train, "prepare")
+        name, train = f"train {method}", [*_train(dataset, method, given.steps), *given.train]
+        run = commands.run(name, f"run-{method}", train, "prepare")
         # The second night is the usual case: it also merges the first one's indexes.
         for day in days:
-            stage, earlier, arguments = f"update {method}, {day.name}", stage, [f"run={run}", f"input={day}"]
-            run = stages.run(stage, f"{day.name}-{method}", ["update", *arguments, "device=cpu"], earlier)
-            figures[stage] = stages.usage[stage][4:]
+            name, earlier, arguments = f"update {method}, {day.name}", name, [f"run={run}", f"input={day}"]
+            run = commands.run(name, f"{day.name}-{method}", ["update", *arguments, "device=cpu"], earlier)
+            figures[name] = commands.usage[name][4:]
     _record("update", given, {name: {"seconds": each[0], "cpu_seconds": each[1]} for name, each in figures.items()})
     rows = [
         [name, f"{seconds:,.1f} s", f"{cpu:,.1f} s", f"{seconds / figures['prepare'][0]:.0%}"]
