@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,29 @@ from distrib.data.dataset import FORMAT, SIDES, Side, known_before, load_array
 from distrib.data.logs.log import Log
 from distrib.data.parts import Part
 from distrib.data.preparation import coding, settle
+from distrib.data.preparation.coding import Codes
 from distrib.data.preparation.histories import HistoryWriter
 from distrib.data.preparation.indexes import find_pairs, write_indexes
 from distrib.data.preparation.settle import Contents
 from distrib.data.preparation.writer import PartWriter
 from distrib.data.prepare_options import SplitOptions
 
+IdsBySide = Mapping[Side, coding.IdsByCode | pa.Array]
+
 
 class Assembly:
-    """`ids` are those that have a row, in their final order. An update also sets `parts`, `rows` and `likes`."""
+    """It codes the ids by their `firsts`, the first split in which each is liked. An update also sets `parts`, `rows`
+    and `likes`.
+    """
 
-    def __init__(self, folder: Path, contents: Contents, ids: dict[Side, pa.Array], parent: str = "") -> None:
-        self._folder, self._contents, self._ids = folder, contents, ids
-        self._logged_items = len(ids["item"])
+    def __init__(self, folder: Path, contents: Contents, ids: IdsBySide, firsts: Codes, parent: str = "") -> None:
+        self._folder, self._contents, self._warm_items = folder, contents, int((firsts["item"] == 0).sum())
+        self.codes: Codes = {}  # each id's final one, or −1 if it has no row
+        self._ids: dict[Side, pa.Array] = {}
+        for side in SIDES:
+            order = firsts[side].argsort(kind="stable")[: np.count_nonzero(firsts[side] != coding.ABSENT)]
+            self._ids[side], self.codes[side] = ids[side].take(order), coding.inverse(order, len(firsts[side]))
+        self._logged_items = len(self._ids["item"])
         self._catalog: dict[str, Any] | None = None
         settled = contents.rule, contents.splits, contents.repeats, contents.weights, parent
         self._digest = hashlib.sha256(repr(settled).encode())
@@ -45,34 +55,22 @@ class Assembly:
         return {side: len(self._ids[side]) for side in SIDES}
 
     def add_catalog(
-        self,
-        options: SplitOptions,
-        num_warm: int,
-        item_column: str,
-        earlier: Catalog | None,
-        usage: ItemUsage | None = None,
+        self, options: SplitOptions, item_column: str, earlier: Catalog | None, usage: ItemUsage | None = None
     ) -> None:
         """Items that only the catalogue has are coded after all others."""
         if not options.catalog and not earlier:
             return
         known_by = self._contents.time_spans["train"][1] if self._contents.has_times else None
-        with open_database(self._folder.parent / "catalog", options.timezone) as database:
-            self._ids["item"], entry = build_catalog(
-                database,
-                self._folder / "catalog",
-                options,
-                self._ids["item"],
-                num_warm,
-                known_by,
-                item_column,
-                earlier,
-                usage,
-            )
+
+        def built(name: str, options: SplitOptions) -> tuple[pa.Array, dict[str, Any]]:
+            with open_database(self._folder.parent / name, options.timezone) as database:
+                items = self._ids["item"], self._warm_items, known_by, item_column
+                return build_catalog(database, self._folder / name, options, *items, earlier, usage)
+
+        self._ids["item"], entry = built("catalog", options)
         if options.catalog and earlier:
             # The old model is scored on the new rows with the catalogue that it had.
-            with open_database(self._folder.parent / "catalog_before", options.timezone) as database:
-                unchanged, folder = dataclasses.replace(options, catalog=None), self._folder / "catalog_before"
-                build_catalog(database, folder, unchanged, self._ids["item"], num_warm, known_by, item_column, earlier)
+            built("catalog_before", dataclasses.replace(options, catalog=None))
         self._catalog = entry
         self._digest.update(entry["digest"].encode())
 

@@ -14,6 +14,7 @@ from distrib.data.limits import MAX_ID_BYTES, MAX_IDS
 from distrib.data.logs.log import Log
 from distrib.errors import UserError
 
+Codes = dict[Side, np.ndarray]
 # In place of the first split in which an id has a liked row.
 NEVER_LIKED, ABSENT = 126, 127
 _IDS_AT_ONCE = 100_000
@@ -103,12 +104,11 @@ def load_rows(database: Database, log: Log, scratch: Path) -> Piles:
     return piles
 
 
-def final_order(firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """By each id's first split with a liked row: the ids that have a row in their final order, and each one's code."""
-    order = firsts.argsort(kind="stable")[: np.count_nonzero(firsts != ABSENT)]
-    codes = np.full(len(firsts), -1, np.int32)
-    codes[order] = np.arange(len(order))
-    return order, codes
+def inverse(codes: np.ndarray, count: int) -> np.ndarray:
+    """Where each of `count` codes is among `codes`, or −1."""
+    places = np.full(count, -1, np.int32)
+    places[codes] = np.arange(len(codes))
+    return places
 
 
 def note_firsts(firsts: dict[Side, np.ndarray], rows: dict[str, np.ndarray]) -> None:

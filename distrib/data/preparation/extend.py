@@ -22,10 +22,11 @@ from distrib.data.logs.id_files import read_ids
 from distrib.data.logs.log import Log
 from distrib.data.preparation import coding, pairs, returns, room, settle
 from distrib.data.preparation.assemble import Assembly, log_entries
+from distrib.data.preparation.coding import Codes
 from distrib.data.preparation.forgetting import Forgotten
 from distrib.data.preparation.holding import Holding
 from distrib.data.preparation.known import Known
-from distrib.data.preparation.parent import Codes, Parent
+from distrib.data.preparation.parent import Parent
 from distrib.data.preparation.settle import LATE, NEW, Contents, Settling
 from distrib.data.preparation.tonight import Judge
 from distrib.data.preparation.writer import in_final_order
@@ -81,27 +82,20 @@ def extend(
             settling = _settle(piles, codes, contents, parent, {side: len(ids[side]) for side in SIDES}, bool(night))
             log.dropped["duplicate"] = settling.duplicates
             firsts = parent.firsts(settling.firsts)
-            orders, finals = ({side: coding.final_order(firsts[side])[part] for side in SIDES} for part in range(2))
-            assembly = Assembly(
-                folder, contents, {side: ids[side].take(orders[side]) for side in SIDES}, dataset.fingerprint
-            )
             if not (firsts["user"] == 0).any():
                 raise UserError(f"forget_users={forget_users} leaves no row that the run has learnt; train a new one")
-            num_warm = int((firsts["item"] == 0).sum())
-            assembly.add_catalog(options, num_warm, dataset.manifest["columns"]["item"], dataset.catalog)
-            parent.write(assembly, folder, contents, finals, in_final_order(piles, finals, contents, scratch))
+            assembly = Assembly(folder, contents, ids, firsts, dataset.fingerprint)
+            assembly.add_catalog(options, dataset.manifest["columns"]["item"], dataset.catalog)
+            parent.write(assembly, folder, contents, in_final_order(piles, assembly.codes, contents, scratch))
         manifest = assembly.finish() | log_entries(log, options) | entries
         manifest["bounds"] = {NEW: [span[0], span[1] + 1]} if (span := contents.time_spans.get(NEW)) else {}
         manifest["filtered_until"] = parent.filtered_until
-        manifest["update"] = (
-            _account(manifest, dataset)
-            | holding.account()
-            | {
-                **{f"new_{side}s": int((orders[side] >= parent.logged[side]).sum()) for side in SIDES},
-                "forgotten_users": len(parent.forgotten),
-                "unmatched_ids": forgotten.report(only_forgets=not (input or catalog or weights)),
-            }
-        )
+        manifest["update"] = _account(manifest, dataset) | holding.account()
+        manifest["update"] |= {
+            **{f"new_{side}s": int((assembly.codes[side][parent.logged[side] :] >= 0).sum()) for side in SIDES},
+            "forgotten_users": len(parent.forgotten),
+            "unmatched_ids": forgotten.report(only_forgets=not (input or catalog or weights)),
+        }
         files.write_json(folder / "manifest.json", manifest)
     return Dataset(target)
 
@@ -127,7 +121,7 @@ def _drop_old_rows(
 ) -> None:
     piles.update(pairs.sorted_by_pair)
     counts = {"user": dataset.num_users, "item": dataset.num_items}
-    inverses = {side: _inverse(codes[side], len(codes[side]) + counts[side]) for side in SIDES}
+    inverses = {side: coding.inverse(codes[side], len(codes[side]) + counts[side]) for side in SIDES}
     log.dropped["seen_before"] = Known(dataset, contents, piles, inverses, scratch).drop()
     if (filtered_until := parent.filtered_until) is not None:
         log.dropped["min_count"] = piles.keep(lambda rows: rows["time"] > filtered_until)
@@ -152,13 +146,6 @@ def _joint_ids(old: pa.Array, own: pa.Array, codes: np.ndarray, piles: Piles, si
             "would no longer be; fix or remove such rows, or train a new run on the whole log"
         )
     return pa.concat_arrays([old, new.cast(old.type)])
-
-
-def _inverse(codes: np.ndarray, count: int) -> np.ndarray:
-    """Where each of `count` codes is among `codes`, or −1."""
-    places, known = np.full(count, -1, np.int32), np.flatnonzero(codes >= 0)
-    places[codes[known]] = known
-    return places
 
 
 def _settle(

@@ -18,14 +18,13 @@ from distrib.data.dataset import SIDES, Dataset, Side
 from distrib.data.parts import ParquetFile, Part, in_time_order
 from distrib.data.preparation import histories
 from distrib.data.preparation.assemble import Assembly
-from distrib.data.preparation.coding import ABSENT, NEVER_LIKED, note_firsts
+from distrib.data.preparation.coding import ABSENT, NEVER_LIKED, Codes, note_firsts
 from distrib.data.preparation.indexes import find_pairs, merge_indexes
 from distrib.data.preparation.pairs import pair_keys
 from distrib.data.preparation.settle import NEW, Contents
 from distrib.data.preparation.shares import Limits, Usage
 from distrib.data.preparation.spans import Span, UserTimes, joined_spans
 
-Codes = dict[Side, np.ndarray]
 # Each part holds files open while it is read.
 MOST_PARTS = 32
 
@@ -102,9 +101,9 @@ class Parent:
                 old[self._is_liked(split, side)[: len(old)]] = split not in self._groups["train"]
         return firsts
 
-    def write(self, assembly: Assembly, folder: Path, contents: Contents, codes: Codes, new: Iterator[Block]) -> None:
-        """With the `new` rows. `codes` are the final ones."""
-        dataset = self._dataset
+    def write(self, assembly: Assembly, folder: Path, contents: Contents, new: Iterator[Block]) -> None:
+        """With the `new` rows."""
+        dataset, codes = self._dataset, assembly.codes
         if not self._is_linked:
             old = (rows | {side: codes[side][rows[side]] for side in SIDES} for rows in self._rows(contents.columns))
             rows = in_time_order([old, new]) if dataset.has_times else itertools.chain(old, new)

@@ -2,8 +2,6 @@
 
 import shutil
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -105,8 +103,12 @@ def build_dataset(
             bar.update()
             settling = _settle(piles, log, contents, options, {side: len(ids[side]) for side in SIDES}, bool(periods))
             bar.close()
-            manifest = _write(folder, piles, ids, settling, contents, log, options)
-        manifest |= {"bounds": _bounds(contents, cuts)} | log_entries(log, options)
+            assembly = Assembly(folder, contents, ids, settling.firsts)
+            if options.catalog:
+                usage = ItemUsage.of(piles, assembly.codes["item"], log.has_times, log.settled["names"])
+                assembly.add_catalog(options, log.columns["item"], None, usage)
+            assembly.write_part(contents.splits, in_final_order(piles, assembly.codes, contents, scratch))
+        manifest = assembly.finish() | {"bounds": _bounds(contents, cuts)} | log_entries(log, options)
         assert manifest["rows_read"] == sum(manifest["rows"].values()) + sum(manifest["dropped"].values())
         files.write_json(folder / "manifest.json", manifest)
     dataset = Dataset(out)
@@ -187,25 +189,6 @@ def _ratings_by_user(rows: Block, contents: Contents, stride: int) -> tuple[np.n
     keys = rows["user"][kept].astype(np.int64) << 32 | rows["rating"][kept].view(np.uint32)
     keys, counts = np.unique(keys, return_counts=True)
     return keys >> 32, keys.astype(np.uint32).view(np.float32), counts
-
-
-def _write(
-    folder: Path,
-    piles: Piles,
-    ids: dict[Side, coding.IdsByCode],
-    settling: Settling,
-    contents: Contents,
-    log: Log,
-    options: SplitOptions,
-) -> dict[str, Any]:
-    orders = {side: coding.final_order(settling.firsts[side]) for side in SIDES}
-    assembly = Assembly(folder, contents, {side: ids[side].take(orders[side][0]) for side in SIDES})
-    codes = {side: orders[side][1] for side in SIDES}
-    if options.catalog:
-        usage = ItemUsage.of(piles, codes["item"], log.has_times, log.settled["names"])
-        assembly.add_catalog(options, int((settling.firsts["item"] == 0).sum()), log.columns["item"], None, usage)
-    assembly.write_part(contents.splits, in_final_order(piles, codes, contents, folder.parent))
-    return assembly.finish()
 
 
 def _bounds(contents: Contents, cuts: list[int] | None) -> dict[str, list[int]]:
