@@ -36,11 +36,10 @@ _OF_USERS = {
     "known_users": "{:.0%} of its rows are of known users",
     "repeats": "{:.0%} of its rows repeat an item that their user had",
 }
-# Items that are drawn at random have the first rank on average. Nights must lead it by the second to be told from them.
-_CHANCE, _LEAST_LEAD = 0.5, 0.05
-# A night is off under this part of the recent ones' lowest lead. `own_rank` tells ids that were exchanged among the
-# night's own, and a story that breaks has been seen to take over a quarter of it.
-_PART_OF_LEAD = {"rank": 0.7, "own_rank": 0.5}
+# What wrong ids leave of a share, and the part of the usual lead over that under which the share has collapsed.
+# `own_rank` tells ids that were exchanged among the night's own. A story that breaks can take nearly half of its lead.
+_BY_CHANCE = {"rank": (0.5, 0.6), "own_rank": (0.5, 0.4), "repeats": (0.0, 0.4)}
+_LEAST_LEAD = 0.05
 # A night is partial if it has under this part of a quiet night's rows or users.
 _PART_OF_QUIET = 0.45
 # Or if it is silent in hours that hold these parts of nearly every recent night, and of a usual one. One row in
@@ -91,10 +90,10 @@ def odd_ids(night: Block, past: Block, held: Block, has_times: bool) -> Fault | 
         return None
     # Without times, nothing shows how many new users a night brings.
     for name, words in (_OF_ITEMS | _OF_USERS if has_times else _OF_ITEMS).items():
-        others = [stretch[name] for stretch in stretches]
-        if not (_is_near_chance if name in _PART_OF_LEAD else _is_low)(name, rows.tonight[name], others):
+        own, others = rows.tonight[name], [stretch[name] for stretch in stretches]
+        if not (_has_collapsed(name, own, others) or _is_low(name, own, others)):
             continue
-        share, usual = rows.tonight[name].mean(), np.median([each.mean() for each in others])
+        share, usual = own.mean(), np.median([each.mean() for each in others])
         follows_on = True
         if name == "other_items":
             share, usual = 1 - share, 1 - usual
@@ -151,16 +150,19 @@ def _length(rows: Block) -> int:
     return int(rows["time"][-1 - few]) - int(rows["time"][few])
 
 
-def _is_near_chance(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
-    """For a log in which no item stands out, so that its head is mostly luck. The order of all its items is not."""
-    if not all(map(len, [own, *stretches])):
+def _has_collapsed(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
+    """It takes fewer users to see than `_is_low`, and a rank needs no item to stand out."""
+    if name not in _BY_CHANCE or not all(map(len, [own, *stretches])):
         return False
-    lead, variance = min(each.mean() for each in stretches) - _CHANCE, np.mean([each.var() for each in stretches])
-    reach = own.mean() + _ERRORS * np.sqrt(variance / len(own))
-    return bool(lead > _LEAST_LEAD and reach - _CHANCE < _PART_OF_LEAD[name] * lead)
+    chance, part = _BY_CHANCE[name]
+    lead, leads = own.mean() - chance, np.array([each.mean() for each in stretches]) - chance
+    error = np.sqrt(np.mean([each.var() for each in stretches]) / len(own))
+    return bool(lead < part * np.median(leads) and max(lead + _ERRORS * error, _LEAST_LEAD) < leads.min())
 
 
 def _is_low(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
+    if name in ("rank", "own_rank"):
+        return False
     means = np.array([each.mean() for each in stretches])
     if not (usual := np.median(means)):
         return False
