@@ -43,6 +43,7 @@ class Scorer:
         if world.device.type != "cpu":
             # Faulting each block's arrays in again would double the host's work on the users' histories.
             keep_freed_memory()
+        self._end_time = self.history.end_time if self.method.reads_times else None
         with torch.no_grad():
             self._sources = model.vector_sources(tables.read)
         is_large = self.history.num_users * self.history.num_items >= FEWEST_SCANNED
@@ -82,7 +83,7 @@ class Scorer:
         return self.read_at(table, distinct.cpu().numpy()), places
 
     def rows_of(self, histories: UserHistories) -> HistoryRows:
-        return HistoryRows.of(histories, self.history.end_time, self.world.device)
+        return HistoryRows.of(histories, self._end_time, self.world.device)
 
     def read_at(self, table: str, nodes: np.ndarray) -> Tensor:
         return self._sources[table](nodes)
@@ -124,7 +125,7 @@ class Scorer:
     def terms_of_one(self, history: UserHistories) -> tuple[np.ndarray, list[PairTerms]]:
         """`user_terms` in NumPy arrays, where it `takes_arrays`."""
         assert self.blend is not None
-        vectors, terms = self.blend.user_terms(self.pick, HistoryRows.in_arrays(history, self.history.end_time))
+        vectors, terms = self.blend.user_terms(self.pick, HistoryRows.in_arrays(history, self._end_time))
         if not math.isfinite(sum(part @ part for part in (vectors[0], *(each.values for each in terms)))):
             raise Diverged(NOT_FINITE)
         return vectors.astype(np.float32, copy=False), terms

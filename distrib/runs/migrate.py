@@ -89,9 +89,9 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
         without = sorted(given - (set() if "had" in given else {"habit"}) | _LATER_THAN_FORMAT_2)
         options, derived = dict(manifest["options"]), manifest["derived"] | {"method.without": without}
         # It keeps the defaults of its day, and the command that made it still counts as the same.
-        for key, (then, now) in {"method.temperature": (0.25, None), "method.context": (8, 12)}.items():
+        for key, then in {"method.temperature": 0.25, "method.context": 8}.items():
             if options[key] == then:
-                options[key], derived[key] = now, then
+                options[key], derived[key] = None, then
         return manifest | {"options": options, "derived": derived}
     if not manifest.get("models"):
         return manifest

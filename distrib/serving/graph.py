@@ -72,7 +72,7 @@ class Request(torch.nn.Module):
         scorer = self._ranker.scorer
         if scorer.blend is None:
             return scorer.fold_in(self._ranker.mode).of_visitor(self._vectors[history]), []
-        rows = HistoryRows.of_visitor(self._codes[history], scorer.history.dataset.has_times)
+        rows = HistoryRows.of_visitor(self._codes[history], scorer.method.reads_times)
         return scorer.blend.user_terms(scorer.pick, dataclasses.replace(rows, weights=rows.weights * self._weight))
 
     def _liked(self, history: Tensor) -> tuple[Tensor, Tensor]:

@@ -315,3 +315,14 @@ def test_three_sharded_ranks_give_one_ranks_model_and_lists(shop, shop_run, tmp_
     both = three.merge(longer, "left", ["user_id", "item_id"], suffixes=("", "_on_one"))
     np.testing.assert_allclose(three.score, longer.score[longer["rank"] <= 20], rtol=0, atol=1e-5)
     np.testing.assert_allclose(both.score, both.score_on_one, rtol=0, atol=1e-5)
+
+
+def test_a_long_tail_split_is_ranked_without_times_and_long_histories_get_more_context(tmp_path):
+    rows = pd.DataFrame({"user_id": np.arange(8000) % 40, "item_id": np.arange(8000) % 401})
+    rows.assign(timestamp=1_700_000_000 + 60 * rows.index).to_parquet(tmp_path / "log.parquet")
+    run = train(tmp_path / "log.parquet", tmp_path / "run", "split=longtail", "train.max_steps=2")
+    scorer = run.scorer("served", CPU)
+    rows = scorer.rows_of(scorer.history.of_users(np.arange(3)))
+    assert run.dataset.has_times and not rows.later.any()
+    assert set(scorer.blend.signal_of_term) == {"taste", "popularity", "near"}
+    assert 12 < run.options.method.context < 20

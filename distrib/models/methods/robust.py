@@ -45,7 +45,9 @@ SIGNALS: tuple[type[Signal], ...] = (
     *(Popularity, Voters, Hubs, Kind),
     *(Near, Follows, OwnKind, Habit, Rebought),
 )
-# The fit runs √(this / rows) epochs: a small log needs more passes than a large one.
+# A few items say little of a long history, so the context is this times the root of the length of a row's history.
+_CONTEXT_FACTOR, _LEAST_CONTEXT, _MOST_CONTEXT = 1.5, 12, 48
+# With the least context the fit runs √(this / rows) epochs: a small log needs more passes than a large one.
 _ROWS_OF_ONE_EPOCH, _FEWEST_EPOCHS, _MOST_EPOCHS = 5_000_000, 2, 20
 # Sharper vectors memorise a small log. τ falls with this power of the rows, between these bounds.
 _ROWS_OF_HIGHEST, _TEMPERATURE_POWER, _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 200_000, 0.4, 0.15, 0.25
@@ -63,7 +65,12 @@ class RobustOptions(EmbeddingOptions):
         None,
         above=0,
     )
-    context: int = option("How many of the user's other items stand for them in a step.", 12, minimum=1, maximum=256)
+    context: int | None = option(
+        "How many of the user's other items stand for them in a step. By default 12, or up to 48 for long histories.",
+        None,
+        minimum=1,
+        maximum=256,
+    )
     neighbours: int = option("How many neighbours each item keeps.", NEIGHBOURS, minimum=1, maximum=2048)
     time_scale: float | None = option(
         "The middle one of the scales of time, in seconds. By default it is 1/500 of the log's span.", None, above=0
@@ -89,25 +96,33 @@ class Robust(Method):
         # Others use the vectors of these two, so they are trained whether or not they have a weight.
         wanted = [each for each in SIGNALS if each in (Taste, Content) or {term.name for term in each.terms} - left_out]
         classes: list[type[Signal]] = [*wanted, *_own_signals(options.signals)]
-        signals = [signal(self) for signal in classes if signal.applies(history)]
+        classes = [each for each in classes if each.applies(history) and (self.reads_times or not each.needs_times)]
+        signals = [signal(self) for signal in classes]
         self._blend = Blend(signals, history, options.time_scale if self.reads_times else None, left_out)
         self.taste_width = options.dim * (2 if history.catalog else 1)
 
     @classmethod
     def derive(cls, options: RobustOptions, history: History) -> dict[str, Any]:
-        epochs = round(math.sqrt(_ROWS_OF_ONE_EPOCH / history.num_rows))
-        derived: dict[str, Any] = {"train.default_epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)}
+        derived: dict[str, Any] = {}
+        length = np.average(history.user_counts, weights=history.user_counts)
+        context = min(max(round(_CONTEXT_FACTOR * math.sqrt(length)), _LEAST_CONTEXT), _MOST_CONTEXT)
+        epochs = round(math.sqrt(_ROWS_OF_ONE_EPOCH / history.num_rows * _LEAST_CONTEXT / context))
+        derived["train.default_epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
+        # That split's held-out rows are from all times, so a user's latest rows say no more than the others.
+        uses_times = history.dataset.has_times and history.dataset.split_rule != "longtail"
+        if options.context is None:
+            derived["context"] = context
         if options.temperature is None:
             falling = _HIGHEST_TEMPERATURE * min(1, _ROWS_OF_HIGHEST / history.num_rows) ** _TEMPERATURE_POWER
-            share = 1 if history.dataset.has_times else _UNTIMED_TEMPERATURE
+            share = 1 if uses_times else _UNTIMED_TEMPERATURE
             derived["temperature"] = round(max(falling, _LOWEST_TEMPERATURE) * share, 2)
-        if options.time_scale is None and history.dataset.has_times:
+        if options.time_scale is None and uses_times:
             derived["time_scale"] = default_time_scale(history)
         return derived
 
     @property
     def reads_times(self) -> bool:
-        return self.history.dataset.has_times
+        return self.history.dataset.has_times and self.options.time_scale is not None
 
     @property
     def draws_slowly(self) -> bool:

@@ -171,7 +171,7 @@ class Blend(torch.nn.Module):
 
     def _default_weights(self) -> Tensor:
         dataset, weights = self._history.dataset, torch.zeros(len(KINDS), len(TRAITS), len(self.terms))
-        kinds = ["untimed"] * 2 if not dataset.has_times else [VISITING] * 2 if dataset.is_per_user else KINDS
+        kinds = ["untimed"] * 2 if not self._time_scale else [VISITING] * 2 if dataset.is_per_user else KINDS
         weights[:, 0] = torch.tensor([[getattr(term, kind) for term in self.terms] for kind in kinds])
         return weights
 

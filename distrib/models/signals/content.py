@@ -26,8 +26,8 @@ from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import Term, VectorSignal
 
 TABLE = "feature"
-# The user is this many features of each of their drawn items. The noise keeps the features from being memorised.
-_FEATURES_DRAWN = 2
+# The user is a few features of each of a few of their drawn items. The noise keeps the features from being memorised.
+_FEATURES_DRAWN, _MOST_ITEMS = 2, 12
 # Features are shared by many items and are learned quickly, so half of a group's rows are enough.
 _ROWS_APART = 2
 # As a share of τ. Features cannot memorise, so their softmax can be sharper.
@@ -69,19 +69,20 @@ class Content(_OfEntries):
         assert catalog is not None
         # The compiler cannot follow a mapped array, so a draw reads no shape from one.
         self._catalog, self._width, self._num_features = catalog, catalog.features.shape[1], catalog.num_features
+        self._stride = -(-self.options.context // _MOST_ITEMS)
         self._vector_size = 0 if catalog.vectors is None else catalog.vectors.shape[1]
 
     def tables(self) -> dict[str, int]:
         return {TABLE: max(1, self._num_features + self._vector_size)}
 
     def lookups(self, sizes: Sizes) -> dict[str, int]:
-        for_a_row = self._width + self.options.context * _FEATURES_DRAWN
+        for_a_row = self._width + len(range(0, self.options.context, self._stride)) * _FEATURES_DRAWN
         return {TABLE: sizes.rows // _ROWS_APART * for_a_row + self._vector_size}
 
     def draw(self, rows: Rows, drawn: Mapping[str, Any]) -> Draw:
-        context, context_weights = drawn["context"].codes, drawn["is_other"]
         some = _some(rows.items.shape[1])
-        items, context, context_weights = rows.items[:, some], context[:, some], context_weights[:, some]
+        items, few = rows.items[:, some], (slice(None), some, slice(None, None, self._stride))
+        context, context_weights = drawn["context"].codes[few], drawn["is_other"][few]
         features, weights, sizes = self._indexes
         width, counts = self._width, sizes[context].unsqueeze(3)
         # Evenly spaced through an item's features, from a random start.

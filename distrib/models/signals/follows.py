@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from distrib.data.history import History
 from distrib.models.signals.cooccurrence import Counting, Window
 from distrib.models.signals.counts import CountedSignal
 from distrib.models.signals.history_rows import HistoryRows, place_profiles
@@ -19,17 +18,13 @@ _RATES, _REACH = (0.05, 0.6), 10
 
 
 class Follows(CountedSignal):
-    name, takes_arrays = "follows", True
+    name, needs_times, takes_arrays = "follows", True, True
     terms = Term("follows.next", 0.0, 0.1), Term("follows.soon", 0.1, 0.7)
     _profiles: Tensor
 
     def __init__(self, method: Any) -> None:
         super().__init__(method)
         self.register_buffer("_profiles", place_profiles(_RATES, _REACH), persistent=False)
-
-    @classmethod
-    def applies(cls, history: History) -> bool:
-        return history.dataset.has_times
 
     def counting(self) -> Counting:
         return Counting(_WINDOWS, source_power=0.7, target_power=0.3, smoothing=5)

@@ -32,9 +32,9 @@ class Habit(PairSignal):
 
     def __init__(self, method: Any) -> None:
         super().__init__(method)
-        self.terms = self.terms if self.history.dataset.has_times else self.terms[:2]
+        self.terms = self.terms if self.time_scale else self.terms[:2]
         self.register_buffer("_profiles", place_profiles(_RATES, _REACH), persistent=False)
-        rates = -np.log(2) / (self.options.time_scale or 1) / torch.tensor(_HALF_LIVES).unsqueeze(1)
+        rates = -np.log(2) / (self.time_scale or 1) / torch.tensor(_HALF_LIVES).unsqueeze(1)
         self.register_buffer("_rates", rates, persistent=False)
 
     @classmethod
@@ -43,7 +43,7 @@ class Habit(PairSignal):
 
     def pairs(self, rows: HistoryRows) -> list[Pairs]:
         xp, counted = library_of(rows.items), rows.weights[None]
-        if self.history.dataset.has_times:
+        if self.time_scale:
             # Under split=last the present is the user's latest row.
             now = rows.latest_ages[rows.owners] if self.history.dataset.is_per_user else 0
             by_age = xp.exp(at_least(at_least(rows.ages - now, 0) * like(counted, self._rates), -30)) * rows.weights

@@ -38,19 +38,20 @@ class HistoryRows:
     kept: dict[Any, Any] = field(default_factory=dict)  # what has been worked out from these rows
 
     @classmethod
-    def of(cls, histories: UserHistories, end_time: int, device: torch.device) -> "HistoryRows":
+    def of(cls, histories: UserHistories, end_time: int | None, device: torch.device) -> "HistoryRows":
+        """Without an `end_time`, any times are left unread."""
         if len(histories.items) and not use_numba(device):
             return cls._made_on(device, histories, end_time)
         *arrays, is_long, _ = vars(cls.in_arrays(histories, end_time)).values()
         return cls(*(upload(each, device) for each in arrays), is_long=is_long)  # type: ignore[misc,arg-type]
 
     @classmethod
-    def in_arrays(cls, histories: UserHistories, end_time: int) -> "HistoryRows":
+    def in_arrays(cls, histories: UserHistories, end_time: int | None) -> "HistoryRows":
         """With NumPy arrays for its tensors. A signal that `takes_arrays` may get one user's rows so."""
         offsets, times, lengths, count = histories.offsets, histories.times, histories.lengths, len(histories.items)
         owners = np.arange(len(lengths)).repeat(lengths)
         latest_ages, is_visiting = np.zeros(len(lengths), np.float32), np.zeros(len(lengths), bool)
-        if times is None:
+        if times is None or end_time is None:
             later, ties, ages = np.zeros(count, np.int64), np.ones(count, np.int64), np.zeros(count, np.float32)
         else:
             is_edge = np.empty(count + 1, bool)
@@ -67,14 +68,14 @@ class HistoryRows:
         return cls(offsets, owners, items, weights, later, ties, ages, latest_ages, is_visiting, is_long)
 
     @classmethod
-    def _made_on(cls, device: torch.device, histories: UserHistories, end_time: int) -> "HistoryRows":
+    def _made_on(cls, device: torch.device, histories: UserHistories, end_time: int | None) -> "HistoryRows":
         """The same in tensors, so that a GPU's host only hands the rows over."""
         offsets, items = upload(histories.offsets, device), upload(histories.items, device).long()
         lengths, ones, latest = offsets.diff(), torch.ones_like(items), (offsets[1:] - 1).clamp(min=0)
         owners = torch.repeat_interleave(lengths, output_size=len(items))
         weights = ones.float() if histories.weights is None else upload(histories.weights, device)
         later, ties, ages, is_visiting = ones - 1, ones, (ones - 1).float(), lengths < 0
-        if histories.times is not None:
+        if histories.times is not None and end_time is not None:
             times = upload(histories.times, device)
             runs = torch.nn.functional.pad(times[1:] != times[:-1], (1, 1)).index_fill_(0, offsets, True).cumsum(0)
             starts, stops = (torch.searchsorted(runs, runs[:-1], right=right) for right in (False, True))

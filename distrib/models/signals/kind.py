@@ -43,7 +43,7 @@ class _OfFeatures(Signal):
     @cached_property
     def _recent(self) -> np.ndarray:
         """The share of everyone's recent rows that have each feature."""
-        history, scale = self.history, self.options.time_scale
+        history, scale = self.history, self.time_scale
         counts = history.decayed_counts(scale and scale * _HALF_LIFE)
         return (self._by_feature(slice(history.num_items), counts) + counts.mean() / 2) / counts.sum()
 

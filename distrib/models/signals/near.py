@@ -23,14 +23,14 @@ class Near(CountedSignal):
     terms = (Term("near", 1.6, 1.2, 3.0),)
 
     def counting(self) -> Counting:
-        count, scale = self.options.neighbours, self.options.time_scale
+        count, scale = self.options.neighbours, self.time_scale
         return Counting(
             (Window("near", ((_REACH, _REACH, 1.0),), count, count),),
             source_power=0.7,
             target_power=0.5,
             smoothing=1,
             length_power=0.5,
-            half_life=scale * _HALF_LIFE if scale and self.history.dataset.has_times else None,
+            half_life=scale and scale * _HALF_LIFE,
             pairs_once=True,
         )
 
@@ -43,6 +43,6 @@ def neighbours_of(history: History, signals: Iterable[Signal], ranks: Sharing) -
     if own := next((signal for signal in signals if isinstance(signal, Near)), None):
         return own
     options = SimpleNamespace(neighbours=NEIGHBOURS, time_scale=default_time_scale(History(history.dataset, ["train"])))
-    near = Near(SimpleNamespace(options=options, history=history, sequences=None))
+    near = Near(SimpleNamespace(options=options, history=history, sequences=None, reads_times=True))
     brought_up(None, [near], history, ranks)
     return near

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import glu
 
-from distrib.data.history import History
 from distrib.data.rows import Rows
 from distrib.kernels import gather
 from distrib.kernels.index import Index
@@ -35,7 +34,7 @@ _TEMPERATURE = 0.6  # as a share of τ
 
 
 class Order(VectorSignal):
-    name, shares, reads, takes_arrays = "order", "taste", ("item",), True
+    name, shares, reads, needs_times, takes_arrays = "order", "taste", ("item",), True, True
     terms = (Term("order", 0.7, 3.0),)
     _profiles: Tensor
 
@@ -46,10 +45,6 @@ class Order(VectorSignal):
         self.gated = torch.nn.Parameter(torch.randn(len(_RATES) * options.dim, 2 * options.dim) * 0.02)
         self.register_buffer("_profiles", place_profiles(_RATES, _EDGES[-1]), persistent=False)
         self._edges, self._shares = Index(np.array(_EDGES)), Index(self._profiles.diff().T.numpy())
-
-    @classmethod
-    def applies(cls, history: History) -> bool:
-        return history.dataset.has_times
 
     def lookups(self, sizes: Sizes) -> dict[str, int]:
         return {"item": sizes.rows // 2 * len(_EDGES)}

@@ -43,12 +43,14 @@ class Popularity(ItemSignal):
 
     def __init__(self, method: Any) -> None:
         super().__init__(method)
-        self.terms = self.terms if has_trends(self.history) else self.terms[:1]
+        # Under split=last the log's end is nobody's present.
+        self._has_trends = bool(self.time_scale) and not self.history.dataset.is_per_user
+        self.terms = self.terms if self._has_trends else self.terms[:1]
 
     def of_items(self) -> np.ndarray:
         history, scale = self.history, self.options.time_scale
         columns = [centred_log(history, history.item_weights, _COUNT_FLOOR)]
-        if has_trends(history):
+        if self._has_trends:
             lives = 4.0 ** np.arange(min(_TRENDS.values()), max(_TRENDS.values()) + _HALF_LIVES_IN_TREND)
             counts = history.decayed_counts_at((scale * lives[::-1]).tolist())[::-1] / lives[:, None]
             for power in _TRENDS.values():
@@ -96,11 +98,6 @@ class PopularityThen(VectorSignal):
             counts[:, moment] += counts[:, moment - 1] / 3
         values = np.log(counts * (history.num_rows / counts.sum(0).clip(min=1)) + _TREND_FLOOR) - usual
         return ((float(history.end_time) - moments) / NANOSECONDS).astype(np.float32), values.astype(np.float32)
-
-
-def has_trends(history: History) -> bool:
-    """Under split=last the log's end is nobody's present."""
-    return history.dataset.has_times and not history.dataset.is_per_user
 
 
 def default_time_scale(history: History) -> float:

@@ -36,6 +36,7 @@ class Signal(torch.nn.Module):
 
     name: ClassVar[str]
     terms: tuple[Term, ...]
+    needs_times: ClassVar[bool] = False
     # Whether its users' side also runs on NumPy arrays; see arrays.py. One user's request is faster if all do.
     takes_arrays: ClassVar[bool] = False
 
@@ -43,6 +44,8 @@ class Signal(torch.nn.Module):
         super().__init__()
         self.options = method.options
         self.history: History = method.history
+        # In seconds, or None where times are not read.
+        self.time_scale: float | None = self.options.time_scale if method.reads_times else None
         self.sequences: Sequences = method.sequences
 
     @classmethod

@@ -9,7 +9,7 @@ from distrib.data.blocks import run_starts
 from distrib.data.dataset import NANOSECONDS
 from distrib.data.history import History
 from distrib.data.user_histories import UserHistories
-from distrib.models.signals.popularity import ITEM_PRIOR, centred_log, has_trends
+from distrib.models.signals.popularity import ITEM_PRIOR, centred_log
 from distrib.models.signals.signal import ItemSignal, Term
 from distrib.models.signals.tallies import Addends, TalliedByUser
 
@@ -19,12 +19,12 @@ _FLOORS = 20.0, 5.0  # in rows
 
 
 class Voters(TalliedByUser, ItemSignal):
-    name = "popularity.voters"
+    name, needs_times = "popularity.voters", True
     terms = Term("trend.users", 0.1, 0.1, prior_hits=ITEM_PRIOR), Term("trend.users.slow", 0.05, prior_hits=ITEM_PRIOR)
 
     @classmethod
     def applies(cls, history: History) -> bool:
-        return has_trends(history)
+        return not history.dataset.is_per_user
 
     def of_items(self) -> np.ndarray:
         votes = zip(self.tallied.T.astype(np.float64), _FLOORS, strict=True)
