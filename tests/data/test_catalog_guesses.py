@@ -116,7 +116,7 @@ def test_a_price_is_a_number_however_it_is_written(built):
         "dash": lambda item: "—" if item == 40 else item * 50.0,
         "free": lambda item: "Free to Play" if item > 48 else item * 50.0,
     }
-    codes = {"group": lambda item: f"G{item // 2}", "tier": lambda item: f"${5 + item % 2}.99"}
+    codes = {"group": lambda item: f"G{item // 2}" + " " * (item % 2), "tier": lambda item: f"${5 + item % 2}.99"}
     dataset = built(**{f"{name} price": cell for name, cell in prices.items()}, **codes)
     assert kinds(dataset) == {f"{name} price": "number" for name in prices} | dict.fromkeys(codes, "category")
     assert chosen(dataset, " AND ".join(f'"{name} price" BETWEEN 950 AND 1100' for name in prices)) == [19, 20, 21, 22]

@@ -125,7 +125,10 @@ def _keep_one_row_an_item(relation: Relation, id: str, options: SplitOptions) ->
     database, column = relation.database, identifier(id)
     # Joined files repeat their header, and a spreadsheet may end in a sum.
     markers = ", ".join(map(literal, ["", drops.NULL_MARKER, id, "Total", "TOTAL", *(options.missing or ())]))
-    rows = f"SELECT {relation.text(id)} AS {ID}, * EXCLUDE ({column}) FROM ({relation.query})"
+    others = {name: identifier(name) for name in relation.kinds if name != id}
+    # A space around a cell would keep it from meeting a condition.
+    cells = "".join(f", {'trim' * (relation.kinds[name] == 'VARCHAR')}({own}) AS {own}" for name, own in others.items())
+    rows = f"SELECT {relation.text(id)} AS {ID}{cells} FROM ({relation.query})"
     database.replace("unread", f"FROM ({rows}) WHERE coalesce(trim({ID}), '') NOT IN ({markers})")
     drops.check_ids(database, f"(SELECT {ID} AS item_id, 0 AS file FROM unread)", "item", [relation.name])
     kept, items = database.row(f"SELECT count(*), count(DISTINCT {ID}) FROM unread")
@@ -134,10 +137,9 @@ def _keep_one_row_an_item(relation: Relation, id: str, options: SplitOptions) ->
     repeated = f"SELECT {ID}, count(*) FROM unread GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1"
     for item, count in database.rows(repeated) if kept > items else ():
         source = f"({options.catalog_select.rstrip('; ')})" if options.catalog_select else "catalog"
-        others = [name for name in relation.kinds if name != id]
         query, hint = f"SELECT min(COLUMNS(*)) FROM {source}", "it keeps the least of an item's cells in each column"
         if len(others) == 1:
-            query = f"SELECT {column}, list({identifier(others[0])}) AS {identifier(others[0])} FROM {source}"
+            query = "SELECT {0}, list({2}) AS {2} FROM {1}".format(column, source, *others.values())
             hint = "it makes a list of an item's cells"
         elif (value := relation.find("value")) and (keys := [name for name in others if names.says(PROPERTY, name)]):
             query = f"PIVOT {source} ON {identifier(keys[0])} USING min({identifier(value)})"

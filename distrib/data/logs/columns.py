@@ -69,7 +69,8 @@ def choose_columns(relation: Relation, options: SplitOptions, is_first: bool = F
         shown = relation.over(f"WITH log AS ({typed_rows(relation)}) {reshaping[1]}")
         doubts = _guess(shown, options)[1]
     for role in (role for role, found in doubts.items() if not found):
-        raise UserError(f"{relation.name}: found no {role} column for columns.{role}= among {relation.listed}")
+        problem = f"found no {role} column for columns.{role}= among {relation.listed}"
+        raise UserError(f"{relation.name}: {problem}" + "; select= can take its records apart" * bool(reshaping))
     problem = problem or ", and ".join(
         f"the {role} could be " + " or ".join("absent" if name == IGNORED else repr(name[:40]) for name in found)
         for role, found in doubts.items()
