@@ -19,7 +19,14 @@ Schema = TypeVar("Schema")
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 # A name may have colons, and a value only that of s3://.
 _LAST_COLON = r":(?!//)(?=(?:[^:]|://)*$)"
-_WANTED = {int: "a whole number", float: "a number", bool: "true or false", dict: "a mapping such as {view:1,buy:5}"}
+_WANTED = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    dict[str, int]: "a mapping of names to whole numbers, such as {category:2}",
+    dict[str, float]: "a mapping of names to numbers, such as {view:1,buy:5}",
+    dict[str, str]: "a mapping such as {name:value}",
+}
 
 
 def option(
@@ -153,9 +160,7 @@ def _convert(key: str, value: Any, annotation: Any) -> Any:
     try:
         return _parsed(value, kind)
     except (ValueError, TypeError, KeyError, OverflowError) as error:
-        raise UserError(
-            f"{key}={value} is not {_WANTED.get(get_origin(kind) or kind, 'a list such as [1,2]')}"
-        ) from error
+        raise UserError(f"{key}={value} is not {_WANTED.get(kind, 'a list such as [1,2]')}") from error
 
 
 def _parsed(value: Any, kind: Any) -> Any:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed.shop name=NAME run=RUN [rules=[only=new,diversity=0.3]] [python=PYTHON]
 
-Times are CPU times on one thread. `python` serves the graph, and needs only onnxruntime.
+Times are CPU times, so set OMP_NUM_THREADS=1. `python` serves the graph, and needs only onnxruntime.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +54,16 @@ def recommend_seconds(run: str, out: Path, rules: list[str]) -> float:
     return sum(os.times()[2:4]) - before
 
 
+def warm_seconds(run: str, ways: dict[str, list[str]]) -> dict[str, float]:
+    """Without start-up: the best of three turns in a loaded model."""
+    model, seconds = distrib.load(run), dict.fromkeys(ways, np.inf)
+    for way in [*ways] * 3:
+        given, start = options.split_arguments(ways[way]), time.process_time()
+        model.recommend_many(explain=bool(given.pop("explain", False)), **given)
+        seconds[way] = min(seconds[way], time.process_time() - start)
+    return seconds
+
+
 def graph_figures(run: str, folder: Path, python: str) -> dict[str, float]:
     distrib.export(run, folder, format="onnx")
     model, dataset = distrib.load(run), Run(Path(run)).dataset
@@ -78,9 +89,9 @@ def main(given: Options) -> None:
         seconds = {
             way: recommend_seconds(given.run, Path(folder) / "top.parquet", rules) for way, rules in ways.items()
         }
-        del seconds["first"]
-        graph = graph_figures(given.run, Path(folder) / "graph", given.python)
-    figures = {"rules": given.rules, "recommend_seconds": seconds, "onnx": graph}
+        del seconds["first"], ways["first"]
+        warm, graph = warm_seconds(given.run, ways), graph_figures(given.run, Path(folder) / "graph", given.python)
+    figures = {"rules": given.rules, "recommend_seconds": seconds, "warm_seconds": warm, "onnx": graph}
     print(figures)
     records.save("shop_speed", records.load("shop_speed") | {given.name: figures})
 

@@ -108,6 +108,7 @@ def test_evaluate_shows_what_a_rule_costs(model):
         ("boost=1/price", "is inf for the item 'i0'"),
         ("at_most={aisle:2}", "names 'aisle', and the catalogue's columns are"),
         ("at_most={shelf:0}", "must be at least 1"),
+        ("at_most={shelf:1.5}", "names to whole numbers"),
         ("diversity=2", "must be at most 1"),
         ("only=old", "not one of new, again"),
     ],
