@@ -147,7 +147,7 @@ def missed(rows: pd.DataFrame, name: str, work: Path) -> dict[str, Any]:
     following = pd.concat(later[: np.cumsum([*map(len, later)]).searchsorted(_FEWEST_ROWS_SCORED) + 1])
     wanted = following.loc[following.user_id.isin(past.user_id), PAIR].drop_duplicates()
     period = Cut(past, wanted if repeats else without(wanted, pd.concat([past, tonight])))
-    first = distrib.train(past, work / "first", options={"repeats": repeats}).path
+    distrib.train(past, first := work / "first", options={"repeats": repeats})
 
     def score(run: Path) -> float:
         return float(period.ndcg(distrib.load(run).recommend_many(list(period.users), K).to_pandas()).mean())

@@ -114,7 +114,7 @@ def incomplete(night: Block, since: int, past: Block, earlier: Sequence[Size], s
     sizes = np.array([*earlier, *(Size.of(rows, stride) for rows in periods if step == DAY)], float)
     if len(sizes) < _FEWEST_STRETCHES or (usual := np.median(sizes, axis=0))[1] < _FEWEST_USUAL_USERS:
         return None
-    quiet = np.min([_quiet(sizes), *earlier[-1:]], axis=0)
+    quiet = np.minimum(_quiet(sizes), earlier[-1] if earlier else np.inf)
     if min(own.rows / quiet[0], own.users / quiet[1]) < _PART_OF_QUIET:
         words = "it has {:,.0f} rows of {:,.0f} users, against {:,.0f} of {:,.0f} on recent nights"
         return Fault("size", words.format(*own[:2], *usual[:2]))
