@@ -62,6 +62,7 @@ class ReadingKeywords(TypedDict, total=False):
     catalog_listed: str
     catalog_kinds: Mapping[str, str]
     catalog_select: str
+    catalog_encoding: str
     select: str
     where: str
     since: str

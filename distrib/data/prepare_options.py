@@ -57,6 +57,7 @@ class SplitOptions:
         choices=COLUMN_KINDS,
     )
     catalog_select: str | None = option("A DuckDB query that reshapes the catalogue, which it calls catalog.", None)
+    catalog_encoding: str | None = option("The catalogue's encoding, where it is not the log's.", None)
     select: str | None = option("A DuckDB query that reshapes the log, which it calls log, before it is read.", None)
     where: str | None = option("An SQL condition on the log's columns, such as \"event = 'purchase'\".", None)
     since: str | None = option("Keep rows from this date or time on, such as 2024-01-31.", None)

@@ -210,3 +210,13 @@ def test_a_data_frame_is_a_catalogue(tmp_path):
     log = {"user": [row[0] for row in ROWS], "item": PICKS}
     dataset = distrib.prepare(log, tmp_path / "out", catalog=frame, catalog_kinds={"colour": "text"})
     assert dataset.num_items == 60 and kinds(dataset) == {"colour": "text"}
+
+
+def test_a_company_s_name_is_no_list(built):
+    dataset = built(maker=lambda item: f"{['Acme', 'Bolt', 'Crane'][item % 3]}, Inc.")
+    assert kinds(dataset)["maker"] == "category" and len(chosen(dataset, "maker = 'Acme, Inc.'")) == 20
+
+
+def test_a_listing_date_may_name_its_zone_by_letters(built):
+    dataset = built(open_date=lambda item: f"{day(-item)} 16:00:00 {['PST', 'PDT'][item % 2]}")
+    assert set(dataset.catalog.listed // 10**9 % DAY) == {0, 23 * 3600}

@@ -129,6 +129,12 @@ QUESTIONS = {
     "table or lists": ("".join(f"{n} {n % 7} {n % 5 + 1}\n" for n in range(1, 120, 2)), None, [], {"rows_read": 60}),
     "encoding": (CLEAN.replace("u1,", "Zoë,").encode("cp1252"), None, [], {"users": 12}),
     "a wide encoding": (CLEAN.encode("utf-16"), None, [], {"users": 12}),
+    "a catalogue's encoding": (
+        CLEAN.replace("001", "é01"),
+        products(["item_id", "title"], str, "Lampe {} à poser".format).replace("001", "é01").encode("cp1252"),
+        [],
+        {"items": 30},
+    ),
     "an open quote": (CLEAN.replace("u1,", '"u1,', 1), None, [], {"rows_read": 240}),
     "stray quotes": (
         table(user=0, item=1, title=lambda row: {ROWS[9]: '"Live', ROWS[99]: '12"'}.get(row, "x"))

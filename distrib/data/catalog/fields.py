@@ -35,6 +35,7 @@ NAME_COLUMNS = [
 # A word after a number, or a currency's letters before one. Only before a price may they be any letters.
 _UNIT = r"(?<=[0-9])\s?[^\W\d]{1,8}\.?$|^([A-Z]{1,3}(?=[$¥])|Rs\.?|Rp|kr\.?|[A-Z]{3}(?= [0-9']+[.,])"
 _UNITS = {False: re.compile(f"{_UNIT})"), True: re.compile(rf"{_UNIT}|[^\W\d]{{1,3}}[./]?(?= ?[0-9]))")}
+_COMPANY = re.compile(r"(?i), ?(inc|ltd|llc|corp|co)\.?$")
 _FLAT_LIST = re.compile(r"[^[(]*\[[0-9]*\]")
 _UNSPACED = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _FLOAT = r"[-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?"
@@ -215,7 +216,9 @@ def _field_of(name: str, sql_type: str, cells: list[str], wanted: str | None) ->
     for separator in () if is_name or re.search("</[a-z]+>", "".join(cells)) else SEPARATORS:
         parts = [part.strip() for cell in cells for part in cell.split(separator)]
         # The parts of a list are short, and come again in other company.
-        is_list = sum(separator in cell for cell in cells) >= 0.1 * len(cells) and _mean_words(parts) <= 4
+        is_list = (
+            sum(separator in _COMPANY.sub("", cell) for cell in cells) >= 0.1 * len(cells) and _mean_words(parts) <= 4
+        )
         if is_list and (separator not in COMMAS or 2 * len(set(parts)) < len(parts)):
             return Field([name], "list", separator)
     is_wordy = _mean_words(cells) >= 1.5 or re.search(

@@ -43,7 +43,7 @@ def read_entries(
     `schema` and the columns' `kinds` are those of the catalogue that this one adds to, or empty.
     """
     name, expected, is_first = f"catalog={options.catalog}", schema.get("id", item_column), not schema
-    reader = Reader(database, dataclasses.replace(options, columns=Columns(), format=None))
+    reader = Reader(database, dataclasses.replace(options, columns=Columns(), format=None), "catalog_encoding")
     named = [expected, options.catalog_id, options.catalog_listed, *(options.catalog_kinds or ()), *kinds]
     reader.named, reader.joins_lists = [*filter(None, named), *HEADER_NAMES], True
     sources = find_sources(str(options.catalog))

@@ -23,7 +23,8 @@ from distrib.errors import UserError
 
 # `until` ended the first log, and what follows it is the next.
 CARRIED_OPTIONS = ["seed", "where", "since", "repeats", "timezone", "time_format", "format", "encoding", "quote"]
-CARRIED_OPTIONS += ["missing", "weights", "hits", "seen", "select", "catalog_select", "catalog_listed"]
+CARRIED_OPTIONS += ["missing", "weights", "hits", "seen", "select"]
+CARRIED_OPTIONS += ["catalog_select", "catalog_listed", "catalog_encoding"]
 ADVICE = "write it as the run's first log was, or train a new run"
 NO_ROWS = """SELECT '' AS user_id, '' AS item_id, 0::BIGINT AS time, 0::FLOAT AS rating, 0::TINYINT AS part,
     1::FLOAT AS weight, true AS positive, true AS hit, true AS seen WHERE false"""

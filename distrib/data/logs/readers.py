@@ -38,9 +38,11 @@ OTHER_FORMS = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xz", ".7z", ".pkl", ".
 class Reader:
     """Opens the files of one log in turn."""
 
-    def __init__(self, database: Database, options: SplitOptions) -> None:
+    def __init__(self, database: Database, options: SplitOptions, encoding_key: str = "encoding") -> None:
         self.database = database
         self.options = options
+        # A catalogue's question must not change how the log's ids are read.
+        self._encoding_key, self._named_encoding = encoding_key, getattr(options, encoding_key) or options.encoding
         self.named = columns.given_names(options.columns)
         self.guesses_header = True
         # A catalogue's `item tag tag …` line is one row.
@@ -51,10 +53,11 @@ class Reader:
         # The options that the files so far have decided.
         self.settled: dict[str, str] = {}
         try:
-            codec = codecs.lookup(options.encoding).name
+            codec = codecs.lookup(self._named_encoding).name
             "".encode(codec)
         except LookupError as error:
-            raise UserError(f"encoding={options.encoding} is not a text encoding such as utf-16 or cp1252") from error
+            given = f"{encoding_key}={self._named_encoding}"
+            raise UserError(f"{given} is not a text encoding such as utf-16 or cp1252") from error
         self.encoding = "utf-8-sig" if codec == "utf-8" else codec
 
     @contextmanager
@@ -76,9 +79,12 @@ class Reader:
         except UnicodeError as error:
             # UTF-16 begins with two bytes that no other text does.
             is_wide = getattr(error, "object", b"\xff\xfe").startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            choices = ["encoding=cp1252", "encoding=utf-16"][:: -1 if is_wide else 1]
-            hint = "a log and its catalogue must have the same" * bool(self.options.catalog)
-            raise Unclear(f"{source} is not {self.options.encoding} text", *choices, hint=hint) from error
+            likely = [each for each in ("utf-8", "cp1252", "utf-16") if each != self._named_encoding]
+            likely.sort(key=lambda each: (each == "utf-16") != is_wide)
+            is_shared = bool(self.options.catalog) and self._encoding_key == "encoding"
+            hint = "if the catalogue is UTF-8, add catalog_encoding=utf-8 too" * is_shared
+            choices = [f"{self._encoding_key}={each}" for each in likely]
+            raise Unclear(f"{source} is not {self._named_encoding} text", *choices, hint=hint) from error
         except (OSError, pa.ArrowException, duckdb.Error) as error:
             raise _explain(error, source, local) from error
         finally:

@@ -34,7 +34,11 @@ MIN_ROWS_FOR_A_PATTERN = 20
 DECIMAL = r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?"
 DAY_AND_MONTH = r"^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]([0-9]{2})"
 FRACTION = r"(:[0-9]{2}:[0-9]{2})[.,]([0-9]+)"
-ZONE = r"(:[0-9]{2}(?: ?[AaPp][Mm])?) ?(?:(?:UTC|GMT)?([-+][0-9]{2}(?::?[0-9]{2})?)(?: UTC)?|(Z|UTC|GMT|\w+/[\w/-]+))$"
+# Hours from UTC. CST, IST and BST each stand for several zones, so they are not read.
+ZONE_WORDS = {"Z": 0, "UTC": 0, "GMT": 0, "PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4}
+ZONE_WORDS |= {"CET": 1, "CEST": 2, "JST": 9, "KST": 9}
+OFFSET = r"(?:UTC|GMT)?([-+][0-9]{2}(?::?[0-9]{2})?)(?: UTC)?"
+ZONE = rf"(:[0-9]{{2}}(?: ?[AaPp][Mm])?) ?(?:{OFFSET}|({'|'.join(ZONE_WORDS)}|\w+/[\w/-]+))$"
 # As C, Java and Twitter write a time: Sun Sep 13 12:30:40 +0000 2020.
 YEAR_LAST = r"^([A-Za-z]{3} [A-Za-z]{3} +[0-9]{1,2}) ([0-9:]{8}(?: \S+)?) ([0-9]{4})$"
 ISO = r"[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}([T ][0-9]{1,2}:[0-9]{2}(:[0-9]{2})?)?"
@@ -223,7 +227,8 @@ def _with_dates(rows: str, order: str | None = None) -> str:
         WHEN regexp_matches(wall, '{DAY_AND_MONTH}')
             THEN try_strptime({_tidy("wall")}, {patterns(f"{day_month} %y", f"{day_month} %Y")})
         ELSE try_strptime({_tidy("wall")}, {patterns(*WORDED_DATES)}) END"""
-    zoned = """CASE WHEN zone.name IN ('Z', 'UTC', 'GMT') THEN epoch_us(local)
+    hours = " ".join(f"WHEN '{word}' THEN {hours}" for word, hours in ZONE_WORDS.items())
+    zoned = f"""CASE WHEN zone.name IN {tuple(ZONE_WORDS)} THEN epoch_us(local - to_hours(CASE zone.name {hours} END))
         WHEN zone.hours <> '' THEN epoch_us((local::VARCHAR || zone.hours)::TIMESTAMPTZ)
         WHEN zone.name <> '' THEN epoch_us((local::VARCHAR || ' ' || zone.name)::TIMESTAMPTZ)
         ELSE epoch_us(local::TIMESTAMPTZ) END"""
