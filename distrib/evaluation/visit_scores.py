@@ -13,6 +13,7 @@ from distrib.evaluation.periods import mean_over_seeds
 from distrib.evaluation.scoring import ListSource, score_users
 from distrib.evaluation.truth import Truth
 from distrib.evaluation.visits import ROWS_SHOWN, Visits
+from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.near import neighbours_of
 from distrib.ranking.ranker import Lists, Ranker
 from distrib.ranking.reranker import Reranker
@@ -52,7 +53,9 @@ def _related(scorer: Scorer) -> Callable[[UserHistories], np.ndarray]:
         neighbours = neighbours_of(scorer.history, scorer.blend or (), scorer.world)
 
     def of(rows: UserHistories) -> np.ndarray:
-        items, values = (each.cpu().numpy() for each in neighbours.pairs(scorer.rows_of(rows))[0])
+        # The baseline reads the times even where the model does not.
+        timed = HistoryRows.of(rows, scorer.history.end_time, scorer.world.device)
+        items, values = (each.cpu().numpy() for each in neighbours.pairs(timed)[0])
         return np.take_along_axis(items, np.lexsort((items, -values[..., 0])), 1)
 
     return of

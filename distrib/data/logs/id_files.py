@@ -66,7 +66,7 @@ def _id_column(relation: Relation, headers: list[set[str]], known: pa.Array, sid
 
 
 def _below_header(ids: list[str], headers: list[set[str]], known: pa.Array) -> list[str]:
-    """A header has a usual name, or no digit where every id has one."""
+    """A header has a usual name, or no digit where the run's ids are numbers."""
     first = ids[: layout.MAX_TITLE_ROWS]
     for place, (id, code) in enumerate(zip(first, codes_of(known, first), strict=True)):
         if code < 0 and names.best_named([id], headers):
@@ -74,7 +74,7 @@ def _below_header(ids: list[str], headers: list[set[str]], known: pa.Array) -> l
         if code >= 0:
             break
     is_apart = len(first) > 1 and [id for id in first if not re.search("[0-9]", id)] == first[:1]
-    if is_apart and pc.all(pc.match_substring_regex(known, "[0-9]")).as_py():
-        logger.info(f"Note: {ids[0][:60]!r} is taken for a header, as the ids below it and the run's all have digits")
+    if is_apart and pc.all(pc.match_substring_regex(known, "^[0-9]+$")).as_py():
+        logger.info(f"Note: {ids[0][:60]!r} is taken for a header, as the run's ids are numbers")
         return ids[1:]
     return ids

@@ -126,7 +126,8 @@ def _silence(night: Block, periods: list[Block], step: int, length: int) -> Faul
     first = night["time"][0]
     own, *others = (np.unique((rows["time"] - first) % step) for rows in (night, *periods))
     others = [moments for moments in others if len(moments) >= FEWEST_ROWS]
-    if len(others) < _FEWEST_STRETCHES or night["time"][-1] - first >= length:
+    # A night that is stamped with the time of its loading has no hours to miss.
+    if len(own) == 1 or len(others) < _FEWEST_STRETCHES or night["time"][-1] - first >= length:
         return None
     marks, apart = np.append(own, length), len(own) // _STRAGGLERS + 1
     longest = (marks[apart:] - marks[:-apart]).argsort()[-_SILENCES * apart :]
