@@ -23,10 +23,10 @@ def update(options: UpdateOptions) -> Run:
         say(f"Over the last {nights} with scores, the lift is {describe_lift(lift)}.")
     say(f"The run is in {run.path}")
     if held:
-        raise NightHeld(
-            f"this night was not learnt: {held}. {run.path} serves the model as it was; "
-            "if the rows are right, add accept=true"
-        )
+        is_partly = bool(metrics["update"]["new_rows"])
+        outcome = "has learnt the other rows" if is_partly else "serves the model as it was"
+        problem = f"{'part of ' * is_partly}this night was not learnt: {held}. {run.path} {outcome}"
+        raise NightHeld(f"{problem}; if the rows are right, add accept=true")
     if lift and options.min_lift is not None and is_clearly_below(lift, options.min_lift):
         raise LiftTooLow(
             f"the lift is {describe_lift(lift)}, clearly below min_lift={options.min_lift:g}; {run.path} was written"

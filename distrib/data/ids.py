@@ -16,7 +16,7 @@ _KNOWN_FOR_AN_ID = 4
 _WRAPPED = r"""^[\s"']|\s$|\.0+$"""
 
 
-def codes_of(known: pa.Array, ids: GivenIds, loosely: bool = False) -> np.ndarray:
+def codes_of(known: pa.Array, ids: GivenIds, loosely: bool = False, any_case: bool = False) -> np.ndarray:
     """Each id's place in `known`, a dataset's `ids(side)`, or -1.
 
     An id that is not there as written is looked for without spaces, quotes or `.0` around it. As in a log, 7 is not
@@ -44,7 +44,7 @@ def codes_of(known: pa.Array, ids: GivenIds, loosely: bool = False) -> np.ndarra
         folded = np.where(codes[missed] < 0, exact_codes(pc.utf8_lower(keys), pc.utf8_lower(bare)), -1)
         # One id in another case is another id. Most of them are another export.
         has_case = np.asarray(pc.not_equal(pc.utf8_lower(ids), pc.utf8_upper(ids)).fill_null(False))
-        if np.count_nonzero(folded >= 0) > np.count_nonzero(has_case & (codes >= 0)):
+        if any_case or np.count_nonzero(folded >= 0) > np.count_nonzero(has_case & (codes >= 0)):
             codes[missed] = np.maximum(codes[missed], folded)
     return codes
 
@@ -79,10 +79,10 @@ def unwrapped_id(id: str) -> str:
     return id
 
 
-def respelled(known: pa.Array, ids: pa.Array, loosely: bool = True) -> pa.Array:
+def respelled(known: pa.Array, ids: pa.Array, loosely: bool = True, any_case: bool = False) -> pa.Array:
     """Text ids as the dataset spells them. A new one stays as written, unless it is an integer among integers."""
     ids = ids.cast(TEXT)
-    codes, new = codes_of(known, ids, loosely), ids
+    codes, new = codes_of(known, ids, loosely, any_case), ids
     if pa.types.is_integer(known.type):
         bare = _unpadded(unwrapped(ids)) if loosely else unwrapped(ids)
         new = pc.if_else(pc.match_substring_regex(bare, "^-?[0-9]+$"), bare, ids)

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from dataset_views import DAY, START, assert_whole, built, days_of, learnt, logged, shop_log, written
 
@@ -61,7 +62,8 @@ BROKEN = {
     "truncated items": (lambda rows: rows | {"item": rows["item"] // 1000}, "one item"),
     "new user ids": (lambda rows: rows | {"user": rows["user"] + 10**6}, "known users"),
     "text ids": (lambda rows: rows | {"item": np.char.add("sku", rows["item"].astype(str))}, "known items"),
-    "swapped columns": (lambda rows: rows | {"user": rows["item"], "item": rows["user"]}, "known|popular"),
+    "swapped columns": (lambda rows: rows | {"user": rows["item"], "item": rows["user"]}, "changed places"),
+    "ids cut to the popular ones": (lambda rows: rows | {"item": rows["item"] // 100}, "not popular"),
     "one item": (lambda rows: rows | {"item": 0 * rows["item"]}, "100% of its rows are of one item"),
     "a sample": (lambda rows: part(rows, slice(None, None, 5)), "rows of .* users"),
     "a year ahead": (lambda rows: rows | {"timestamp": rows["timestamp"] + 365 * DAY}, "days after"),
@@ -85,6 +87,48 @@ def test_held_rows_stay_out_of_a_catch_up_until_they_are_accepted(first, after):
     for accepted in (after(night, accept=True), after(night, broken, accept=True), after(caught_up, accept=True)):
         assert added(accepted) == count(broken) and not accepted.manifest["held"]["rows"]
     assert added(after(caught_up, day(2), accept=True)) == count(day(2))
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_catch_up_keeps_a_night_out_that_has_lost_rows_or_whose_pairs_came_since(repeats, after, tmp_path):
+    broken, whole = remapped(day(0)), days_of(LOG, *range(FIRST))
+    since = day(1) | {side: np.append(broken[side][:5], day(1)[side][5:]) for side in ("user", "item")}
+    dataset = after(after(built(tmp_path, whole, repeats=repeats), broken), since)
+    assert not added(after(dataset, whole, part(broken, slice(3, None)), since))
+
+
+def test_accepting_a_night_leaves_those_held_for_another_cause(first, after):
+    broken, holiday = remapped(day(0)), part(day(1), slice(None, None, 5))
+    night = after(first, broken)
+    assert held(after(night, holiday))
+    for logs in ([holiday], [broken, holiday]):
+        assert added(after(night, *logs, accept=True)) == count(holiday)
+
+
+def test_a_broken_day_among_several_and_a_broken_backfill_are_held_alone(after, tmp_path):
+    log = LOG | {"timestamp": LOG["timestamp"] - START % DAY}
+
+    def on(*numbers):
+        return part(log, np.isin(log["timestamp"] // DAY - START // DAY, numbers))
+
+    first = built(tmp_path, on(*range(27), 28, 29), repeats=True)
+    night = after(first, on(30, 31), remapped(on(32)), on(33, 34))
+    assert held(night).startswith("on 20") and added(night) == count(on(30, 31, 33, 34))
+    assert not held(repaired := after(night, on(*range(30, 35)))) and added(repaired) == count(on(32))
+    assert held(late := after(first, remapped(on(27)), on(30))) and added(late) == count(on(30))
+    assert not held(after(first, on(27)))
+    # A change that has lasted is a real one.
+    assert not held(after(first, on(*range(30, 45)), remapped(on(45, 46, 47))))
+
+
+def test_a_forgotten_user_is_not_left_among_a_swapped_night_s_items(after, tmp_path):
+    log = LOG | {"user": np.char.add("u", LOG["user"].astype(str)), "item": np.char.add("i", LOG["item"].astype(str))}
+    swapped = BROKEN["swapped columns"][0](days_of(log, FIRST))
+    first, user = built(tmp_path, days_of(log, *range(FIRST)), repeats=True), swapped["item"][50]
+    (tmp_path / "ids").write_text(user)
+    forgot = after(after(first, swapped), days_of(log, FIRST + 1), forget_users=str(tmp_path / "ids"))
+    assert user not in pq.read_table(forgot.path / "held.parquet")["item_id"].to_pylist()
+    assert not added(after(forgot, swapped))
 
 
 def test_a_night_that_was_cut_short_is_learnt_with_the_next(first, after):
@@ -149,7 +193,14 @@ def test_once_updates_are_nightly_a_night_that_is_a_month_ahead_is_held(first, a
     assert "days after" in held(after(first, day(33))) and not held(after(first, day(15)))
 
 
-@pytest.mark.parametrize("spoil", [remapped, lambda rows, _: rows | {"item": 0 * rows["item"] + 1999}])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        remapped,
+        lambda rows, _: rows | {"item": 0 * rows["item"] + 1999},
+        lambda rows, _: BROKEN["swapped columns"][0](rows),
+    ],
+)
 def test_a_feed_that_stays_broken_does_not(spoil, first, after):
     for number in range(3):
         assert held(first := after(first, spoil(day(number), number)))

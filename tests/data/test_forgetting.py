@@ -65,3 +65,27 @@ def test_a_held_night_forgets_them_too(tmp_path, after):
     dataset = after(dataset, [(user, f"x{item}", START + 900 * DAY) for user in USERS for item in range(2)])
     held = pq.read_table(after(dataset, forget=["aB3x"]).path / "held.parquet")
     assert set(held["user_id"].to_pylist()) == set(USERS[1:])
+
+
+def test_a_list_that_comes_with_a_held_night_also_covers_the_next(tmp_path, after):
+    dataset = from_text(tmp_path, csv_text(ROWS, HEADER), "split=none")
+    ahead = [(user, f"x{item}", START + 900 * DAY) for user in USERS[1:] for item in range(2)]
+    dataset = after(after(dataset, ahead, forget=["aB3x"]), on_day(1, "aB3x"))
+    assert "aB3x" not in users_of(dataset)
+    # Nor does another user's time keep them out.
+    assert "aB3x" in users_of(after(dataset, on_day(2, "aB3x")))
+
+
+def test_their_own_stray_time_stays_out(tmp_path, after):
+    rows = [(f"u{user}", item, START + 60 * user) for user in range(60) for item in "ab"]
+    rows.append(("u1", "c", START + 3650 * DAY))
+    dataset = after(from_text(tmp_path, csv_text(rows, HEADER), "split=none"), on_day(1), forget=["u1"])
+    assert "u1" not in users_of(after(dataset, rows))
+
+
+def test_a_day_in_another_case_is_neither_learnt_twice_nor_brings_anyone_back(tmp_path, after):
+    rows = [(f"u{user}", item, START + 60 * user) for user in range(8) for item in "ab"]
+    upper = [(f"U{user}", "c", START + DAY) for user in range(4)]
+    dataset = after(after(from_text(tmp_path, csv_text(rows, HEADER), "split=none"), upper), forget=["u1"])
+    caught_up = after(dataset, [*rows, *upper])
+    assert users_of(caught_up) == users_of(dataset) and not caught_up.manifest["update"]["new_rows"]

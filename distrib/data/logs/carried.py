@@ -65,13 +65,20 @@ def read_next(
     with without_options(ADVICE):
         log = _NextReader(database, dataset, location, options or carried_options(dataset)).read()
     database.run("ALTER VIEW log RENAME TO as_written")
-    rows = "as_written"
+    # Once an export has changed the ids' case, a catch-up holds both forms.
+    rows, first, any_case = "as_written", dataset.manifest, [*dataset.manifest["settled"].get("any_case", ())]
     for side in SIDES:
         known = dataset.ids(side)
         written = database.table(f"SELECT DISTINCT {side}_id FROM as_written ORDER BY ALL")[0].combine_chunks()
-        spelt = respelled(known, written)
-        if is_exact and side == "user" and not pa.types.is_integer(known.type) and spelt != written.cast(spelt.type):
-            spelt = pc.if_else(is_exact(written), written.cast(spelt.type), spelt)
+        spelt = respelled(known, written, any_case=side in any_case)
+        written = written.cast(spelt.type)
+        if is_exact and side == "user" and not pa.types.is_integer(known.type) and spelt != written:
+            spelt = pc.if_else(is_exact(written), written, spelt)
+        if pc.any(pc.and_(pc.not_equal(spelt, written), pc.equal(*map(pc.utf8_lower, (spelt, written))))).as_py():
+            any_case.append(side)
+        if is_exact and side == "user" and side in any_case:
+            for cased in (pc.utf8_lower(written), pc.utf8_upper(written)):
+                spelt = pc.if_else(is_exact(cased) & (codes_of(known, spelt) < 0), cased, spelt)
         changed = pa.table({"written": written, "spelt": spelt}).filter(pc.field("written") != pc.field("spelt"))
         if len(changed):
             database.store(f"respelt_{side}s", changed)
@@ -81,8 +88,8 @@ def read_next(
             log.notes.append(f"{len(changed):,} {side} ids are read in the run's form, such as {one!r} as {other!r}")
     database.run(f"CREATE VIEW log AS FROM {rows}")
     # The record stays that of the first log, so that no day changes how the next is read.
-    first = dataset.manifest
-    return dataclasses.replace(log, columns=first["columns"], settled=log.settled | first["settled"])
+    settled = log.settled | first["settled"] | {"any_case": sorted({*any_case})}
+    return dataclasses.replace(log, columns=first["columns"], settled=settled)
 
 
 def read_more(dataset: Dataset, location: str | pa.Table) -> pa.Table:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from distrib.data.blocks import Piles, even_edges, spread
 from distrib.data.database import Database
 from distrib.data.dataset import SIDES, Side
+from distrib.data.ids import TEXT, exact_codes
 from distrib.data.limits import MAX_ID_BYTES, MAX_IDS
 from distrib.data.logs.log import Log
 from distrib.errors import UserError
@@ -102,6 +103,13 @@ def load_rows(database: Database, log: Log, scratch: Path) -> Piles:
     ):
         piles.add(rows, rows["user"])
     return piles
+
+
+def joint_codes(old: pa.Array, own: pa.Array) -> np.ndarray:
+    """The place of each of the log's ids among the dataset's, and then its new ones."""
+    places = exact_codes(old, own) if old.type == own.type else exact_codes(old.cast(TEXT), own.cast(TEXT))
+    places[places < 0] = len(old) + np.arange(np.count_nonzero(places < 0))
+    return places
 
 
 def inverse(codes: np.ndarray, count: int) -> np.ndarray:

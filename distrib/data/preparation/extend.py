@@ -16,7 +16,7 @@ from distrib.console import logger
 from distrib.data.blocks import Block, Piles, size
 from distrib.data.database import open_database
 from distrib.data.dataset import SIDES, Dataset, Side
-from distrib.data.ids import TEXT, exact_codes, first_text_id
+from distrib.data.ids import TEXT, first_text_id
 from distrib.data.logs.carried import carried_options, read_next
 from distrib.data.logs.id_files import read_ids
 from distrib.data.logs.log import Log
@@ -67,11 +67,14 @@ def extend(
             piles = coding.load_rows(database, log, scratch)
         shutil.rmtree(scratch / "log")
         with piles, holding.take_from(piles) as held:
-            codes = {side: _joint_codes(dataset.ids(side), own_ids[side]) for side in SIDES}
-            judge = Judge(dataset, codes, contents.span)
-            forgotten.write(folder, piles, held, contents.span[1] if contents.span else None)
+            codes = {side: coding.joint_codes(dataset.ids(side), own_ids[side]) for side in SIDES}
+            judge, old_span = Judge(dataset, own_ids, codes, contents.span), contents.span
             log.dropped["forgotten"] = forgotten.drop(piles, own_ids["user"])
             forgotten.drop(held, own_ids["user"])
+            is_known = codes["item"] < dataset.num_items
+            log.dropped["forgotten"] += holding.drop_swapped(piles, forgotten.among(own_ids["item"]), is_known)
+            if night:
+                holding.drop_given_again(piles)
             _drop_old_rows(piles, log, dataset, parent, contents, codes, scratch)
             if night:
                 holding.sift(piles, judge, night == "accepted")
@@ -81,6 +84,7 @@ def extend(
             ids = {side: _joint_ids(dataset.ids(side), own_ids[side], codes[side], piles, side) for side in SIDES}
             settling = _settle(piles, codes, contents, parent, {side: len(ids[side]) for side in SIDES}, bool(night))
             log.dropped["duplicate"] = settling.duplicates
+            forgotten.write(folder, old_span, contents.span)
             firsts = parent.firsts(settling.firsts)
             if not (firsts["user"] == 0).any():
                 raise UserError(f"forget_users={forget_users} leaves no row that the run has learnt; train a new one")
@@ -125,13 +129,6 @@ def _drop_old_rows(
     log.dropped["seen_before"] = Known(dataset, contents, piles, inverses, scratch).drop()
     if (filtered_until := parent.filtered_until) is not None:
         log.dropped["min_count"] = piles.keep(lambda rows: rows["time"] > filtered_until)
-
-
-def _joint_codes(old: pa.Array, own: pa.Array) -> np.ndarray:
-    """The place of each of the log's ids among the dataset's, and then its new ones."""
-    places = exact_codes(old, own) if old.type == own.type else exact_codes(old.cast(TEXT), own.cast(TEXT))
-    places[places < 0] = len(old) + np.arange(np.count_nonzero(places < 0))
-    return places
 
 
 def _joint_ids(old: pa.Array, own: pa.Array, codes: np.ndarray, piles: Piles, side: Side) -> pa.Array:

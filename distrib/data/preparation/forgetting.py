@@ -12,7 +12,7 @@ from distrib.console import logger
 from distrib.data.blocks import Block, Piles, joined, take
 from distrib.data.dataset import Dataset
 from distrib.data.ids import TEXT, exact_codes, unwrapped
-from distrib.data.parts import row_groups
+from distrib.data.preparation.spans import Span
 from distrib.errors import UserError
 
 _FILE, _SHOWN = "forgotten.parquet", 3
@@ -21,8 +21,8 @@ _FILE, _SHOWN = "forgotten.parquet", 3
 class Forgotten:
     """Those of earlier updates, and those `listed` now. `codes` are the latter's in the dataset.
 
-    A user's rows stay out `until` the latest time that the run had seen when it forgot them. Where no newer rows came
-    with the list, the entry stays `open` for the next that do, which may hold the user's last hours.
+    A user's rows stay out `until` the run's end when it forgot them, or their own last row. Where no newer rows were
+    learnt with the list, the entry stays `open` for the next that are, which may hold the user's last hours.
     """
 
     def __init__(self, dataset: Dataset, listed: list[str]) -> None:
@@ -31,7 +31,7 @@ class Forgotten:
         self._entries: Block = {"hash": np.empty(0, "int64"), "until": np.empty(0, "int64"), "open": np.empty(0, bool)}
         if _FILE in dataset.stored:
             table = pq.read_table(dataset.stored[_FILE].checked())
-            self._entries = {name: table[name].to_numpy() for name in self._entries}
+            self._entries = {name: table[name].to_numpy().copy() for name in self._entries}
         self.codes, self._unmatched, self._listed = np.empty(0, np.int64), pa.array([], TEXT), 0
         if listed:
             self._add(dataset.ids("user"), pa.array(dict.fromkeys(listed), TEXT))
@@ -45,7 +45,9 @@ class Forgotten:
             return 0
         self._unmatched = self._unmatched.filter(pa.array(exact_codes(ids.cast(TEXT), self._unmatched) < 0))
         untils = np.append(np.where(self._entries["open"], 2**63 - 1, self._entries["until"]), -(2**63))
-        untils = untils[self._places(ids)]
+        untils = untils[places := self._places(ids)]
+        for rows in piles:
+            self._note_times(rows, places)
         return piles.keep(lambda rows: rows.get("time", 0) > untils[rows["user"]])
 
     def report(self, only_forgets: bool) -> int:
@@ -58,19 +60,26 @@ class Forgotten:
             logger.warning(f"{words}.")
         return count
 
-    def write(self, folder: Path, tonight: Piles, held: Piles, end: int | None) -> None:
-        """Before their rows are dropped. `end` is the dataset's; without times, every row of theirs stays out."""
+    def write(self, folder: Path, before: Span | None, after: Span | None) -> None:
+        """The spans are the dataset's and the updated one's. Without times, every row of theirs stays out."""
         if not len((entries := self._entries)["hash"]):
             return
-        latest, is_open = 0, True
-        if end is not None:
-            ours, others = ([int(rows["time"].max()) for rows in piles] for piles in (tonight, held))
-            latest = max(
-                [end, *ours, *others, *(group.last for group in row_groups(self._dataset.stored, self._dataset.parts))]
-            )
-            is_open = max(ours, default=end) <= end
-        untils = np.where(entries["open"], np.maximum(entries["until"], latest), entries["until"])
-        pq.write_table(pa.table(entries | {"until": untils, "open": entries["open"] & is_open}), folder / _FILE)
+        dataset, end = self._dataset, after[1] if after else 0
+        if before and len(self.codes):
+            places = np.full(dataset.num_users, -1)
+            places[self.codes] = self._places(dataset.ids("user").take(self.codes))
+            for part in dataset.parts:
+                for rows in part.rows(dataset.stored, dataset.splits, ["user", "time"], since=before[1]):
+                    self._note_times(rows, places)
+        untils = np.where(entries["open"], np.maximum(entries["until"], end), entries["until"])
+        is_open = entries["open"] & (not before or end <= before[1])
+        pq.write_table(pa.table(entries | {"until": untils, "open": is_open}), folder / _FILE)
+
+    def _note_times(self, rows: Block, places: np.ndarray) -> None:
+        """`places` are the users' entries."""
+        own = places[rows["user"]]
+        if "time" in rows and (is_open := (own >= 0) & self._entries["open"][own]).any():
+            np.maximum.at(self._entries["until"], own[is_open], rows["time"][is_open])
 
     def _add(self, known: pa.Array, ids: pa.Array) -> None:
         """Case and leading zeros tell users apart. Only what a program puts around an id is overlooked."""

@@ -15,8 +15,10 @@ from distrib.data.preparation.pairs import pair_keys, runs
 
 DAY = 86_400 * NANOSECONDS
 # Fewer rows than this spoil nothing. Under the second number, one launch or one mailing can be the whole night.
-FEWEST_ROWS, _FEWEST_FOR_IDS = 10, 100
-SIZES_KEPT = 28
+FEWEST_ROWS, FEWEST_FOR_IDS = 10, 100
+SIZES_KEPT, SWAPPED = 28, "swapped"
+# A change that is still there on this many nights in a row is taken to be real.
+NIGHTS_TO_LAST, _MOST_DAYS = 3, 31
 _STRETCHES, _FEWEST_STRETCHES, _SHORTEST_STRETCH = 12, 3, 300
 # A share is off if, with so many standard errors added, it is under this part of the recent stretches' lowest.
 _ERRORS, _PART_OF_SHARE, _LEAST_FOR_NEWS = 2, 0.7, 0.25
@@ -29,6 +31,7 @@ _OF_ITEMS = {
     "known_items": "{:.0%} of its rows are of known items",
     "popular": "{:.0%} of its rows are of the items that were popular",
     "best_sellers": "{:.0%} of its rows are of the best sellers",
+    "unpopular": "{:.0%} of its rows are of items that were not popular",
     "rank": "its average item was more popular than {:.0%} of the items",
     "own_rank": "its average row's item was more popular than {:.0%} of its other items",
 }
@@ -38,7 +41,8 @@ _OF_USERS = {
 }
 # What wrong ids leave of a share, and the part of the usual lead over that under which the share has collapsed.
 # `own_rank` tells ids that were exchanged among the night's own. A story that breaks can take nearly half of its lead.
-_BY_CHANCE = {"rank": (0.5, 0.6), "own_rank": (0.5, 0.4), "repeats": (0.0, 0.4)}
+# `unpopular` tells numbers that were cut short, where the first ones are the popular items.
+_BY_CHANCE = {"rank": (0.5, 0.6), "own_rank": (0.5, 0.4), "repeats": (0.0, 0.4), "unpopular": (0.0, 0.4)}
 _LEAST_LEAD = 0.05
 # A night is partial if it has under this part of a quiet night's rows or users.
 _PART_OF_QUIET = 0.45
@@ -54,9 +58,10 @@ _LONGEST_FREQUENT, _GAPS_TO_THE_HOUR = 4 * _HOUR, 8
 
 
 class Fault(NamedTuple):
-    kind: str  # items, users, size or time
+    kind: str  # items, users, swapped, size or time
     words: str
     follows_on: bool = True  # it could be the change for which the last nights were held
+    days: tuple[int, ...] = ()  # since 1970, where it is in only some of the rows
 
 
 class Size(NamedTuple):
@@ -83,7 +88,7 @@ def far_ahead(night: Block, span: list[int], earlier: Sequence[Size]) -> Fault |
 
 def odd_ids(night: Block, past: Block, held: Block, has_times: bool) -> Fault | None:
     """Sets each share beside those of recent stretches of the log that are as long, and as far from the rows before."""
-    if size(night) < _FEWEST_FOR_IDS or size(past) < _SHORTEST_STRETCH:
+    if size(night) < FEWEST_FOR_IDS or size(past) < _SHORTEST_STRETCH:
         return None
     rows = _PastAndNight(past, night)
     if len(stretches := [rows.shares(*places) for places in _stretches(night, past)]) < _FEWEST_STRETCHES:
@@ -105,6 +110,29 @@ def odd_ids(night: Block, past: Block, held: Block, has_times: bool) -> Fault | 
         words = f"{words.format(share)}, against {usual:.0%} on recent nights"
         return Fault("items" if name in _OF_ITEMS else "users", words, follows_on)
     return None
+
+
+def odd_days(late: Block, night: Block, past: Block) -> Fault | None:
+    """Judges apart the days that the run missed, and each of a night's if it has several."""
+    rows = joined([late, take(night, slice(None if size(night) and _length(night) > 1.5 * DAY else 0))])
+    days, faults = rows["time"] // DAY, dict[int, Fault]()
+    for day in np.unique(days)[-_MOST_DAYS:].tolist():
+        own, (start, stop) = take(rows, days == day), past["time"].searchsorted([day * DAY, (day + 1) * DAY])
+        before = take(past, slice(max(start - max(_STRETCHES * size(own), _FEWEST_BEFORE * 10), 0), start))
+        # Stragglers of a day that the run has are no sample of it.
+        is_judged = size(own) > stop - start
+        if is_judged and (fault := odd_ids(own, before, take(own, slice(0)), has_times=True)):
+            faults[day] = fault
+        else:
+            past = joined([take(past, slice(stop)), own, take(past, slice(stop, None))])
+            past = take(past, past["time"].argsort(kind="stable"))
+    # A change that is still there on the last days is a real one.
+    if not faults or sum(day in faults for day in np.unique(days)[-NIGHTS_TO_LAST:].tolist()) == NIGHTS_TO_LAST:
+        return None
+    day, first = next(iter(faults.items()))
+    others = f" and {len(faults) - 1} more days" * (len(faults) > 1)
+    words = f"on {np.datetime64(day, 'D')}{others}, {first.words}"
+    return Fault(first.kind, words, follows_on=False, days=tuple(faults))
 
 
 def incomplete(night: Block, since: int, past: Block, earlier: Sequence[Size], stride: int) -> Fault | None:
@@ -162,7 +190,7 @@ def _has_collapsed(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> b
 
 
 def _is_low(name: str, own: np.ndarray, stretches: list[np.ndarray]) -> bool:
-    if name in ("rank", "own_rank"):
+    if name in ("rank", "own_rank", "unpopular"):
         return False
     means = np.array([each.mean() for each in stretches])
     if not (usual := np.median(means)):
@@ -201,6 +229,7 @@ class _PastAndNight:
             "known_items": is_known,
             "known_users": users < cut,
             **{name: counts[items] >= count for name, count in zip(_HEADS, least, strict=True)},
+            "unpopular": counts[items] < least[0],
             "repeats": self._pairs[start:stop] < cut,
         }
         shares = {name: np.bincount(owners, weights * marked) for name, marked in marks.items()}
