@@ -213,6 +213,8 @@ class Dataset:
     @cached_property
     def lists_own_items(self) -> bool:
         """Whether a list may hold items that the user has liked: with repeats, or where `seen=` leaves some out."""
+        if self.format > 2:
+            return self.repeats or bool(self.manifest["options"].get("seen"))
         return self.repeats or any(index.seen is not None for index in self.indexes.values())
 
     @cached_property

@@ -129,7 +129,12 @@ def _choices(
         with torch.no_grad():
             values.append(blend.values(scorer.read_at, scorer.pick, rows, items[some]))
         traits.append(blend.traits(rows))
-    rest = (torch.from_numpy(each).to(world.device) for each in (gains[has_hit].astype(np.float32), items >= 0))
+    can_hit = items >= 0
+    if cases.shown is not None and not history.dataset.repeats:
+        # A pair's rows have become one, so nothing says whether a shown item was wanted again.
+        can_hit &= ~np.isin(asked[has_hit], cases.shown.owners << 32 | cases.shown.items)
+    arrays = gains[has_hit].astype(np.float32), items >= 0, can_hit
+    rest = (torch.from_numpy(each).to(world.device) for each in arrays)
     return Choices(torch.cat(values), torch.cat(traits), *rest)
 
 

@@ -20,6 +20,7 @@ class Choices(NamedTuple):
     traits: Tensor  # [n, traits]
     gains: Tensor  # [n, C]: how much of a hit each is
     is_present: Tensor  # [n, C]
+    can_hit: Tensor  # [n, C]: the others only show how far the terms vary
 
 
 def fit_logit(
@@ -34,13 +35,13 @@ def fit_logit(
     def total(own: Tensor) -> Tensor:
         return torch.from_numpy(world.sum(own.double().reshape(-1).cpu().numpy())).view(own.shape)
 
-    values, traits, gains, is_present = choices
+    values, traits, gains, is_present, can_hit = choices
     shares, masses = (is_present / is_present.sum(1, keepdim=True)).unsqueeze(1), gains.sum(1, keepdim=True)
     values = values - shares @ values
     variances = total((shares @ values.square()).double().sum((0, 1))) / total(torch.tensor(len(values)))
     varies, hits = variances > _LEAST_VARIANCE, float(total(masses.double().sum()))
     values, prior = values[..., varies.to(values.device)].mT.contiguous(), earlier[:, varies].double()
-    found, absent = (values @ gains.unsqueeze(2))[..., 0], is_present.float().log()
+    found, absent = (values @ gains.unsqueeze(2))[..., 0], can_hit.float().log()
     by_traits, size = (traits.unsqueeze(2) * traits.unsqueeze(1)).flatten(1).double(), prior.numel()
 
     def evaluated(weights: Tensor) -> tuple[float, Tensor]:

@@ -23,8 +23,9 @@ class Visits(Truth):
         dataset, users = truth.dataset, truth.users()
         assert dataset.has_periods
         super().__init__(dataset, truth.split, truth.values)
-        # A history does not say which of a pair's rows were hits, so under `hits=` no shown item counts again.
-        self.shown_can_recur = dataset.repeats and not dataset.manifest["options"].get("hits")
+        # A history does not say which of a pair's rows were hits, so under `hits=` no shown item is scored again.
+        # The fit counts it, or it would learn that nobody buys what they have just viewed.
+        self.shown_can_recur = dataset.repeats and (is_known is not None or not dataset.manifest["options"].get("hits"))
         users = randomness.sample(users[self._index.user_counts[users] > 1], limit)
         rows = History(dataset, self.learnt).with_ties_shuffled(rows_by_user.liked(dataset, (self.split,), users))
         owners, keys = rows.owners, users[rows.owners] << 32 | rows.items

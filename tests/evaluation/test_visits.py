@@ -11,6 +11,7 @@ from distrib.data.history import History
 from distrib.evaluation.truth import Truth
 from distrib.evaluation.visits import Visits
 from distrib.parallel.world import World
+from distrib.runs.run import Run
 
 CPU = World(torch.device("cpu"))
 GROUPS, ITEMS = 12, 240
@@ -129,3 +130,26 @@ def test_a_backtest_scores_the_visits_of_each_period(tmp_path, capsys):
     assert first["model"]["users"] == first["popular"]["users"] > 0 and first["model"] != second["model"]
     assert "Shown a user's first rows, " in capsys.readouterr().out
     assert "Visitors" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("options", [{"repeats": True}, {"seen": ["purchase"]}])
+def test_what_a_visitor_has_just_viewed_is_not_buried_where_only_purchases_are_hits(options, tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for session in range(3000):
+        user, time = int(random.integers(1200)), 1_600_000_000 + 3000 * session
+        items = user % 10 * 30 + random.choice(30, 6, replace=False)
+        rows += [(user, item, time + place, "view") for place, item in enumerate(items[:5])]
+        rows.append((user, random.choice(items), time + 9, "purchase"))
+    log = pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp", "event"])
+    model = distrib.train(log, tmp_path / "run", epochs=1, hits=["purchase"], **options)
+    visits = log[-600:].query("event == 'view'").assign(user_id=np.arange(500) // 5 + 10**6)
+    lists = model.recommend_many(k=30, history=visits.drop(columns="timestamp")).to_pandas()
+    assert len(lists.merge(visits, on=["user_id", "item_id"])) > 0.7 * len(visits)
+
+
+def test_the_baseline_does_not_follow_the_models_options(tmp_path):
+    def baseline(name, **options):
+        return Run(distrib.train(sessions(), tmp_path / name, epochs=1, options=options).path).metrics["visits"]["test"]
+
+    plain, few = baseline("plain"), baseline("few", **{"method.neighbours": 2})
+    assert plain["model"] != few["model"] and plain["item_to_item"] == few["item_to_item"]

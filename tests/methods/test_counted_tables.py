@@ -7,6 +7,7 @@ import torch
 from method_cases import open_model
 from support import popshift, small_log, train
 
+import distrib
 from distrib.data import blocks
 from distrib.data.dataset import Dataset
 from distrib.data.history import History
@@ -216,3 +217,28 @@ def test_a_hub_is_an_item_that_the_table_favours_beyond_its_count(tmp_path):
     values, in_circle = hubs.of_items(), dataset.ids("item").to_numpy() < 180
     assert values[:-1][in_circle, 1].max() < 0 < np.median(values[:-1][~in_circle, 1]) and not values[-1].any()
     np.testing.assert_allclose((sizes * np.log(sizes)) @ values[:-1] / sizes.sum(), 0, atol=1e-5)
+
+
+def rated_log():
+    random = np.random.default_rng(0)
+    users = random.integers(300, size=6000)
+    items = users % 4 * 30 + (random.random(6000) ** 2 * 30).astype(int)
+    return pd.DataFrame({"user": users, "item": items, "time": 1_700_000_000 + 600 * np.arange(6000), "rating": 5.0})
+
+
+def test_a_night_that_only_takes_likes_back_takes_their_votes(tmp_path):
+    log = rated_log()
+    distrib.train(log, tmp_path / "run", epochs=1, split="none")
+    night = log[log.item == 0].drop_duplicates("user").assign(rating=1.0, time=log.time.max() + 60)
+    run = Run(distrib.update(tmp_path / "run", night, tmp_path / "next", accept=True).path)
+    scorer = run.scorer("served", World(torch.device("cpu")))
+    voters = scorer.blend.signals["popularity_voters"]
+    assert len(scorer.blend.counts.layers) == 2
+    assert np.allclose(voters.tallied, voters.tally(scorer.history, {}, [], ALONE), atol=1e-4)
+
+
+def test_an_update_keeps_the_signals_of_a_random_split(tmp_path):
+    model = distrib.train(rated_log(), tmp_path / "run", epochs=1, split="random")
+    updated = distrib.update(model.path, None, tmp_path / "next", accept=True)
+    before, after = (each.recommend_many(k=5).to_pandas() for each in (model, updated))
+    assert np.allclose(before.score, after.score, atol=1e-3)

@@ -209,7 +209,7 @@ def test_the_fit_finds_planted_weights_and_keeps_those_that_it_cannot_tell():
     is_present = torch.rand(3000, 30) < 0.8
     scores = (values * (traits @ planted).unsqueeze(1)).sum(2) + is_present.log()
     gains = torch.zeros(3000, 30).scatter(1, torch.multinomial(scores.softmax(1), 1), 1.0)
-    choices = Choices(values, traits, gains, is_present)
+    choices = Choices(values, traits, gains, is_present, is_present)
     fitted, hits = fit_logit(choices, prior, 0, torch.tensor(50), CPU)
     np.testing.assert_allclose(fitted, [[2, -1, 0.7], [0, 0.5, 0]], atol=0.15)
     # An earlier period with as many hits, which said otherwise, has about half the say.

@@ -110,6 +110,8 @@ class Robust(Method):
         derived["train.default_epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
         # That split's held-out rows are from all times, so a user's latest rows say no more than the others.
         uses_times = history.dataset.has_times and history.dataset.split_rule != "longtail"
+        if not Hubs.helps(history):
+            derived["without"] = sorted({*options.without, *(term.name for term in Hubs.terms)})
         if options.context is None:
             derived["context"] = context
         if options.temperature is None:

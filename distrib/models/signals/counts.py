@@ -16,7 +16,7 @@ from distrib.data.sharing import Sharing
 from distrib.kernels.index import Index
 from distrib.kernels.strongest import SparseRows, SparseTable
 from distrib.models.signals import cooccurrence
-from distrib.models.signals.arrays import library_of
+from distrib.models.signals.arrays import at_least, library_of
 from distrib.models.signals.cooccurrence import Counting
 from distrib.models.signals.history_rows import HistoryRows
 from distrib.models.signals.signal import Pairs, PairSignal, Signal
@@ -73,7 +73,7 @@ class CountedSignal(PairSignal):
         found = []
         for (table, limit), own in zip(self.sparse_tables, weights, strict=True):
             items, sums = table.strongest(rows.offsets, rows.owners, rows.items, own, limit, with_own)
-            shares = sums * (_SHARE_SCALE / (sums.sum(1)[:, None] + 1e-30))
+            shares = sums * (_SHARE_SCALE / at_least(sums.sum(1)[:, None], 1e-30))
             found.append(Pairs(items, library_of(shares).log1p(shares)[..., None]))
         return found
 

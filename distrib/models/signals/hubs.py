@@ -25,8 +25,11 @@ class Hubs(TalliedSignal, ItemSignal):
     terms = Term("near.hub", -0.3, -0.3, -0.7), Term("near.listed", 0.1, 0.1, 0.2)
 
     @classmethod
-    def applies(cls, history: History) -> bool:
-        """Where what is held out comes later, the weights of one period did not help in the next."""
+    def helps(cls, history: History) -> bool:
+        """Where what is held out comes later, the weights of one period did not help in the next.
+
+        It is asked once for a run, as an update gives any log with times a period.
+        """
         return not (history.dataset.has_periods or history.dataset.is_per_user)
 
     def tally(

@@ -39,10 +39,11 @@ class Near(CountedSignal):
 
 
 def neighbours_of(history: History, signals: Iterable[Signal], ranks: Sharing) -> Near:
-    """The one among a model's signals, or else the one that the default would have counted. All ranks call it."""
-    if own := next((signal for signal in signals if isinstance(signal, Near)), None):
-        return own
+    """The one that the default counts with no option, which may be among a model's signals. All ranks call it."""
     options = SimpleNamespace(neighbours=NEIGHBOURS, time_scale=default_time_scale(History(history.dataset, ["train"])))
+    for own in (signal for signal in signals if isinstance(signal, Near)):
+        if (own.options.neighbours, own.time_scale) == (NEIGHBOURS, options.time_scale):
+            return own
     near = Near(SimpleNamespace(options=options, history=history, sequences=None, reads_times=True))
     brought_up(None, [near], history, ranks)
     return near

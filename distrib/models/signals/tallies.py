@@ -54,7 +54,9 @@ class TalliedByUser(TalliedSignal):
     def tally(
         self, history: History, tables: Mapping[str, SparseRows], earlier: Sequence[Tally], ranks: Sharing
     ) -> np.ndarray:
-        users = np.flatnonzero(history.indexes[-1].user_counts if earlier else history.user_counts)
+        # A row that is not liked may take a like back.
+        has_rows = np.diff(history.indexes[-1].user_offsets)[: history.num_users] if earlier else history.user_counts
+        users = np.flatnonzero(has_rows)
         users = users[ranks.span(history.user_counts[users])]
         parts = [users[some] for some in ranges_of(history.user_counts[users])]
 
