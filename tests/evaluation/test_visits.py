@@ -1,5 +1,7 @@
 """What follows a user's first rows of a period, against plain loops."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -144,7 +146,11 @@ def test_what_a_visitor_has_just_viewed_is_not_buried_where_only_purchases_are_h
     model = distrib.train(log, tmp_path / "run", epochs=1, hits=["purchase"], **options)
     visits = log[-600:].query("event == 'view'").assign(user_id=np.arange(500) // 5 + 10**6)
     lists = model.recommend_many(k=30, history=visits.drop(columns="timestamp")).to_pandas()
-    assert len(lists.merge(visits, on=["user_id", "item_id"])) > 0.7 * len(visits)
+    viewed = lists.merge(visits, on=["user_id", "item_id"])
+    weights = json.loads((model.path / "manifest.json").read_text())["models"]["served"]["weights"]["visiting"]["weights"]
+    assert len(viewed) == len(visits) and min(weights[name]["base"] for name in ("habit.last", "habit.fast")) > -1
+    # Only with repeats does the dataset show that they are bought.
+    assert "seen" in options or viewed["rank"].mean() < 6
 
 
 def test_the_baseline_does_not_follow_the_models_options(tmp_path):

@@ -228,7 +228,7 @@ def rated_log():
 
 def test_a_night_that_only_takes_likes_back_takes_their_votes(tmp_path):
     log = rated_log()
-    distrib.train(log, tmp_path / "run", epochs=1, split="none")
+    distrib.train(log, tmp_path / "run", epochs=1, split="none", min_rating=3)
     night = log[log.item == 0].drop_duplicates("user").assign(rating=1.0, time=log.time.max() + 60)
     run = Run(distrib.update(tmp_path / "run", night, tmp_path / "next", accept=True).path)
     scorer = run.scorer("served", World(torch.device("cpu")))
