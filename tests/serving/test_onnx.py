@@ -6,15 +6,24 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from support import ROOT
+from support import ROOT, train
 
 import distrib
 from distrib.serving import graph, onnx_export
 
-HISTORIES = [[], ["i1"], ["i1", "i6", "i1", "i11"], [f"i{n}" for n in range(0, 150, 2)]]
+HISTORIES = [[], ["unsold"], ["unsold", "i3"], ["i1"], ["i1", "i6", "i1", "i11"], [f"i{n}" for n in range(0, 150, 2)]]
 
 
-@pytest.mark.parametrize("name", ["cosine_run", "robust_run"])
+@pytest.fixture(scope="module")
+def catalog_run(days, tmp_path_factory):
+    """Nobody has bought the item `unsold`."""
+    folder, ids = tmp_path_factory.mktemp("catalog"), [*(f"i{n}" for n in range(199)), "unsold"]
+    pd.DataFrame({"item_id": ids, "shelf": [f"s{n % 5}" for n in range(200)]}).to_parquet(folder / "items.parquet")
+    options = ["repeats=true", "method.dim=16", "train.epochs=1", f"catalog={folder / 'items.parquet'}"]
+    return train(days[0], folder / "run", *options)
+
+
+@pytest.mark.parametrize("name", ["cosine_run", "robust_run", "tide_run", "catalog_run"])
 def test_the_graph_gives_the_lists_of_recommend(name, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(graph, "_SPARE_FINALISTS", 5)

@@ -43,4 +43,5 @@ def at_most(values: Array, most: float) -> Array:
 
 def unit(vectors: Array) -> Array:
     """Of length 1 along the last axis, or 0."""
-    return vectors * (library_of(vectors).linalg.vecdot(vectors, vectors)[..., None] + 1e-24) ** -0.5
+    # The ONNX exporter takes a tiny added constant for 0, and drops it.
+    return vectors * at_least(library_of(vectors).linalg.vecdot(vectors, vectors)[..., None], 1e-24) ** -0.5
