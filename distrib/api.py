@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from distrib.commands.importing import without_collecting
 from distrib.commands.printing import printing_events
 from distrib.data.dataset import Dataset
+from distrib.errors import UserError
 from distrib.files import S3Path
 from distrib.options import build, flatten
 from distrib.shortage import naming_shortages
@@ -293,7 +294,16 @@ def _all_located(**tables: Log | None) -> Iterator[dict[str, Location]]:
         yield {key: held.enter_context(_located(table)) for key, table in _given(**tables).items()}
 
 
-def _located(log: Log) -> AbstractContextManager[Location]:
+@contextmanager
+def _located(log: Log) -> Iterator[Location]:
+    from distrib.data.logs.readers import TABLE
     from distrib.data.tables import located
 
-    return located(log)
+    with located(log) as location:
+        try:
+            yield location
+        except UserError as error:
+            # The caller has never seen a table's temporary file.
+            if location is not log:
+                error.args = (str(error).replace(str(location), TABLE), *error.args[1:])
+            raise

@@ -13,7 +13,7 @@ from distrib.data.dataset import Dataset
 from distrib.data.history import History
 from distrib.errors import UserError
 from distrib.evaluation.baselines import Baselines
-from distrib.evaluation.external_file import Entries, read_entries
+from distrib.evaluation.external_file import Entries, name_of, read_entries
 from distrib.evaluation.results import Results, compare, merged
 from distrib.evaluation.truth import Truth
 from distrib.kernels.cpu.external_lists import fill_lists
@@ -58,11 +58,11 @@ class ExternalLists:
         return lists, int(skipped)
 
 
-def served_users(location: str, dataset: Dataset) -> np.ndarray:
+def served_users(location: str | Sequence[str], dataset: Dataset) -> np.ndarray:
     """By user code, whether the file has a list."""
     offsets = read_entries(location, dataset).offsets
     if not offsets[-1]:
-        raise UserError(f"{location} has no list for any user of the log; are its user ids the log's?")
+        raise UserError(f"{name_of(location)} has no list for any user of the log; are its user ids the log's?")
     return np.diff(offsets) > 0
 
 

@@ -1,5 +1,7 @@
 """Another system's recommendations, read into each known user's entries from best to worst."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +13,15 @@ from distrib.data.database import Database, identifier, literal, scratch_databas
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.ids import codes_of
 from distrib.data.logs.names import USUAL_NAMES, best_named, plain
-from distrib.data.logs.readers import Reader
+from distrib.data.logs.readers import TABLE, Reader
 from distrib.data.logs.relation import Relation
 from distrib.data.logs.sources import find_sources
 from distrib.data.logs.unclear import Unclear
 from distrib.data.prepare_options import SplitOptions
-from distrib.data.tables import located
+from distrib.data.tables import arrow_of
 from distrib.errors import UserError
+from distrib.files import S3Path
 
-_NAMES = {"user": USUAL_NAMES["user"], "item": USUAL_NAMES["item"], "order": [{"rank"}, {"score"}]}
 _LAST_PLACE = 2**31 - 1
 
 
@@ -32,59 +34,80 @@ class Entries(NamedTuple):
     counts: dict[str, int]  # of the whole file: its rows, and each kind of fault
 
 
-def read_entries(location: str, dataset: Dataset) -> Entries:
+def read_entries(location: str | Sequence[str], dataset: Dataset) -> Entries:
+    """From a file, a folder or a glob, or from several files that are the parts of one."""
     with scratch_database() as database:
         database.run("SET preserve_insertion_order = false")
-        by_rank = _load(database, location)
+        by_rank = _load(database, location, dataset)
         for side in SIDES:
             ids = database.table(f"SELECT DISTINCT {side}_id FROM listed")[0].combine_chunks()
             codes = codes_of(dataset.ids(side), ids)
             database.store(f"{side}s", pa.table({f"{side}_id": ids, f"{side}_code": codes}).filter(codes >= 0))
         database.run("CREATE VIEW coded AS FROM listed LEFT JOIN users USING (user_id) LEFT JOIN items USING (item_id)")
-        return _sort(database, dataset, by_rank, _count(database, location))
+        return _sort(database, dataset, by_rank, _count(database, name_of(location)))
 
 
-def read_pairs(source: Any) -> pa.Table:
+def read_pairs(source: Any, dataset: Dataset) -> pa.Table:
     """user_id and item_id as text, from a file or a table of lists that need no order."""
-    with scratch_database() as database, located(source) as location:
-        _load(database, str(location), ordered=False)
+    source = str(source) if isinstance(source, str | os.PathLike | S3Path) else arrow_of(source)
+    with scratch_database() as database:
+        _load(database, source, dataset, ordered=False)
         return database.table("SELECT user_id, item_id FROM listed WHERE user_id <> '' AND item_id <> ''")
 
 
-def _load(database: Database, location: str, ordered: bool = True) -> bool:
+def name_of(location: str | Sequence[str] | pa.Table) -> str:
+    if isinstance(location, pa.Table):
+        return TABLE
+    return (
+        location
+        if isinstance(location, str)
+        else location[0] + f" (and {len(location) - 1} more)" * (len(location) > 1)
+    )
+
+
+def _load(database: Database, location: str | Sequence[str] | pa.Table, dataset: Dataset, ordered: bool = True) -> bool:
     """Makes the view `listed`: ids as text, and `key`, which is lowest for the best. True if the keys are ranks."""
     reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "parts", set()
     folder.mkdir()
-    for number, source in enumerate(find_sources(location, with_outputs=True)):
+    own = dataset.manifest.get("columns", {})
+    wanted = {side: [{f"{side}id"}, {plain(own.get(side, side))}, *USUAL_NAMES[side]] for side in SIDES}
+    wanted |= {"order": [{"rank"}, {"score"}]} if ordered else {}
+    sources = [location]
+    if not isinstance(location, pa.Table):
+        paths = [location] if isinstance(location, str) else location
+        sources = [source for path in paths for source in find_sources(path, with_outputs=True)]
+    for number, source in enumerate(sources):
         try:
             with reader.open(source) as relation:
                 if relation:
-                    orders.add(_copy_part(relation, folder / f"{number}.parquet", ordered))
+                    orders.add(_copy_part(relation, folder / f"{number}.parquet", wanted))
         except Unclear as error:
             if isinstance(error.__cause__, UnicodeError):
                 raise UserError(f"{source} is neither Parquet nor UTF-8 text") from error
             raise UserError(f"{error.problem}; fix it, or save it as Parquet") from error
     if not orders:
-        raise UserError(f"{location} is empty")
+        raise UserError(f"{name_of(location)} is empty")
     if len(orders) > 1:
-        raise UserError(f"some files of {location} have a rank and others only a score; give them the same columns")
+        raise UserError(
+            f"some files of {name_of(location)} have a rank and others only a score; give them the same columns"
+        )
     parts = database.path(folder, "/*.parquet")
     database.run(f"CREATE VIEW listed AS FROM read_parquet({parts}, hive_partitioning = false)")
     return orders == {"rank"}
 
 
-def _copy_part(relation: Relation, target: Path, ordered: bool) -> str:
-    database, file = relation.database, relation.name
+def _copy_part(relation: Relation, target: Path, wanted: dict[str, list[set[str]]]) -> str:
+    database, file, ordered = relation.database, relation.name, "order" in wanted
     needs = "user_id, item_id, and rank or score" if ordered else "user_id and item_id"
-    names = {role: _column(file, list(relation.kinds), _NAMES[role], needs) for role in (_NAMES if ordered else SIDES)}
+    names = {role: _column(file, list(relation.kinds), ranks, needs) for role, ranks in wanted.items()}
     order, written = (plain(names["order"]), identifier(names["order"])) if ordered else ("score", "0")
     number = f"TRY_CAST({written} AS DOUBLE)"
     usable = f"isfinite({number}) AND {number} >= 0" if order == "rank" else f"NOT isnan({number})"
     for (cell,) in database.rows(
         f"SELECT {written}::VARCHAR FROM ({relation.query}) WHERE NOT coalesce({usable}, false) LIMIT 1"
     ):
-        wanted = "a number from 0 or 1 up" if order == "rank" else "a number"
-        raise UserError(f"{file} has the {order} {(cell or '')[:40]!r}; every {order} must be {wanted}")
+        kind = "a number from 0 or 1 up" if order == "rank" else "a number"
+        raise UserError(f"{file} has the {order} {(cell or '')[:40]!r}; every {order} must be {kind}")
     ids = [f"{relation.text(names[side])} AS {side}_id" for side in SIDES]
     key = number if order == "rank" else f"-{number}"
     database.run(f"COPY (SELECT {', '.join(ids)}, {key} AS key FROM ({relation.query})) TO {literal(target)}")

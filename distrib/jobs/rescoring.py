@@ -69,7 +69,7 @@ def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> Ranke
     if file := rules.candidates:
         from distrib.evaluation.external_file import read_pairs
 
-        pairs = scorer.world.on_first(lambda: read_pairs(file), patient=True)
+        pairs = scorer.world.on_first(lambda: read_pairs(file, dataset), patient=True)
         users, items = (codes_of(dataset.ids(side), pairs[f"{side}_id"]) for side in SIDES)
         candidates = UserHistories.of_pairs(users, items, dataset.num_users)
     return Reranker(

@@ -145,7 +145,7 @@ class Served:
         if candidates is not None:
             from distrib.evaluation.external_file import read_pairs
 
-            pairs = self.world.on_first(lambda: read_pairs(candidates), patient=True)
+            pairs = self.world.on_first(lambda: read_pairs(candidates, self.dataset), patient=True)
         option, table = ("history", log) if pairs is None else ("candidates", pairs)
         if ids is not None:
             users = self._named(ids, "users")

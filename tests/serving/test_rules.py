@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -197,3 +198,12 @@ def test_each_command_replaces_its_own_output_only_if_asked(model, tmp_path, nam
             popshift(*command)
     read = pd.read_csv if name.endswith(".csv") else pd.read_parquet
     assert list(read(tmp_path / name)) == ["user_id", "item_id", "rank", "score", "fallback"]
+
+
+def test_candidates_may_have_the_logs_own_columns(rows, tmp_path):
+    own = rows.rename(columns={"user_id": "Kunde", "item_id": "Artikel"})
+    model = distrib.train(own, tmp_path / "run", method="popular", columns={"user": "Kunde", "item": "Artikel"})
+    assert model.recommend_many(candidates=own[:1]).num_rows == 1
+    for call in (model.recommend_many, partial(distrib.evaluate, model)):
+        with pytest.raises(UserError, match="^the table needs a header"):
+            call(candidates={"a": ["u1"], "b": ["i1"]})
