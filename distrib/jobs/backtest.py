@@ -160,7 +160,7 @@ def _score_baselines(
     return records
 
 
-def _score_file(file: str, period: _Period) -> PeriodRecord:
+def _score_file(file: Sequence[str], period: _Period) -> PeriodRecord:
     truth = period.truth
     lists = ExternalLists(read_entries(file, truth.dataset), truth)
     faults = lists.entries.counts | lists.shortfalls(truth, truth.users(period.limit), K)

@@ -80,7 +80,11 @@ def test_changed_lists_are_not_taken_for_a_finished_backtest(done, log, shop):
             ["2024-02-01.csv", "2024-02-14.csv", "2024-02-25.csv", "2024-02-26.csv"],
             ["2024-02-14.csv", "2024-02-25.csv"],
         ),
-        (["day=2024-02-15/a.csv", "day=2024-02-15/b.csv"], ["day=2024-02-15"] * 2),
+        (["day=2024-02-15/a.csv", "day=2024-02-15/b.csv"], ["day=2024-02-15/a.csv day=2024-02-15/b.csv"] * 2),
+        (["1/a.csv", "1/b.csv", "1/other.tsv", "2/a.csv"], ["1/a.csv 1/b.csv", "2/a.csv"]),
+        (["2024-02-15-a.csv", "2024-02-15-b.csv"], ["2024-02-15-a.csv 2024-02-15-b.csv"] * 2),
+        (["2024-03-09-a.csv", "2024-03-09-b.csv"], "first period starts on 2024-02-15"),
+        (["2024-03-09.csv", "latest.csv"], "dated after its period"),
         (["2024-02-16.csv", "2024-02-25.csv"], "first period starts on 2024-02-15"),
         (["all.csv"], "one for each of the 2 periods.*2024-02-15 00:00, 2024-02-25 00:00"),
     ],
@@ -89,12 +93,12 @@ def test_no_period_gets_lists_from_after_its_start(done, tmp_path, names, expect
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("user_id,item_id,rank\n")
-    arguments = "als", str(tmp_path), Dataset(done / "dataset"), "UTC"
+    arguments = "als", f"{tmp_path}/**/*.csv", Dataset(done / "dataset"), "UTC"
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             _by_period(*arguments)
     else:
-        assert _by_period(*arguments) == [str(tmp_path / name) for name in expected]
+        assert _by_period(*arguments) == [tuple(str(tmp_path / name) for name in each.split()) for each in expected]
 
 
 @pytest.mark.parametrize(
