@@ -12,6 +12,7 @@ from support import TASTES, on_ranks, popshift, train
 
 import distrib
 from distrib.errors import UserError
+from distrib.kernels.cpu import picks
 from distrib.ranking import reranker
 
 USERS = ["u1", "u2", "u3", "stranger"]
@@ -207,3 +208,22 @@ def test_candidates_may_have_the_logs_own_columns(rows, tmp_path):
     for call in (model.recommend_many, partial(distrib.evaluate, model)):
         with pytest.raises(UserError, match="^the table needs a header"):
             call(candidates={"a": ["u1"], "b": ["i1"]})
+
+
+def diverse(scores, k, depth, groups=None):
+    """Items 2n and 2n + 1 are copies. A list may hold one item of the group 0."""
+    count = len(scores)
+    caps = np.array(groups or [-1] * count, np.int32)[:, None], np.array([1, 2**62])
+    directions = np.eye(count, dtype=np.float32)[np.arange(count) // 2]
+    lists, _ = picks.picked(np.array([0, count]), np.arange(count), np.array(scores), k, depth, caps, directions, 0.2)
+    return lists[0].tolist()
+
+
+@pytest.mark.parametrize("outliers", [[-100.0], [-100.0, -101.0, -102.0, -103.0, -1e6], [500.0, -100.0]])
+def test_an_outlier_does_not_change_what_diversity_means(outliers):
+    scores = [*np.linspace(3, 0, 12)]
+    assert [item for item in diverse(scores + outliers, 13, 60) if item < 12][:12] == diverse(scores, 12, 60)
+
+
+def test_diversity_goes_on_after_the_caps_close_a_pool():
+    assert diverse([9.0, 8.0, 7.0, 6.0, 5.0, 4.99, 4.98, 4.0], 3, 4, [0] * 4 + [-1] * 4) == [0, 4, 6]

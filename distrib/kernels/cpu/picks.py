@@ -5,6 +5,9 @@ import numpy as np
 from distrib.kernels.cpu import team
 from distrib.kernels.cpu.jit import float_kernel, inline_kernel
 
+# A score is an outlier if its gap to the rest of the pool is this many times their span.
+_OUTLYING = 4.0
+
 
 def picked(
     offsets: np.ndarray,
@@ -39,8 +42,8 @@ def picked(
 def _pick(start: int, stop: int, *given: np.ndarray) -> None:
     """Each next place goes to the highest (1 − d) · score − d · likeness in a pool of the best that the caps allow.
 
-    The score runs from 0 to 1 over the pool, and the likeness is the highest cosine with an item above. Where the caps
-    close all of a pool, the list goes on by score alone from the next one.
+    The score is in units of the pool's span, and the likeness is the highest cosine with an item above. Where the caps
+    close all of a pool, the list goes on from the next one.
     """
     offsets, shifts, columns, scores, groups, room, directions, diversity, integers, floats, listed, listed_scores = (
         given
@@ -52,7 +55,7 @@ def _pick(start: int, stop: int, *given: np.ndarray) -> None:
             size = _best_open(
                 offsets[user], offsets[user + 1], shifts[user], columns, scores, groups, room, pool, floats
             )
-            span = max(pool_scores[0] - pool_scores[max(size - 1, 0)], 1e-30)
+            span = max(_span(pool_scores, size), 1e-30)
             for at in range(size):
                 scores[pool[at]], pool[at], compared[at], likeness[at] = -np.inf, columns[pool[at] - shifts[user]], 0, 0
                 gains[at] = (1 - weight) * (pool_scores[at] - pool_scores[size - 1]) / span
@@ -81,7 +84,6 @@ def _pick(start: int, stop: int, *given: np.ndarray) -> None:
                 for slot in range(groups.shape[1]):
                     room[groups[pool[best], slot]] -= 1
                 place += 1
-            weight = 0.0
         for above in range(place):
             for slot in range(groups.shape[1]):
                 room[groups[listed[user, above], slot]] += 1
@@ -114,6 +116,19 @@ def _best_open(
             pool[at], floats[0, at] = entry, scores[entry]
             floor = floats[0, size - 1] if size == len(pool) else floor
     return size
+
+
+@inline_kernel
+def _span(scores: np.ndarray, size: int) -> float:
+    """Of the first `size` descending scores, less outliers. It grows from their second quarter, by the nearer score."""
+    high, low = max(size - 1, 0) // 4, size // 2
+    while high > 0 or low < size - 1:
+        above = scores[high - 1] - scores[high] if high > 0 else np.inf
+        below = scores[low] - scores[low + 1] if low < size - 1 else np.inf
+        if min(above, below) > _OUTLYING * (scores[high] - scores[low]) > 0:
+            break
+        high, low = (high - 1, low) if above < below else (high, low + 1)
+    return scores[high] - scores[low]
 
 
 @inline_kernel
