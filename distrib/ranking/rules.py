@@ -48,7 +48,7 @@ class Rules:
 
 def boosts(dataset: Dataset, sql: str) -> np.ndarray:
     """By item code."""
-    cells = _catalog(dataset, "boost").values(sql, "boost", "DOUBLE")
+    cells = _with_nulls(_catalog(dataset, "boost").values(sql, "boost", "DOUBLE"))
     if not np.isfinite(cells.to_numpy()).any():
         raise UserError(f"boost={sql[:200]!r} is a finite number for no item")
     values = cells.fill_null(0).to_numpy()
@@ -80,7 +80,7 @@ class Caps(NamedTuple):
                 cells, items = pc.list_flatten(cells), pc.list_parent_indices(cells).to_numpy()
             if pa.types.is_nested(cells.type):
                 raise UserError(f"at_most= needs a column of text or numbers, and {name} is a {cells.type}")
-            values = cells.drop_null().unique()
+            values = _with_nulls(cells).drop_null().unique()
             places = pc.index_in(cells, values).fill_null(-1).to_numpy()
             keys.append((items << 32 | places + len(limits))[places >= 0])
             limits += [limit] * len(values)
@@ -89,6 +89,12 @@ class Caps(NamedTuple):
         padded = np.full((dataset.num_items, places.max(initial=0) + 1), -1, np.int32)
         padded[items, places] = groups
         return cls(padded, np.array([*limits, np.iinfo(np.int64).max]))
+
+
+def _with_nulls(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NaN and text of no length are empty cells too."""
+    is_text = cells.type in (pa.string(), pa.large_string())
+    return pc.if_else(pc.equal(cells, "") if is_text else cells.is_null(nan_is_null=True), None, cells)
 
 
 def _catalog(dataset: Dataset, option: str) -> Catalog:

@@ -6,11 +6,13 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from served_lists import by_user, recommended, write_ids
 from support import TASTES, on_ranks, popshift, train
 
 import distrib
+from distrib.data.catalog.catalog import Catalog
 from distrib.errors import UserError
 from distrib.kernels.cpu import picks
 from distrib.ranking import reranker
@@ -227,3 +229,11 @@ def test_an_outlier_does_not_change_what_diversity_means(outliers):
 
 def test_diversity_goes_on_after_the_caps_close_a_pool():
     assert diverse([9.0, 8.0, 7.0, 6.0, 5.0, 4.99, 4.98, 4.0], 3, 4, [0] * 4 + [-1] * 4) == [0, 4, 6]
+
+
+def test_nan_and_blank_cells_are_empty(model, monkeypatch):
+    assert model.recommend("u1", boost="if(price = 1, 1, 'nan'::DOUBLE)") == model.recommend("u1", boost="price = 1")
+    for empty, other in ((np.nan, 1.0), ("", "a")):
+        cells = pa.chunked_array([[other] + [empty] * (len(ITEMS) - 1)])
+        monkeypatch.setattr(Catalog, "column", lambda *_, cells=cells: cells)
+        assert len(model.recommend("u1", at_most={type(empty).__name__: 1}).items) == 20
