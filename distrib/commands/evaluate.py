@@ -75,6 +75,8 @@ def _score_run(
         scores = rescoring.score_further_log(run, log, popularity, rules, ks, world)
     else:
         scores = rescoring.score_held_out(run, popularity, rules, ks, world)
+    if rules.boost or rules.need_reranking:
+        say("The rules apply to the model alone. The baselines are scored without them.")
     if "before" not in scores:
         say("\n\n".join(describe_splits(scores, run.options.method.name, k) for k in ks))
         return scores

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from distrib.data.dataset import SIDES, Dataset
 from distrib.data.ids import codes_of
-from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.evaluation import results
 from distrib.evaluation.periods import ScoredPeriod
@@ -17,7 +16,7 @@ from distrib.jobs import nights
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Ranker
 from distrib.ranking.reranker import Reranker
-from distrib.ranking.rules import Caps, Rules, boosts
+from distrib.ranking.rules import Caps, Rules, candidates_of
 from distrib.ranking.scorer import Scorer
 from distrib.resources import spill_folder
 from distrib.runs.run import Run
@@ -59,8 +58,10 @@ def score_further_log(run: Run, log: str, popularity: float, rules: Rules, ks: S
 
 
 def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> Ranker | Reranker:
-    dataset, ranker = scorer.history.dataset, Ranker(scorer, mode, whole=rules.need_reranking).dialed(dial)
-    ranker = ranker.boosted(boosts(dataset, rules.boost)) if rules.boost else ranker
+    dataset, ranker = (
+        scorer.history.dataset,
+        Ranker(scorer, mode, whole=rules.need_reranking).dialed(dial).boosted(rules.boost),
+    )
     if not rules.need_reranking:
         return ranker
     if rules.only == "again" and not dataset.repeats and dataset.indexes["train"].seen is None:
@@ -71,10 +72,8 @@ def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> Ranke
 
         pairs = scorer.world.on_first(lambda: read_pairs(file, dataset), patient=True)
         users, items = (codes_of(dataset.ids(side), pairs[f"{side}_id"]) for side in SIDES)
-        candidates = UserHistories.of_pairs(users, items, dataset.num_users)
-    return Reranker(
-        ranker, rules, Caps.of(dataset, rules.at_most) if rules.at_most else None, scorer.history, candidates
-    )
+        candidates = candidates_of(users, items, dataset.num_users)
+    return Reranker(ranker, rules, Caps.of(dataset, rules.at_most), scorer.history, candidates)
 
 
 def _as_before(night: ScoredPeriod) -> Results:

@@ -23,7 +23,7 @@ from distrib.errors import UserError
 from distrib.models.scoring import PairTerms
 from distrib.models.signals.credit import Explainer
 from distrib.parallel.world import World
-from distrib.ranking import topk
+from distrib.ranking import rules, topk
 from distrib.ranking.scorer import Scorer, places_of
 
 _PLACES_AT_ONCE = 1 << 20
@@ -139,8 +139,11 @@ class Ranker:
             moved.user_free_scores = None if free is None else free * np.exp(shift)
         return moved
 
-    def boosted(self, boosts: np.ndarray) -> "Ranker":
-        """Adds a number, by item code, to the scores. Counts would drown it, so the fallback adds it to their log."""
+    def boosted(self, sql: str | None) -> "Ranker":
+        """Adds the rule `boost` to the scores. Counts would drown it, so the fallback adds it to their log."""
+        if not sql:
+            return self
+        boosts = rules.boosts(self.history.dataset, sql)
         moved, index, free = copy.copy(self), self.item_index, self.user_free_scores
         moved.__dict__.pop("fallback", None)
         moved.user_free_scores = boosts[self.items] + (np.log1p(self._recent_counts) if free is None else free)

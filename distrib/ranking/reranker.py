@@ -24,13 +24,11 @@ class Reranker:
     """All ranks call its functions together, with the same users, and each works on its own share of them."""
 
     def __init__(
-        self, ranker: Ranker, rules: Rules, caps: Caps | None, known: History, candidates: UserHistories | None = None
+        self, ranker: Ranker, rules: Rules, caps: Caps, known: History, candidates: UserHistories | None = None
     ) -> None:
         """`ranker` has the boost in its scores. `known` says what each user has had. `candidates` are by user code."""
         self.history, self.world, self.items = ranker.history, ranker.world, ranker.items
         self._ranker, self._rules, self._known, self._candidates = ranker.alone(), rules, known, candidates
-        self._is_capped = caps is not None
-        caps = caps or Caps(np.empty((self.history.dataset.num_items, 0), np.int32), np.empty(0, np.int64))
         self._caps = caps.groups.take(self.items, 0), caps.limits
         self._directions = ranker.directions.host_vectors if rules.diversity else np.empty((0, 0), np.float32)
 
@@ -82,7 +80,7 @@ class Reranker:
 
     def _lists(self, scores: UserScores, k: int, among: UserHistories | None) -> tuple[np.ndarray, np.ndarray]:
         """Columns and scores [users, k]."""
-        is_picked, count = self._is_capped or self._rules.diversity, len(self.items)
+        is_picked, count = self._rules.at_most or self._rules.diversity, len(self.items)
         depth = min(max(_DEPTH * k, _SHORTEST_POOL), count) if is_picked else k
 
         def picked(offsets: np.ndarray, columns: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

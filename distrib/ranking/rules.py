@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from distrib.console import logger
 from distrib.data.catalog.catalog import Catalog
 from distrib.data.dataset import Dataset
+from distrib.data.user_histories import UserHistories
 from distrib.errors import UserError
 from distrib.options import option
 
@@ -65,6 +66,13 @@ def boosts(dataset: Dataset, sql: str) -> np.ndarray:
     return values
 
 
+def candidates_of(owners: np.ndarray, items: np.ndarray, count: int) -> UserHistories:
+    among = UserHistories.of_pairs(owners, items, count)
+    if not len(among.items):
+        raise UserError("candidates= has no pair that the model can rank; are its ids the log's?")
+    return among
+
+
 class Caps(NamedTuple):
     """A group is the items with one value in one column. An empty cell is in no group, and a list in several."""
 
@@ -72,9 +80,9 @@ class Caps(NamedTuple):
     limits: np.ndarray  # [groups + 1]; the last is never reached
 
     @classmethod
-    def of(cls, dataset: Dataset, at_most: Mapping[str, int]) -> "Caps":
-        keys, limits = [], list[int]()
-        for name, limit in at_most.items():
+    def of(cls, dataset: Dataset, at_most: Mapping[str, int] | None) -> "Caps":
+        keys, limits = [np.empty(0, np.int64)], list[int]()
+        for name, limit in (at_most or {}).items():
             cells, items = _catalog(dataset, "at_most").column(name, "at_most"), np.arange(dataset.num_items)
             if isinstance(cells.type, pa.ListType | pa.LargeListType):
                 cells, items = pc.list_flatten(cells), pc.list_parent_indices(cells).to_numpy()
@@ -86,7 +94,7 @@ class Caps(NamedTuple):
             limits += [limit] * len(values)
         items, groups = np.divmod(np.unique(np.concatenate(keys)), 1 << 32)
         places = np.arange(len(items)) - items.searchsorted(items)
-        padded = np.full((dataset.num_items, places.max(initial=0) + 1), -1, np.int32)
+        padded = np.full((dataset.num_items, places.max(initial=-1) + 1), -1, np.int32)
         padded[items, places] = groups
         return cls(padded, np.array([*limits, np.iinfo(np.int64).max]))
 

@@ -18,7 +18,7 @@ from distrib.evaluation.baselines import POPULAR
 from distrib.parallel.world import World
 from distrib.ranking.ranker import Lists, Ranker, blocks, taken
 from distrib.ranking.reranker import Reranker
-from distrib.ranking.rules import Caps, Rules, boosts
+from distrib.ranking.rules import Caps, Rules, candidates_of
 from distrib.runs.run import Run
 from distrib.serving.new_rows import NewRows
 
@@ -63,8 +63,7 @@ class Served:
         boost: str | None = None,
         whole: bool = False,
     ) -> Ranker:
-        ranker = Ranker(self.scorer, mode, allowed, whole).dialed(self.run.dial + popularity)
-        return ranker.boosted(boosts(self.dataset, boost)) if boost else ranker
+        return Ranker(self.scorer, mode, allowed, whole).dialed(self.run.dial + popularity).boosted(boost)
 
     def lists(
         self,
@@ -81,9 +80,7 @@ class Served:
         """For this rank's share of the users. With `explain`, also its columns, which have each listed item's entry."""
         if not (rules.need_reranking or explain):
             return ranker.top(users, k, masked, extra, left_out), {}
-        reranker = Reranker(
-            ranker, rules, self._caps(*rules.at_most.items()) if rules.at_most else None, self.whole_log
-        )
+        reranker = Reranker(ranker, rules, self._caps(*(rules.at_most or {}).items()), self.whole_log)
         lists, why = reranker.explained(users, k, masked, extra, left_out, among, explain)
         if not explain:
             return lists, {}
@@ -154,10 +151,7 @@ class Served:
         else:
             return Users(self.user_ids, np.arange(len(self.user_ids)))
         if pairs is not None:
-            among = UserHistories.of_pairs(*self._coded(users, pairs, "candidates"), len(users.ids))
-            if not len(among.items):
-                raise UserError("candidates= has no pair that the model can rank; are its ids the log's?")
-            users = users._replace(candidates=among)
+            users = users._replace(candidates=candidates_of(*self._coded(users, pairs, "candidates"), len(users.ids)))
         if log is None:
             return users
         new_rows = NewRows.of_log(self.scorer.history, log, *self._coded(users, log, "history"), len(users.ids))

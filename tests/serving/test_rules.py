@@ -237,3 +237,10 @@ def test_nan_and_blank_cells_are_empty(model, monkeypatch):
         cells = pa.chunked_array([[other] + [empty] * (len(ITEMS) - 1)])
         monkeypatch.setattr(Catalog, "column", lambda *_, cells=cells: cells)
         assert len(model.recommend("u1", at_most={type(empty).__name__: 1}).items) == 20
+
+
+def test_evaluate_refuses_unknown_candidates_and_says_who_gets_the_rules(model, capsys):
+    with pytest.raises(UserError, match="has no pair that the model can rank"):
+        distrib.evaluate(model, candidates={"user_id": ["a"], "item_id": ["b"]})
+    popshift("evaluate", f"run={model.path}", "only=new")
+    assert "baselines are scored without them" in capsys.readouterr().out
