@@ -177,6 +177,11 @@ class Ranker:
         vectors = normalize(self.item_index.vectors[:, : self.scorer.method.taste_width])
         return dataclasses.replace(self.item_index, vectors=vectors, link="identity", scale=None, bias=None)
 
+    def nearest(self, directions: Tensor, k: int, mask: PairTerms) -> tuple[np.ndarray, np.ndarray]:
+        """This rank's items with the highest cosines, and those, padded with −1 and −inf."""
+        columns, cosines = self.directions.best(directions, min(k, len(self.own_items)), [mask])
+        return self._item_of_column[columns.cpu().numpy()], cosines.cpu().numpy()
+
     @cached_property
     def columns(self) -> np.ndarray:
         """Each item's place in `items`, or −1. The extra place is for the item −1."""

@@ -1,7 +1,7 @@
 """A loaded run, for Python callers."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, TypedDict, Unpack
@@ -32,6 +32,13 @@ Filter = tuple[str, ...] | None
 _RANKERS_KEPT = 4
 _FILTERS_KEPT, _ITEMS_KEPT = 64, 65536
 _NO_RULES = Rules()
+_TYPES: dict[str, tuple[Any, str]] = {
+    "mode": (str | None, "a name"),
+    "popularity": (Hashable, "a number"),
+    "items_where": (str | None, "an SQL condition as text"),
+    "exclude": (None | Iterable, "a list of splits"),
+    "explain": (int | np.bool_, "True or False"),
+}
 
 
 class RuleKeywords(TypedDict, total=False):
@@ -106,6 +113,7 @@ class Recommender:
 
         The first call with a mode, a dial or a boost prepares it, and later ones are fast.
         """
+        _check_types(mode=mode, popularity=popularity, items_where=items_where, exclude=exclude, explain=explain)
         scorer, filters = self._served.scorer, (_texts("items", items), _texts("exclude_items", exclude_items))
         users = np.array([-1 if user is None else self._users.find(_text(user))])
         asked = [self._find_item(item) for item in _texts("history", history) or ()]
@@ -150,6 +158,7 @@ class Recommender:
 
         `history` is a log of rows that the run has not seen: a path, a data frame or a table. So is `candidates`.
         """
+        _check_types(mode=mode, popularity=popularity, items_where=items_where, exclude=exclude, explain=explain)
         served, filters = self._served, (_texts("items", items), _texts("exclude_items", exclude_items))
         chosen = _rules_of(rules, candidates)
         ranker = self._ranker(mode, popularity, *filters, items_where, chosen.boost)
@@ -186,16 +195,16 @@ class Recommender:
         items_where: str | None = None,
     ) -> Ranking:
         """The other items whose vectors have the highest cosine with this one's."""
-        index = self._ranker(None, 0.0, None, None, None, None).directions
-        code, rankable = self._find_item(_text(item)), self._served.scorer.rankable
+        _check_types(items_where=items_where)
+        ranker, code = self._ranker(None, 0.0, None, None, None, None), self._find_item(_text(item))
+        index = ranker.directions
         if code < 0 or (column := index.column_of_item[code]) < 0:
             reason = "is not in the log" if code < 0 else "has no liked row that the model trained on"
             raise UserError(f"the item {item!r} {reason}, so it has no vector")
         denied = self._denied(_texts("items", items), _texts("exclude_items", exclude_items), items_where, [code])
         mask = PairTerms.masking(np.array([0, len(denied)]), denied)
-        found = index.best(index.vectors[column : column + 1], min(_checked(k), len(rankable)), [mask])
-        columns, scores = (each.cpu().numpy()[0] for each in found)
-        return self._ranking(np.where(columns >= 0, rankable[columns], -1), scores)
+        found, cosines = ranker.nearest(index.vectors[column : column + 1], _checked(k), mask)
+        return self._ranking(found[0], cosines[0])
 
     def _make_ranker(
         self,
@@ -233,6 +242,13 @@ def _rules_of(given: RuleKeywords, candidates: Any) -> Rules:
     if candidates is not None:
         return build(Rules, {**given, "candidates": "given"})
     return build(Rules, given) if given else _NO_RULES
+
+
+def _check_types(**given: Any) -> None:
+    """`options.build` would take longer than a request."""
+    for name, value in given.items():
+        if not isinstance(value, _TYPES[name][0]):
+            raise UserError(f"{name}= takes {_TYPES[name][1]}, not {value!r:.80}")
 
 
 def _text(id: Any) -> str:

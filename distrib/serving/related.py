@@ -1,6 +1,6 @@
 """Product pages: what could replace an item, and what is bought with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -38,13 +38,14 @@ def related_tables(
         raise UserError("every item that the filters leave has stopped selling")
     ranker = served.ranker(None, 0.0, offered, whole=True)
     pages = np.flatnonzero(is_rankable if wanted is None else is_rankable & wanted)
+    pairs_of: Callable[[np.ndarray, int], Pairs]
     if choice.kind == "similar":
         pairs_of = partial(_similar, served.ranker(None, 0.0, wanted, whole=True), ranker)
     else:
         # SciPy's sparse matrices are slow to load.
         from distrib.serving.together import Together
 
-        pairs_of = partial(Together(ranker).pairs)
+        pairs_of = Together(ranker).pairs
     k = min(choice.k, len(ranker.items))
     sized = ((block.stop - block.start, pages[block]) for block in blocks(len(pages), max(4 * k, 200)))
     for some in console.counted("Relating", len(pages), "item", sized):
@@ -54,10 +55,9 @@ def related_tables(
 def _similar(pages: Ranker, offers: Ranker, items: np.ndarray, k: int) -> Pairs:
     items, own = offers.world.share(items), pages.directions
     itself = PairTerms.masking(np.arange(len(items) + 1), items)
-    found = offers.directions.best(own.vectors[own.column_of_item[items]], k, [itself])
-    columns, cosines = (each.cpu().numpy() for each in found)
-    rows, places = np.nonzero(columns >= 0)
-    return items[rows], offers.items[columns[rows, places]], cosines[rows, places]
+    found, cosines = offers.nearest(own.vectors[own.column_of_item[items]], k, itself)
+    rows, places = np.nonzero(found >= 0)
+    return items[rows], found[rows, places], cosines[rows, places]
 
 
 def _still_selling(history: History) -> np.ndarray:

@@ -244,3 +244,20 @@ def test_evaluate_refuses_unknown_candidates_and_says_who_gets_the_rules(model, 
         distrib.evaluate(model, candidates={"user_id": ["a"], "item_id": ["b"]})
     popshift("evaluate", f"run={model.path}", "only=new")
     assert "baselines are scored without them" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"items_where": ["a"]},
+        {"items_where": 5},
+        {"explain": "false"},
+        {"mode": []},
+        {"popularity": [1]},
+        {"exclude": 5},
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(model, given):
+    for call in (model.recommend, model.recommend_many):
+        with pytest.raises(UserError, match=f"^{next(iter(given))}= takes"):
+            call(**given)
