@@ -56,8 +56,8 @@ class Scoring:
     ranks_by_history = False
     # `item_terms` also serves the catalogue's items that have no liked row, and histories may hold them.
     ranks_new_items = False
-    # Items are compared by this many of their vectors' first columns, where the rest say nothing of taste.
-    taste_width: int | None = None
+    # Items are compared by this many of their vectors' first columns, where the rest say nothing of likeness.
+    compared_width: int | None = None
 
     def refine(self, sources: Mapping[str, VectorSource]) -> Mapping[str, VectorSource]:
         """Changes what `read` gives for each table, when ranking only."""

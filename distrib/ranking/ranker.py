@@ -174,7 +174,7 @@ class Ranker:
         """Of this rank's own items, so that a score is a cosine."""
         if self.item_index is None:
             raise UserError("this run's method has no item vectors to compare")
-        vectors = normalize(self.item_index.vectors[:, : self.scorer.method.taste_width])
+        vectors = normalize(self.item_index.vectors[:, : self.scorer.method.compared_width])
         return dataclasses.replace(self.item_index, vectors=vectors, link="identity", scale=None, bias=None)
 
     def nearest(self, directions: Tensor, k: int, mask: PairTerms) -> tuple[np.ndarray, np.ndarray]:

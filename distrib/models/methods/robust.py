@@ -99,7 +99,7 @@ class Robust(Method):
         classes = [each for each in classes if each.applies(history) and (self.reads_times or not each.needs_times)]
         signals = [signal(self) for signal in classes]
         self._blend = Blend(signals, history, options.time_scale if self.reads_times else None, left_out)
-        self.taste_width = options.dim * (2 if history.catalog else 1)
+        self.compared_width = options.dim * (2 if history.catalog else 1)
 
     @classmethod
     def derive(cls, options: RobustOptions, history: History) -> dict[str, Any]:
