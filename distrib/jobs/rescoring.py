@@ -1,5 +1,6 @@
 """A finished run's scores, computed again for all users: on what it held out, or on a further log."""
 
+import dataclasses
 import itertools
 import tempfile
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from distrib.ranking.reranker import Reranker
 from distrib.ranking.rules import Caps, Rules, candidates_of
 from distrib.ranking.scorer import Scorer
 from distrib.resources import spill_folder
-from distrib.runs.run import Run
+from distrib.runs.run import Run, open_scorer
 
 
 def score_held_out(run: Run, popularity: float, rules: Rules, ks: Sequence[int], world: World) -> Results:
@@ -51,9 +52,11 @@ def score_further_log(run: Run, log: str, popularity: float, rules: Rules, ks: S
     with tempfile.TemporaryDirectory(prefix="popshift-", dir=spill_folder()) as scratch:
         folder, learnt = Path(scratch) / "dataset", run.trained("served").splits
         world.on_all(lambda: extend(run.dataset, learnt, log, folder) and None, patient=True)
-        walk = Walk(Path(scratch), run.options, world)
+        # Older weights are rewritten into that folder too, and no other rank can see it.
+        walk = Walk(Path(scratch), dataclasses.replace(run.options, parallel="ddp"), world.alone())
         resume_walk(walk, run, Dataset(folder))
-        ranker = _ruled(rules, walk.scorer(), None, run.dial + popularity)
+        scorer = open_scorer(walk.model, walk.trained, world, walk.chosen.half_life)
+        ranker = _ruled(rules, scorer, None, run.dial + popularity)
         return _as_before(nights.score_night(ranker, run.options.method.name, walk.baselines, ks, None))
 
 

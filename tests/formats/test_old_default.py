@@ -1,12 +1,13 @@
 """Runs of format 1's `robust`. That release trained each on 1/dataset, and wrote its lists with `recommend k=3`."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import popshift, stored
+from support import on_ranks, popshift, stored
 
 from distrib.runs.run import Run
 
@@ -43,3 +44,14 @@ def test_it_updates(old, tmp_path):
     assert not lists_of(new).query("user_id == 'newcomer'").fallback.any()
     before, after = (stored(Run(run).weights_path("served"))["item.weights"] for run in (same, new))
     assert 0 < np.abs(after - before).mean() < 0.2 * np.abs(before).mean()
+
+
+def test_two_ranks_score_a_further_log_as_one_does(old, tmp_path):
+    later = Run(old).dataset.time_spans["test"][1] // 10**9 + 60
+    lists = pd.read_csv(old / "lists.csv")[["user_id", "item_id"]]
+    lists.assign(rating=5.0, timestamp=later).to_parquet(tmp_path / "day.parquet")
+    command = ["evaluate", f"run={old}", f"data={tmp_path / 'day.parquet'}", "device=cpu"]
+    assert on_ranks(2, [[*command, f"out={tmp_path}/two.json"]]) == [None]
+    popshift(*command, f"out={tmp_path}/one.json")
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text())["before"]["robust"] for name in ("one", "two"))
+    assert two["ndcg@20"] == pytest.approx(one["ndcg@20"]) and one["ndcg@20"] > 0
