@@ -7,6 +7,7 @@ from pyarrow import csv
 
 from distrib import files
 from distrib.commands.printing import say
+from distrib.data import spreadsheet
 from distrib.errors import UserError
 from distrib.evaluation.external import served_users
 from distrib.jobs.backtest_options import AGAINST, VALUE
@@ -16,7 +17,6 @@ from distrib.report import comparison, walks
 from distrib.report.candidates import candidates_of, named_against, open_runs
 from distrib.report.page import Page
 from distrib.report.scope import Against, Scope
-from distrib.serving import spreadsheet
 
 _MOST_DIALS = 33
 

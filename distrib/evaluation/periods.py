@@ -81,6 +81,11 @@ def mean_over_seeds(seeds: Sequence[Any]) -> Any:
     return first if all(seed == first for seed in seeds) else np.mean(seeds, axis=0).tolist()
 
 
+def spread_of(seeds: Sequence[float | None]) -> float | None:
+    """The standard deviation."""
+    return None if len(seeds) < 2 or None in seeds else float(np.std(np.array(seeds), ddof=1))
+
+
 def _iso(nanoseconds: int) -> str:
     unit = "ns" if nanoseconds % NANOSECONDS else "s"
     return f"{np.datetime_as_string(np.datetime64(nanoseconds, 'ns'), unit)}+00:00"  # type: ignore[call-overload]

@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 
 from distrib import files
 from distrib.data.dataset import Dataset
+from distrib.data.spreadsheet import escaped
 from distrib.evaluation.lift import lift_of, paired_sums
 from distrib.evaluation.metrics import K
-from distrib.evaluation.periods import ScoredPeriod, mean_over_seeds
+from distrib.evaluation.periods import ScoredPeriod, mean_over_seeds, spread_of
 from distrib.evaluation.scoring import Scored
 from distrib.evaluation.visit_scores import visits_over_seeds
 from distrib.jobs.backtest_options import Backtest
@@ -57,7 +58,7 @@ def write(
         dataclasses.replace(
             ScoredPeriod.of(dataset, split, scored(place, models), scored(place, rivals)),
             scores={name: own.metrics for name, own in scored(place, everyone).items()},
-            spread={name: _spread([seed[place]["metrics"].get(NDCG) for seed in methods[name]]) for name in methods},
+            spread={name: spread_of([seed[place]["metrics"].get(NDCG) for seed in methods[name]]) for name in methods},
             half_lives={name: records[place]["half_life"] for name, records in baselines.items()},
         )
         for place, split in enumerate(dataset.splits[2:])
@@ -68,7 +69,7 @@ def write(
     pooled = {name: [_pooled(seed) for seed in by_seed] for name, by_seed in everyone.items()}
     overall = {
         "scores": {name: mean_over_seeds(by_seed) for name, by_seed in pooled.items()},
-        "spread": {name: _spread([seed.get(NDCG) for seed in pooled[name]]) for name in methods},
+        "spread": {name: spread_of([seed.get(NDCG) for seed in pooled[name]]) for name in methods},
         "lift": {name: lift_of(paired_sums(totals[name], {each: totals[each] for each in rivals})) for name in models},
     }
     examples = [
@@ -94,11 +95,6 @@ def write(
     files.write_json(folder / "metrics.json", names | scores)
 
 
-def _spread(seeds: Sequence[float | None]) -> float | None:
-    """The standard deviation."""
-    return None if len(seeds) < 2 or None in seeds else float(np.std(np.array(seeds), ddof=1))
-
-
 def _pooled(periods: Sequence[PeriodRecord]) -> dict[str, Any]:
     """Each period weighs as much as it has users."""
     scored = [period["metrics"] for period in periods if period["metrics"]["users"]]
@@ -109,18 +105,12 @@ def _pooled(periods: Sequence[PeriodRecord]) -> dict[str, Any]:
 
 
 def _csv(periods: Sequence[ScoredPeriod], everyone: RecordsByName, seeds: Mapping[str, Sequence[int]]) -> str:
-    rows = []
+    rows, names = [], escaped(pa.table({"name": list(everyone)}), every_sign=True)[0]["name"].to_pylist()
     for place, period in enumerate(periods):
-        for name, by_seed in everyone.items():
+        for shown, (name, by_seed) in zip(names, everyone.items(), strict=True):
             for seed, records in zip(seeds.get(name, [None]), by_seed, strict=True):
                 metrics = records[place]["metrics"]
-                row = {
-                    "period": place + 1,
-                    "start": period.start,
-                    "end": period.end,
-                    "method": name,
-                    "seed": seed,
-                }
+                row = {"period": place + 1, "start": period.start, "end": period.end, "method": shown, "seed": seed}
                 row |= {key: value for key, value in metrics.items() if not isinstance(value, dict)}
                 for part in ("warm", "cold"):
                     row |= {f"{part}_{key}": metrics.get(part, {}).get(key) for key in ("users", NDCG)}

@@ -6,10 +6,10 @@ import pyarrow as pa
 
 from distrib import console
 from distrib.errors import UserError
+from distrib.evaluation.periods import spread_of
 from distrib.parallel.world import World
 from distrib.report import charts, log_sections, measure, model_sections
 from distrib.report.candidates import Candidate
-from distrib.report.estimates import spread_of
 from distrib.report.measure import Evidence
 from distrib.report.page import Page
 from distrib.report.scope import Scope

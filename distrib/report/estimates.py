@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from distrib.evaluation.metrics import UNBOUNDED
+from distrib.evaluation.periods import spread_of
 
 ALPHA = 0.05
 
@@ -106,10 +107,6 @@ def mean_in(scores: Mapping[str, Any], key: str) -> Mean | None:
     value, interval = scores[key], scores.get("intervals", {}).get(key)
     reach = interval and max(interval[1] - value, value - interval[0])
     return Mean(value, reach, (0, math.inf if key.startswith(UNBOUNDED) else 1))
-
-
-def spread_of(values: Sequence[float]) -> float | None:
-    return float(np.std(values, ddof=1)) if len(values) > 1 else None
 
 
 class Standings:

@@ -39,21 +39,22 @@ class Findings(NamedTuple):
         return Mean(float(shares @ [mean.value for _, mean in found]), math.hypot(*shares * reaches))
 
     def losses(self, leader: str, rivals: Sequence[str]) -> list[str]:
-        """Each against the rival that does best there, and only where it is beyond chance."""
+        """Each against the best of the rivals to whom the loss there is large and beyond chance."""
         sentences = []
         for words, part, metric in _PARTS:
             own = self.mean(leader, metric, part)
             theirs = {name: mean for name in rivals if (mean := self.mean(name, metric, part))}
-            if own is None or not theirs:
-                continue
-            rival, best = max(theirs.items(), key=lambda each: each[1].value)
-            is_clear = best.value - own.value > math.hypot(own.reach or 0, best.reach or 0)
-            if is_clear and own.value < (_LARGE_LOSS if words != "overall" else 1) * best.value:
+            for rival, best in sorted(theirs.items(), key=lambda each: -each[1].value):
+                if own is None or own.value >= (_LARGE_LOSS if words != "overall" else 1) * best.value:
+                    break
+                if best.value - own.value <= math.hypot(own.reach or 0, best.reach or 0):
+                    continue
                 unit = "recall" if metric.endswith("recall") else metric.replace("hit_value", f"{self.value} per user")
                 sentences.append(
                     f"{leader} loses {words}: it reaches {own.value / best.value:.0%} of {rival}'s {unit} "
                     f"({_figure(own.value)} against {_figure(best.value)})."
                 )
+                break
         return sentences
 
     def worth(self, leader: str, rival: str) -> str:

@@ -24,11 +24,12 @@ def decide(evidence: Evidence) -> tuple[Summary, Section]:
     )
     labels = {each.name: evidence.label(each.name, each.candidate.description) for each in evidence.measured}
     on_main = {each.name: each.splits[scope.main] for each in evidence.measured}
-    # These are the runs' own, from metrics.json.
+    # These are the runs' own, from metrics.json, so they cannot leave out unserved users.
+    serves_all = not any(len(truth.users()) for truth in scope.unserved.values())
     visits = {
         each.name: [visits_over_seeds([run.metrics.get("visits", {}).get(scope.main) for run in each.candidate.runs])]
         for each in evidence.measured
-        if each.candidate.runs and not each.candidate.baseline
+        if serves_all and each.candidate.runs and not each.candidate.baseline
     }
     tables = [
         statistics.standings_table(standings, labels, evidence.metric),

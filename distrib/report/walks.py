@@ -54,7 +54,7 @@ def backtest_page(folder: files.Location) -> Page:
         period_caption="Models and baselines had learnt every row before the period, and none of it.",
         against=against,
         systems=list(metrics["recommendations"]),
-        findings=Findings([each.scores for _, each in numbered], K, metrics["value"]),
+        findings=Findings([each.scores for each in periods_in(metrics)], K, metrics["value"]),
     )
     number, latest = numbered[-1]
     shown = files.read_json(folder / "examples.json")[number]

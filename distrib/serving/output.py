@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from distrib import files
+from distrib.data.spreadsheet import escaped
 from distrib.errors import UserError
 from distrib.files import Location
 from distrib.parallel.world import World
-from distrib.serving.spreadsheet import escaped
 
 Write = Callable[[pa.Table], None]
 

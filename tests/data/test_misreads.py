@@ -12,9 +12,9 @@ from log_files import SECOND, START, csv_text, moment, parquet, read, sample_row
 
 from distrib.data.ids import codes_of, unwrapped_id
 from distrib.data.logs.sources import find_sources, given_splits, input_signature
+from distrib.data.spreadsheet import escaped
 from distrib.data.tables import arrow_of
 from distrib.errors import UserError
-from distrib.serving.spreadsheet import escaped
 
 ROWS = sample_rows(1300, users=60, items=50)
 PAIRS = sorted(row[:2] for row in ROWS)

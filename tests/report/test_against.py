@@ -119,6 +119,7 @@ def test_a_report_against_the_runs_own_lists_for_half_of_the_users_finds_no_lift
     popshift(*arguments, "against=als", "value=price", f"out={tmp_path}/page.html")
     page = (tmp_path / "page.html").read_text()
     assert "<h1>The data cannot tell whether run beats als.parquet" in page and "<b>0</b> against" in page
+    assert "first rows" not in page
     assert len(set(re.search(r"value of (\S+) by price, .* with (\S+)\. ", page).groups())) == 1
     with pytest.raises(UserError, match="must name one of run, als.parquet, popular"):
         popshift(*arguments, "against=bpr", f"out={tmp_path}/other.html")
@@ -132,3 +133,25 @@ def test_a_loss_is_named_if_it_is_large_and_clear(own, reach, is_named):
     losses = Findings([{"m": scores(own), "popular": scores(0.03)}], 20).losses("m", ["popular"])
     expected = "m loses on items that are new to the user: it reaches 33% of popular's recall (0.0100 against 0.0300)."
     assert losses == [expected] * is_named
+
+
+def test_a_clear_loss_is_named_although_a_better_rival_is_within_chance():
+    def scores(recall, reach):
+        return {"users": 9, "new_recall@20": recall, "intervals": {"new_recall@20": [recall - reach, recall + reach]}}
+
+    period = {"m": scores(0.01, 0), "popular": scores(0.03, 0), "noisy": scores(0.04, 0.04)}
+    (loss,) = Findings([period], 20).losses("m", ["noisy", "popular"])
+    assert "popular's" in loss
+
+
+def test_a_period_in_which_nobody_is_served_counts_and_a_name_stays_text(log, shop, tmp_path):
+    rows, start = pd.read_parquet(log), pd.Timestamp(DAYS[0]).timestamp()
+    absent = min(set(rows.user_id) - set(rows.user_id[rows.timestamp.between(start, start + 864_000)]))
+    for name, users in ((DAYS[0], [absent]), (f"{DAYS[1]}-a", range(200)), (f"{DAYS[1]}-b", range(200, 401))):
+        ids = [user if user == absent else f"u{user}" for user in users]
+        pd.DataFrame({"user_id": ids, "item_id": "i1", "rank": 1}).to_csv(tmp_path / f"{name}.csv", index=False)
+    metrics = backtest(log, shop, tmp_path / "out", recommendations={"=1+1": tmp_path / "*.csv"}, against="=1+1")
+    first, second = (period["scores"]["softmax"] for period in metrics["periods"])
+    share = first["unserved"]["users"] / (first["unserved"]["users"] + second["users"])
+    assert f"does not serve {share:.1%}" in (tmp_path / "out/report.html").read_text()
+    assert "'=1+1" in set(pd.read_csv(tmp_path / "out/scores.csv").method)
