@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from served_lists import by_user, recommended, write_ids
 from support import TASTES, on_ranks, popshift, train
 
@@ -15,6 +16,7 @@ import distrib
 from distrib.data.catalog.catalog import Catalog
 from distrib.errors import UserError
 from distrib.kernels.cpu import picks
+from distrib.models.signals.signal import ItemSignal
 from distrib.ranking import reranker
 
 USERS = ["u1", "u2", "u3", "stranger"]
@@ -261,3 +263,28 @@ def test_an_argument_of_the_wrong_type_is_named(model, given):
     for call in (model.recommend, model.recommend_many):
         with pytest.raises(UserError, match=f"^{next(iter(given))}= takes"):
             call(**given)
+
+
+def test_the_reason_is_the_signal_that_added_most(model, monkeypatch):
+    """A signal's part is the score with every other signal's weights at 0, less a typical sale's for an item's own."""
+    listed, scorer = model.recommend("u1", 60, explain=True), model._served.scorer
+    blend, weights_of, parts = scorer.blend, scorer.blend.weights_of, {}
+    ids, sales = model._served.item_ids.to_pylist(), scorer.recent_counts
+    for signal in blend:
+        kept = torch.tensor([term in signal.terms for term in blend.terms])
+        monkeypatch.setattr(blend, "weights_of", lambda rows, kept=kept: weights_of(rows) * kept)
+        scores = model.recommend_many(["u1"], 1000).to_pandas().set_index("item_id").score
+        typical = np.average(scores[ids[: len(sales)]], weights=sales) * isinstance(signal, ItemSignal)
+        reason = blend.signal_of_term[int(kept.int().argmax())]
+        parts[reason] = parts.get(reason, 0) + scores[listed.items] - typical
+    assert list(pd.DataFrame(parts).idxmax(axis=1)) == listed.reason and len(set(listed.reason)) > 1
+
+
+def test_ids_like_formulas_stay_text_in_every_column(rows, tmp_path):
+    named = rows.assign(user_id="=" + rows.user_id, item_id="=" + rows.item_id)
+    run = distrib.train(named, tmp_path / "run", epochs=1, options={"method.dim": 8}).path
+    items = f"items={write_ids(tmp_path / 'items.txt', ['=i3'])}"
+    for command in (["recommend", "explain=true"], ["related", "kind=similar"], ["audience", items]):
+        popshift(*command, f"run={run}", f"out={tmp_path}/out.csv", "overwrite=true")
+        for _, ids in pd.read_csv(tmp_path / "out.csv").filter(regex="_id|because_of").items():
+            assert set(ids.dropna().str[:2]) == {"'="}
