@@ -58,11 +58,8 @@ def read_pairs(source: Any, dataset: Dataset) -> pa.Table:
 def name_of(location: str | Sequence[str] | pa.Table) -> str:
     if isinstance(location, pa.Table):
         return TABLE
-    return (
-        location
-        if isinstance(location, str)
-        else location[0] + f" (and {len(location) - 1} more)" * (len(location) > 1)
-    )
+    first, *others = [location] if isinstance(location, str) else location
+    return f"{first} (and {len(others)} more)" if others else first
 
 
 def _load(database: Database, location: str | Sequence[str] | pa.Table, dataset: Dataset, ordered: bool = True) -> bool:

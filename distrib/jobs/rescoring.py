@@ -61,10 +61,8 @@ def score_further_log(run: Run, log: str, popularity: float, rules: Rules, ks: S
 
 
 def _ruled(rules: Rules, scorer: Scorer, mode: str | None, dial: float) -> Ranker | Reranker:
-    dataset, ranker = (
-        scorer.history.dataset,
-        Ranker(scorer, mode, whole=rules.need_reranking).dialed(dial).boosted(rules.boost),
-    )
+    dataset = scorer.history.dataset
+    ranker = Ranker(scorer, mode, whole=rules.need_reranking).dialed(dial).boosted(rules.boost)
     if not rules.need_reranking:
         return ranker
     if rules.only == "again" and not dataset.repeats and dataset.indexes["train"].seen is None:

@@ -53,5 +53,5 @@ def test_two_ranks_score_a_further_log_as_one_does(old, tmp_path):
     command = ["evaluate", f"run={old}", f"data={tmp_path / 'day.parquet'}", "device=cpu"]
     assert on_ranks(2, [[*command, f"out={tmp_path}/two.json"]]) == [None]
     popshift(*command, f"out={tmp_path}/one.json")
-    one, two = (json.loads((tmp_path / f"{name}.json").read_text())["before"]["robust"] for name in ("one", "two"))
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text())["before"]["softmax"] for name in ("one", "two"))
     assert two["ndcg@20"] == pytest.approx(one["ndcg@20"]) and one["ndcg@20"] > 0

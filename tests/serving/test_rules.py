@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
 from served_lists import by_user, recommended, write_ids
 from support import TASTES, on_ranks, popshift, train
 
@@ -230,7 +229,7 @@ def test_an_outlier_does_not_change_what_diversity_means(outliers):
 
 
 def test_diversity_goes_on_after_the_caps_close_a_pool():
-    assert diverse([9.0, 8.0, 7.0, 6.0, 5.0, 4.99, 4.98, 4.0], 3, 4, [0] * 4 + [-1] * 4) == [0, 4, 6]
+    assert diverse([9.0, 8.0, 7.0, 6.0, 5.0, 4.5, 4.49, 4.0], 3, 4, [0] * 4 + [-1] * 4) == [0, 4, 6]
 
 
 def test_nan_and_blank_cells_are_empty(model, monkeypatch):
@@ -271,11 +270,11 @@ def test_the_reason_is_the_signal_that_added_most(model, monkeypatch):
     blend, weights_of, parts = scorer.blend, scorer.blend.weights_of, {}
     ids, sales = model._served.item_ids.to_pylist(), scorer.recent_counts
     for signal in blend:
-        kept = torch.tensor([term in signal.terms for term in blend.terms])
+        kept = np.array([term in signal.terms for term in blend.terms])
         monkeypatch.setattr(blend, "weights_of", lambda rows, kept=kept: weights_of(rows) * kept)
         scores = model.recommend_many(["u1"], 1000).to_pandas().set_index("item_id").score
         typical = np.average(scores[ids[: len(sales)]], weights=sales) * isinstance(signal, ItemSignal)
-        reason = blend.signal_of_term[int(kept.int().argmax())]
+        reason = blend.signal_of_term[int(kept.argmax())]
         parts[reason] = parts.get(reason, 0) + scores[listed.items] - typical
     assert list(pd.DataFrame(parts).idxmax(axis=1)) == listed.reason and len(set(listed.reason)) > 1
 
