@@ -35,7 +35,7 @@ for history in histories * 3:
     lists.append(session.run(["items"], given | {"history": np.array(history, np.int64)})[0].tolist())
     times.append(time.thread_time() - start)
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps([lists[: len(histories)], 1000 * float(np.median(times)), peak / 1024]))
+print(json.dumps([lists[: len(histories)], *(1000 * np.quantile(times, [0.5, 0.99])), peak / 1024]))
 """
 
 
@@ -73,12 +73,13 @@ def graph_figures(run: str, folder: Path, python: str) -> dict[str, float]:
     numbers = {id: number for number, id in enumerate(ids)}
     asked = json.dumps([len(ids), [[numbers[id] for id in each] for each in histories]])
     answer = subprocess.check_output([python, "-c", _SERVER, folder / "model.onnx"], input=asked, text=True)
-    lists, milliseconds, megabytes = json.loads(answer)
+    lists, median, slow, megabytes = json.loads(answer)
     same = [
         np.isin(model.recommend(history=each).items, [ids[number] for number in found]).mean()
         for each, found in zip(histories, lists, strict=True)
     ]
-    return {"items": len(ids), "same": float(np.mean(same)), "milliseconds": milliseconds, "megabytes": megabytes}
+    costs = {"milliseconds": median, "milliseconds_p99": slow, "megabytes": megabytes}
+    return {"items": len(ids), "same": float(np.mean(same))} | costs
 
 
 def main(given: Options) -> None:
