@@ -67,8 +67,9 @@ def _load(database: Database, location: str | Sequence[str] | pa.Table, dataset:
     reader, folder, orders = Reader(database, SplitOptions(format="delimited")), database.scratch / "parts", set()
     folder.mkdir()
     own = dataset.manifest.get("columns", {})
-    wanted = {side: [{f"{side}id"}, {plain(own.get(side, side))}, *USUAL_NAMES[side]] for side in SIDES}
-    wanted |= {"order": [{"rank"}, {"score"}]} if ordered else {}
+    wanted: dict[str, list[set[str]]] = {"order": [{"rank"}, {"score"}]} if ordered else {}
+    for side in SIDES:
+        wanted[side] = [{f"{side}id"}, {plain(own.get(side, side))}, *USUAL_NAMES[side]]
     sources = [location]
     if not isinstance(location, pa.Table):
         paths = [location] if isinstance(location, str) else location
