@@ -41,8 +41,8 @@ _WALKS = {
     "movietweetings": (_DAY, 50, 1, False),
     "yelp-2019": (_DAY, 20, 1, False),
     "amazon-toys": (_DAY, 50, 1, False),
-    # These two chose none of the judge's constants. MovieLens's busy days are its first year's.
     "amazon-beauty": (_DAY, 40, 1, False),
+    # This one chose none of the judge's constants. Its busy days are its first year's.
     "ml-1m": (_DAY, 40, 800, False),
 }
 _BROKEN_NIGHTS, _FEWEST_ROWS_SCORED = 2, 2000

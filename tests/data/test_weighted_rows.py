@@ -45,10 +45,10 @@ def test_seen_events_mean_nothing_with_repeats(tmp_path):
     assert "drop one" in refusal(write(tmp_path / "log.csv", TEXT), tmp_path / "out", *OPTIONS, "repeats=true")
 
 
-@pytest.mark.parametrize("weight, ratio", [(3, 3), (1000, 5)])
-def test_rare_purchases_keep_their_events_weight_up_to_five_times(weight, ratio, tmp_path):
+@pytest.mark.parametrize("weight, hits, ratio", [(3, {"hits": ["buy"]}, 3), (1000, {"hits": ["buy"]}, 5), (3, {}, 1.5)])
+def test_rare_purchases_keep_their_weight_up_to_five_times_where_they_are_the_hits(weight, hits, ratio, tmp_path):
     log = shop_log(users=3000) | {"event": np.where(np.arange(6000) % 400, "view", "buy")}
-    history = History(built(tmp_path, log, weights={"view": 1, "buy": weight}), ["train"])
+    history = History(built(tmp_path, log, weights={"view": 1, "buy": weight}, **hits), ["train"])
     weights = all_histories(history).weights
     assert history.item_weights == pytest.approx(history.counts("item"))
     assert weights.max() / weights.min() == pytest.approx(ratio) and weights.mean() == pytest.approx(1)

@@ -147,7 +147,9 @@ def test_what_a_visitor_has_just_viewed_is_not_buried_where_only_purchases_are_h
     visits = log[-600:].query("event == 'view'").assign(user_id=np.arange(500) // 5 + 10**6)
     lists = model.recommend_many(k=30, history=visits.drop(columns="timestamp")).to_pandas()
     viewed = lists.merge(visits, on=["user_id", "item_id"])
-    weights = json.loads((model.path / "manifest.json").read_text())["models"]["served"]["weights"]["visiting"]["weights"]
+    weights = json.loads((model.path / "manifest.json").read_text())["models"]["served"]["weights"]["visiting"][
+        "weights"
+    ]
     assert len(viewed) == len(visits) and min(weights[name]["base"] for name in ("habit.last", "habit.fast")) > -1
     # Only with repeats does the dataset show that they are bought.
     assert "seen" in options or viewed["rank"].mean() < 6

@@ -41,8 +41,8 @@ _OF_USERS = {
 }
 # What wrong ids leave of a share, and the part of the usual lead over that under which the share has collapsed.
 # `own_rank` tells ids that were exchanged among the night's own. A story that breaks can take nearly half of its lead.
-# `unpopular` tells numbers that were cut short, where the first ones are the popular items.
-_BY_CHANCE = {"rank": (0.5, 0.6), "own_rank": (0.5, 0.4), "repeats": (0.0, 0.4), "unpopular": (0.0, 0.4)}
+# `unpopular` tells numbers that were cut short, where the first ones are the popular items. A sale leaves it 0.3.
+_BY_CHANCE = {"rank": (0.5, 0.6), "own_rank": (0.5, 0.4), "repeats": (0.0, 0.4), "unpopular": (0.0, 0.2)}
 _LEAST_LEAD = 0.05
 # A night is partial if it has under this part of a quiet night's rows or users.
 _PART_OF_QUIET = 0.45

@@ -90,7 +90,7 @@ def build_dataset(
             has_ratings=log.has_ratings,
             has_weights=log.has_weights,
             has_amounts="weight" in log.columns,
-            has_events=bool(options.weights),
+            weighs_hits=bool(options.weights and options.hits),
             repeats=options.repeats,
             seed=options.seed,
             is_bounded=rule in EVERYDAY_SPLITS,

@@ -32,7 +32,7 @@ class Contents:
     seed: int
     is_bounded: bool  # one row or user is kept from deciding anything; not on the papers' splits
     has_amounts: bool = False  # its weights come from a column
-    has_events: bool = False  # or from `weights=`
+    weighs_hits: bool = False  # or from `weights=`, with `hits=` to say which events matter
     min_rating: float | None = None
     top_rating: float | None = None
     weights: dict[str, float] | None = None
@@ -105,7 +105,7 @@ class Settling:
             self._find_limits(piles)
         piles.update(self._judge)
         if contents.has_weights and not contents.weights:
-            contents.weights = self._weights.settled(contents.has_amounts, contents.has_events)
+            contents.weights = self._weights.settled(contents.has_amounts, contents.weighs_hits)
         late = contents.splits.index(LATE) if LATE in contents.splits else -1
         for place, times in self._times.items():
             self._known_users += len(times)

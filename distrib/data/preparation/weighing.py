@@ -7,9 +7,10 @@ from distrib.data.dataset import scaled_weights
 from distrib.data.preparation.spans import FEWEST_USERS, witnesses
 
 # Events' weights are learned as given up to this ratio. Wider ones predicted even the heaviest event less well.
-_WIDEST_RATIO = 5
+# Where every event is a hit, a ratio above the second predicted them less well than no weights.
+_WIDEST_RATIO, _WIDEST_AMONG_HITS = 5, 1.5
 # An amount says more of the pack and the purse than of liking, so amounts are raised to the power that leaves their
-# logarithms this standard deviation. Multiplied by events' weights, which the user chose, they keep twice as much.
+# logarithms this standard deviation. Multiplied by the weights of events that are the hits, they keep twice as much.
 _SPREAD_OF_AMOUNTS = 0.15
 _MOST_DEVIATIONS = 3
 
@@ -29,7 +30,7 @@ class Weights:
             self._sums += np.bincount(bins, weights, len(self._sums))
             self._counts += np.bincount(bins, minlength=len(self._sums))
 
-    def settled(self, has_amounts: bool, has_events: bool) -> dict[str, float]:
+    def settled(self, has_amounts: bool, weighs_hits: bool) -> dict[str, float]:
         largest, counts = np.concatenate(self._largest), self._counts[self._counts > 0]
         values = self._sums[self._counts > 0] / counts
         settled = {"cap": float(np.finfo(np.float32).max), "scale": 1.0}
@@ -39,11 +40,11 @@ class Weights:
             cap = float(np.sort(largest)[-witnesses(len(largest))])
             settled["in_counts"] = False
             if has_amounts:
-                settled |= _narrowed(np.log(values.clip(max=cap)), counts, _SPREAD_OF_AMOUNTS * (1 + has_events))
+                settled |= _narrowed(np.log(values.clip(max=cap)), counts, _SPREAD_OF_AMOUNTS * (1 + weighs_hits))
                 settled["cap"] = min(cap, settled["cap"])
             else:
-                ratio = max(cap / values[0], _WIDEST_RATIO)
-                settled |= {"cap": cap, "power": float(np.log(_WIDEST_RATIO) / np.log(ratio))}
+                widest = _WIDEST_RATIO if weighs_hits else _WIDEST_AMONG_HITS
+                settled |= {"cap": cap, "power": float(np.log(widest) / np.log(max(cap / values[0], widest)))}
         return settled | {"scale": 1 / float(np.average(scaled_weights(values, settled), weights=counts))}
 
 
