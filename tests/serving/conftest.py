@@ -12,7 +12,10 @@ def days(log, tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("days"), pq.read_table(log)
     old, new = rows[:8100], rows[8100:].to_pylist()
     liked = {"rating": 5.0, "timestamp": new[-1]["timestamp"]}
-    new += [{"user_id": f"u{user}", "item_id": "novelty", **liked} for user in range(0, 200, 5)]
+    # Over several days, as a day with over a third of its rows on one unknown item would be held.
+    new += [
+        new[-1 - 2 * user] | {"user_id": f"u{user}", "item_id": "novelty", "rating": 5.0} for user in range(0, 200, 5)
+    ]
     new += [{"user_id": "newcomer", "item_id": f"i{item}", **liked} for item in range(0, 50, 5)]
     pq.write_table(old, folder / "old.parquet")
     pq.write_table(rows.from_pylist(new, rows.schema), folder / "new.parquet")
