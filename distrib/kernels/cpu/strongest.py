@@ -20,7 +20,7 @@ _DROPPED_BITS = 23 - FRACTION_BITS
 _NUM_LEVELS = 1 << (31 - _DROPPED_BITS)
 # Finding an entry's sum again costs as much as passing over this many ids.
 _IDS_AN_ENTRY = 3
-_LANES_FOR_A_PLACE, _WORD = 4, 64
+_LANES_FOR_A_PLACE, _WORD, _SCRATCH_STEP = 4, 64, 1 << 16
 # A part's first bytes are asked for this far ahead, and its others one part ahead.
 _PARTS_AHEAD, _FIRST_BYTES = 4, 128
 
@@ -52,8 +52,9 @@ def sums(
     out = out or (np.empty(shape, np.int32), np.empty(shape, np.float32))
     parts = tuple(map(read_only, (offsets, weights, left_out)))
     both = [(*map(read_only, own[:4]), own.mask) for own in layers]
-    with _scratch(num_ids, limit).lent() as scratch:
-        _sum(parts, (both[0], both[-1]), len(both), num_ids, *scratch, *out)
+    lanes = -(-_LANES_FOR_A_PLACE * limit // _WORD) * _WORD
+    with _scratch((num_ids + lanes) // _SCRATCH_STEP + 1).lent() as scratch:
+        _sum(parts, (both[0], both[-1]), len(both), num_ids, lanes, *scratch, *out)
     return out
 
 
@@ -64,15 +65,15 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
-@lru_cache(maxsize=8)
-def _scratch(num_ids: int, limit: int) -> Spares[tuple[np.ndarray, ...]]:
-    lanes = -(-_LANES_FOR_A_PLACE * limit // _WORD) * _WORD
-    shape = 2, num_ids + 1 + lanes
+@lru_cache(maxsize=2)
+def _scratch(steps: int) -> Spares[tuple[np.ndarray, ...]]:
+    """It takes 20 bytes an id for each thread, so tables and stages of about one size share it."""
+    shape = 2, steps * _SCRATCH_STEP
     return Spares(lambda: (np.zeros(shape, np.float32), np.empty(shape, np.int32), np.empty(shape, np.int16)))
 
 
 @kernel
-def _sum(parts: tuple, layers: tuple, num_layers: int, num_ids: int, *arrays: np.ndarray) -> None:
+def _sum(parts: tuple, layers: tuple, num_layers: int, num_ids: int, lanes: int, *arrays: np.ndarray) -> None:
     """`sums` is zero between rows, and its place `num_ids` takes whatever is no id."""
     (offsets, weights, left_out), (floats, integers, shorts, best_ids, best_values) = parts, arrays
     sums, met, met_ids, chosen, limit = floats[0], floats[1], integers[0], integers[1], best_ids.shape[1]
@@ -91,7 +92,7 @@ def _sum(parts: tuple, layers: tuple, num_layers: int, num_ids: int, *arrays: np
         if is_sparse:
             _meet_again(offsets[row], offsets[row + 1], weights, layers, num_layers, num_ids, sums, met_ids, met)
         found, count = (met, count) if is_sparse else (sums, num_ids)
-        kept = _choose(found, count, limit, len(sums) - num_ids - 1, shorts[0], shorts[1], chosen)
+        kept = _choose(found, count, limit, lanes, shorts[0], shorts[1], chosen)
         for number in range(kept):
             best_ids[row, number] = met_ids[chosen[number]] if is_sparse else chosen[number]
             best_values[row, number] = found[chosen[number]]
