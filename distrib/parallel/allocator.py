@@ -20,6 +20,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
+def return_freed_memory() -> None:
+    """After the steps, as what they leave is in pieces too small for the counting's and the ranking's arrays."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def naming_out_of_memory() -> Iterator[None]:
     try:

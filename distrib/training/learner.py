@@ -12,7 +12,7 @@ from distrib.data.stream import Stream
 from distrib.kernels import forms, threads
 from distrib.kernels.forms import use_numba
 from distrib.models.model import Model, StepInputs
-from distrib.parallel.allocator import keep_freed_memory
+from distrib.parallel.allocator import keep_freed_memory, return_freed_memory
 from distrib.parallel.dense import DenseParameters
 from distrib.parallel.placement import place
 from distrib.parallel.world import World
@@ -84,6 +84,7 @@ class Learner:
             return
         num_rows, trainers = len(stream.groups) * stream.layout.group_size, self.tables.trainers
         with ExitStack() as held:
+            held.callback(return_freed_memory)
             if trainers.size < self.world.size:
                 held.enter_context(self.world.borrowing_cores())
             num_threads, workers = loader.share_cores(trainers, num_rows, workers, self.model)

@@ -190,6 +190,9 @@ def _runs(
         }
 
     # Each range of items takes a pass over all rows, which spares holding every window at once.
-    edges = even_edges(counts[own], max(_WINDOWS_AT_ONCE // len(reaches), len(lists.items) // _MOST_PASSES))
+    num_rows = int(counts[own].sum())
+    passes = round(num_rows / max(_WINDOWS_AT_ONCE // len(reaches), len(lists.items) // _MOST_PASSES))
+    edges = even_edges(counts[own], num_rows // max(passes, 1) + 1)
     for first, bounds, found in on_cores(listed, [*pairwise([own.start, *own.start + edges, own.stop])], 2):
         yield from on_cores(partial(summed, first, bounds, found), ranges_of(costs[first : first + len(bounds) - 1]))
+        del found  # before the next is made
