@@ -43,7 +43,7 @@ _DAY = 86_400
 
 @dataclass(kw_only=True)
 class LargeOptions:
-    work: str = option("A folder for the logs, datasets and runs. Allow 0.25 GB for each unit of scale.")
+    work: str = option("A folder for the logs, datasets and runs. Allow 0.45 GB for each unit of scale.")
     scale: int = option("Times the size.", 10, minimum=1, maximum=1000)
     size: str = option("The size at scale 1.", "tencent", choices=[*SIZES])
     methods: list[str] = option("The methods to train.", ["invcf", "tide"])
@@ -51,7 +51,7 @@ class LargeOptions:
     rounds: int = option("For speed: the runs at each scale, of which the median counts.", 3, minimum=1)
     users: int = option("Users to recommend for.", 10_000, minimum=1)
     limit_gb: float = option("Each command's `ulimit -d`, in 10⁹ bytes.", 8.0, above=0)
-    disk_gb: float = option("A command is stopped when the work folder holds this many 10⁹ bytes.", 25.0, above=0)
+    disk_gb: float = option("A command is stopped when the work folder holds this many 10⁹ bytes.", 50.0, above=0)
     prepare: list[str] = option("More options for prepare, such as [split=none].", [])
     train: list[str] = option("More options for train, such as [train.scored_users=1000].", [])
 
