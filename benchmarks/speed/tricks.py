@@ -48,22 +48,6 @@ def with_blas() -> None:
     matrices.multiply = multiply  # type: ignore[assignment]
 
 
-def with_python_threads() -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from distrib.kernels.cpu import team
-
-    threads = ThreadPoolExecutor()
-
-    def start_team(member: Callable[[None], None], *_: object) -> None:
-        others = [threads.submit(member, None) for _ in range(team.size() - 1)]
-        member(None)
-        for other in others:
-            other.result()
-
-    team._start_team = start_team
-
-
 def without_forking() -> None:
     from distrib.kernels.cpu import ahead
 
@@ -90,14 +74,6 @@ _FIT = "train data=dataset out=out train.epochs=1000"
 TRICKS = {
     "product": Trick(
         with_blas, [f"{_FIT} train.max_steps=3000 method=invcf method.in_batch=true train.group_size=32"], "processor"
-    ),
-    "team": Trick(
-        with_python_threads,
-        [
-            f"{_FIT} train.max_steps=5000 method=softmax method.dim=32",
-            f"{_FIT} train.max_steps=2000 method=bpr train.batch_size=8192",
-        ],
-        "wall",
     ),
     "fork": Trick(without_forking, ["train data=LOG out=out"], "wall", is_first=True),
     "cache": Trick(with_numbas_cache, ["recommend run=run out=out"], "processor"),

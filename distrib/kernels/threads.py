@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -22,14 +21,9 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def openmp_function(name: str) -> Any:
-    """From the library that PyTorch itself links, which on ARM is not among the process's global symbols. Or None."""
-    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
-
-
 # A forked child has none of its parent's threads, and OpenMP would wait for them for ever. After a pause, both start
-# new ones when they need them.
-if _pause := openmp_function("omp_pause_resource_all"):
+# new ones when they need them. On ARM, the library that PyTorch links is not among the process's global symbols.
+if _pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
     os.register_at_fork(before=partial(_pause, _PAUSE_SOFTLY))
 else:
     os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))

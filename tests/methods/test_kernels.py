@@ -229,7 +229,6 @@ def test_small_matrices_are_multiplied_on_any_processor(target):
     subprocess.run([sys.executable, "-c", _PRODUCTS], env=os.environ | target, check=True)
 
 
-@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this PyTorch has no OpenMP")
 def test_two_threads_really_share_the_tasks():
     """Otherwise every comparison above of one thread with two would pass, whatever the kernels did."""
     both = threading.Barrier(2, timeout=30)
@@ -238,6 +237,41 @@ def test_two_threads_really_share_the_tasks():
         team.run(both.wait, [(), ()])
 
 
-def test_an_error_in_a_task_reaches_the_caller():
+@pytest.mark.parametrize("in_caller", [True, False])
+def test_an_error_in_a_task_reaches_the_caller(in_caller):
+    both, caller = threading.Barrier(2, timeout=30), threading.current_thread()
+
+    def fail_in_one():
+        both.wait()
+        return 1 / ((threading.current_thread() is caller) != in_caller)
+
     with threads.torch_threads(2), pytest.raises(ZeroDivisionError):
-        team.run(lambda divisor: 1 / divisor, [(1,), (0,), (2,)])
+        team.run(fail_in_one, [(), ()])
+
+
+_LATER_TASKS = """
+import os, threading, torch
+from distrib.kernels.cpu import team
+
+def share():
+    team.run(threading.Barrier(2, timeout=30).wait, [(), ()])
+
+def outlive():
+    threading.main_thread().join()
+    done = []
+    team.run(done.append, [(1,), (2,)])
+    print(sorted(done))
+
+torch.set_num_threads(2)
+share()
+if not os.fork():
+    share()
+    os._exit(0)
+assert not os.wait()[1]
+threading.Thread(target=outlive).start()
+"""
+
+
+def test_tasks_run_in_a_forked_child_and_after_the_main_thread_has_ended():
+    ended = subprocess.run([sys.executable, "-c", _LATER_TASKS], capture_output=True, text=True, timeout=120)
+    assert ended.stdout == "[1, 2]\n", ended.stderr

@@ -1,46 +1,53 @@
-"""Runs kernels side by side on PyTorch's own OpenMP threads.
+"""Runs kernels side by side, on as many threads as PyTorch uses.
 
-Those threads spin between PyTorch's operations, so a second pool would fight them for the cores, and would take far
-longer to wake. Each task must write memory of its own, in an order that does not depend on the number of threads.
+Each task must write memory of its own, in an order that does not depend on the number of threads.
 """
 
-import ctypes
 import math
+import os
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
 
-from distrib.kernels.threads import openmp_function
-
-_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# A build of PyTorch without OpenMP has none, and the kernels then use one thread.
-_start_team = openmp_function("GOMP_parallel")
 # A thread must have about this many floats to read or write, to repay starting it.
 _FLOATS_A_THREAD = 1 << 18
 
 
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "team")
+
+
+# A forked child has none of its parent's threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
 def size() -> int:
-    return torch.get_num_threads() if _start_team else 1
+    return torch.get_num_threads()
 
 
 def run(work: Callable[..., Any], tasks: Sequence[Sequence[Any]], floats: float = math.inf) -> None:
     """Calls `work(*task)` for each task. `floats` is about how many they read or write in all."""
-    waiting, errors = iter(tasks), []
+    waiting = iter(tasks)
 
-    def take_tasks(_: Any) -> None:
-        try:
-            for task in waiting:
-                work(*task)
-        except BaseException as error:  # it cannot pass through C
-            errors.append(error)
+    def take_tasks() -> None:
+        for task in waiting:
+            work(*task)
 
-    if _start_team and len(tasks) > 1 and floats >= 2 * _FLOATS_A_THREAD and size() > 1:
-        _start_team(_Member(take_tasks), None, 0, 0)
-    else:
-        take_tasks(None)
-    if errors:
-        raise errors[0]
+    # A server's thread can outlive the main one, and a pool then takes no more work.
+    is_shared = floats >= 2 * _FLOATS_A_THREAD and threading.main_thread().is_alive()
+    helpers = [_pool().submit(take_tasks) for _ in range(min(size(), len(tasks)) - 1 if is_shared else 0)]
+    try:
+        take_tasks()
+    finally:
+        # One that has not started may be queued behind another caller's tasks, and has nothing left to do.
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error
 
 
 def ranges(count: int, floats: int, among: int = 1) -> list[tuple[int, int]]:
