@@ -1,6 +1,6 @@
 """A real S3 server on loopback. A test module gets `s3_bucket` with `pytest_plugins = ["s3_server"]`.
 
-A new SeaweedFS holds its first write for about 15 s, so all tests share one server.
+A new SeaweedFS is slow to take writes, so all tests share one server.
 """
 
 import json
@@ -17,6 +17,8 @@ from pyarrow import fs
 
 ACCESS_KEY, SECRET_KEY, REGION = "popshift-test", "popshift-test-secret", "us-east-1"
 START_SECONDS = 60
+# A new server holds writes for this long. The client sends them again, and a held one can then undo a later delete.
+HOLDING_SECONDS = 15
 
 
 def free_ports(count):
@@ -59,6 +61,7 @@ def s3_endpoint(tmp_path_factory):
             while not _is_listening(ports["s3.port"]):
                 assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()[-2000:]
                 time.sleep(0.1)
+            time.sleep(HOLDING_SECONDS)
             yield f"http://127.0.0.1:{ports['s3.port']}"
         finally:
             server.kill()
